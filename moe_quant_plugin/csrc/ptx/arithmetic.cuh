@@ -1,0 +1,88 @@
+// Bit operations, arithmetic on pairs of 16-bit floats, and the float functions of the activations.
+#pragma once
+#include "ptx/thread.cuh"
+
+namespace mq {
+
+MQ_DEVICE int count_bits(u32 word) { return __popc(word); }
+
+// Byte i of the result is byte (selector >> 4 i) & 7 of the eight bytes high:low.
+MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// (a & mask) ^ b in one instruction. The compiler would spend two when both are constants.
+MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
+MQ_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+
+// Pair arithmetic rounds to nearest even and keeps subnormals. Before sm90, BF16 has only fma.
+template <class T>
+MQ_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  u32 result;
+  if constexpr (T::kIsBf16) {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(0x80008000u));
+#endif
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
+template <class T>
+MQ_DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  u32 result;
+  if constexpr (T::kIsBf16) {
+#if __CUDA_ARCH__ >= 900
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+#else
+    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(result) : "r"(a), "r"(b), "r"(0xbf80bf80u));
+#endif
+  } else {
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
+// A pair's element kWhich in both halves. Written as moves, which fold into the instruction that uses it.
+template <int kWhich>
+MQ_DEVICE u32 broadcast(u32 pair) {
+  u16 half[2];
+  u32 result;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(half[0]), "=h"(half[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(result) : "h"(half[kWhich]));
+  return result;
+}
+
+template <class T>
+MQ_DEVICE u32 round_to_pair(float first, float second) {
+  u32 result;
+  if constexpr (T::kIsBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+  }
+  return result;
+}
+
+template <class T>
+MQ_DEVICE float widen(u16 bits) {
+  if constexpr (T::kIsBf16) {
+    return float_from_bits(static_cast<u32>(bits) << 16);
+  } else {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
+    return result;
+  }
+}
+
+MQ_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+MQ_DEVICE float hyperbolic_tangent(float x) { return tanhf(x); }
+MQ_DEVICE float error_function(float x) { return erff(x); }
+
+}  // namespace mq

@@ -1,0 +1,58 @@
+// Asynchronous copies, prefetches and atomics.
+#pragma once
+#include "ptx/thread.cuh"
+
+namespace mq {
+
+MQ_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Starts copying 16 aligned bytes from global to shared memory.
+MQ_DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// The same if `inside`. Otherwise it writes zeros and does not touch `from`.
+MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+// Closes this thread's group of copies, which may be empty.
+MQ_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest kPending of this thread's groups.
+template <int kPending>
+MQ_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Asks L2 for `bytes` (a multiple of 16) at an aligned address. One thread calls it for a range.
+MQ_DEVICE void prefetch(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
+// Reads what another block of this kernel wrote, bypassing L1.
+MQ_DEVICE Quad load_fresh(const float* from) {
+  Quad q;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(q.at[0]), "=f"(q.at[1]), "=f"(q.at[2]), "=f"(q.at[3])
+               : "l"(from)
+               : "memory");
+  return q;
+}
+
+// Adds 1 to a global counter and returns its old value. Writes before it, the block's too if a barrier lies
+// between, are visible to whoever counts later.
+MQ_DEVICE int arrive(int* counter) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
+  return old;
+}
+
+// Adds to a counter in shared memory and returns its old value.
+MQ_DEVICE int add_shared(int* counter, int amount) { return atomicAdd(counter, amount); }
+
+}  // namespace mq

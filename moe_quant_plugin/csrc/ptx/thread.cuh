@@ -1,0 +1,49 @@
+// Where a thread is, and how threads and kernels wait for each other.
+#pragma once
+#include "types.cuh"
+
+#define MQ_DEVICE __device__ __forceinline__
+
+#define MQ_KERNEL(name, Body, min_blocks)                                  \
+  extern "C" __global__ void __launch_bounds__(Body::kThreads, min_blocks) \
+      name(const __grid_constant__ Body::Params params) {                  \
+    Body::run(params);                                                     \
+  }
+
+namespace mq {
+
+MQ_DEVICE u32 thread_index() { return threadIdx.x; }
+MQ_DEVICE u32 block_x() { return blockIdx.x; }
+MQ_DEVICE u32 block_y() { return blockIdx.y; }
+MQ_DEVICE u32 block_z() { return blockIdx.z; }
+MQ_DEVICE u32 grid_x() { return gridDim.x; }
+MQ_DEVICE u32 grid_y() { return gridDim.y; }
+MQ_DEVICE u32 grid_z() { return gridDim.z; }
+
+// The block's kSharedBytes of shared memory, uninitialized.
+MQ_DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+
+MQ_DEVICE void sync_block() { __syncthreads(); }
+
+// Bit i is lane i's vote. All 32 lanes must call it.
+MQ_DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
+
+// Until this returns, the previous kernel on the stream may be running: its results are not visible yet, and
+// memory that it reads may already have been handed to this kernel for output.
+MQ_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this or left, the next kernel's blocks may take the free places on the SMs.
+MQ_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace mq

@@ -1,0 +1,31 @@
+// Integer names and small containers. The kernels include no toolkit header.
+#pragma once
+
+namespace mq {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+// The two activation types. A pair of either travels in one u32, first element in the low half.
+struct F16 {
+  static constexpr bool kIsBf16 = false;
+};
+struct BF16 {
+  static constexpr bool kIsBf16 = true;
+};
+
+// N values that are loaded and stored together, in accesses of up to 16 bytes.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+};
+using Quad = Vector<float, 4>;
+
+template <int A, int B>
+constexpr int kMin = A < B ? A : B;
+template <int A, int B>
+constexpr int kMax = A < B ? B : A;
+
+}  // namespace mq
