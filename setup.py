@@ -1,0 +1,5 @@
+"""The build's entry point. The package is described in pyproject.toml."""
+
+from setuptools import setup
+
+setup()
