@@ -1,0 +1,144 @@
+"""Turns kernels into cubins with NVRTC. Needs no GPU and no driver."""
+
+import functools
+import os
+import random
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from moe_quant_plugin.runtime import cache
+from moe_quant_plugin.runtime.headers import included_headers
+from moe_quant_plugin.runtime.kernel import Kernel
+
+
+class CompileError(RuntimeError):
+    """NVRTC is missing, or refused a kernel."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one thread of a kernel uses."""
+
+    registers: int
+    spill_bytes: int  # stores and loads together
+    stack_bytes: int
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Machine code, and NVRTC's warnings and the assembler's report."""
+
+    cubin: bytes
+    log: str
+
+    @property
+    def resources(self) -> Resources:
+        """Read from the assembler's report, which has a line for each function that was not inlined."""
+        registers = re.search(r"Used (\d+) registers", self.log)
+        frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", self.log)
+        if not registers or not frames:
+            raise ValueError(f"The compiler's log has no report of registers and spills:\n{self.log}")
+        return Resources(
+            registers=int(registers[1]),
+            spill_bytes=sum(int(stores) + int(loads) for _, stores, loads in frames),
+            stack_bytes=sum(int(stack) for stack, _, _ in frames),
+        )
+
+
+def options(arch: int) -> list[str]:
+    """NVRTC's options for an architecture, which is 90 for compute capability 9.0."""
+    return [
+        f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}",  # wgmma exists only in sm_90a
+        "--std=c++17",
+        "--ftz=false",  # decoding passes through subnormals
+        "--ptxas-options=-v",
+        "--no-cache",  # a hit in NVRTC's own cache would skip the assembler, and so its report
+    ]
+
+
+@functools.cache
+def compiler_version() -> str:
+    """NVRTC's version and the size of its library, which tells patch releases apart."""
+    try:
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
+        major, minor = _checked(nvrtc.nvrtcVersion())
+    except (RuntimeError, OSError) as error:
+        raise CompileError(
+            "Cannot load NVRTC, which compiles the kernels. Install it with: pip install 'nvidia-cuda-nvrtc>=13,<14'"
+        ) from error
+    return f"{major}.{minor}+{os.path.getsize(path) if path else 0}"
+
+
+def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
+    """Compiles one kernel, without the cache."""
+    return _compile(kernel, included_headers(kernel.source()), arch)
+
+
+def compile_all(kernels: Iterable[Kernel], arch: int) -> dict[str, Compiled]:
+    """Each kernel's machine code by its name: from the cache, or else compiled in parallel and stored there."""
+    unique = {kernel.name: kernel for kernel in kernels}
+    compiler_version()  # loads NVRTC before the threads need it
+    # Ranks that start together take the kernels in different orders, and so find each other's in the cache.
+    order = random.Random().sample(list(unique), len(unique))
+    # NVRTC releases the GIL and compiles separate programs side by side.
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="nvrtc")
+    try:
+        results = {name: pool.submit(_compile_through_cache, unique[name], arch) for name in order}
+        return {name: results[name].result() for name in unique}
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _compile_through_cache(kernel: Kernel, arch: int) -> Compiled:
+    headers = included_headers(kernel.source())
+    key = cache.make_key(kernel.source(), headers, options(arch), compiler_version())
+    if (entry := cache.read(key)) is not None:
+        log, _, cubin = entry.partition(b"\0")
+        return Compiled(cubin, log.decode())
+    compiled = _compile(kernel, headers, arch)
+    cache.write(key, compiled.log.encode() + b"\0" + compiled.cubin)
+    return compiled
+
+
+def _compile(kernel: Kernel, headers: dict[str, str], arch: int) -> Compiled:
+    version = compiler_version().partition("+")[0]
+    (supported,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    if arch not in supported:
+        raise CompileError(
+            f"NVRTC {version} cannot compile for sm{arch}, only for {', '.join(f'sm{a}' for a in supported)}. "
+            "Use one of those cards or, for a newer one, upgrade nvidia-cuda-nvrtc."
+        )
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    flags = [option.encode() for option in options(arch)]
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(kernel.source().encode(), f"{kernel.name}.cu".encode(), len(names), texts, names)
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        raw_log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.replace(b"\0", b"").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"NVRTC {version} failed on {kernel.name} for sm{arch} ({status.name}):\n{log}")
+        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        _checked(nvrtc.nvrtcDestroyProgram(program))
+
+
+def _fetch(program: Any, get_size: Any, get_content: Any) -> bytes:
+    (size,) = _checked(get_size(program))
+    content = bytearray(size)
+    _checked(get_content(program, content))
+    return bytes(content)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The values that follow the status in the result of an NVRTC call."""
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"NVRTC failed with {result[0].name}")
+    return result[1:]

@@ -1,0 +1,155 @@
+"""Loads kernels on a GPU and launches them on torch's current stream."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from ctypes import addressof, byref, c_char_p, c_int, c_uint64, c_void_p
+
+import torch
+
+from moe_quant_plugin.runtime import driver
+from moe_quant_plugin.runtime.compiler import compile_all
+from moe_quant_plugin.runtime.kernel import Card, Kernel
+
+
+class Gpu:
+    """A `Device` for one GPU, in the primary context that torch uses too.
+
+    Any thread may call any method, whichever device is current there. Get one from `gpu`.
+    """
+
+    def __init__(self, index: int, cuda: driver.Driver, current_stream: Callable[[int], int]) -> None:
+        self.index = index
+        self._cuda = cuda
+        self._current_stream = current_stream
+        self._torch_device = torch.device("cuda", index)
+        device = cuda.get_int("cuDeviceGet", index)
+        self._context = cuda.get_handle("cuDevicePrimaryCtxRetain", device)
+
+        def attribute(which: int) -> int:
+            return cuda.get_int("cuDeviceGetAttribute", which, device)
+
+        self.card = Card(
+            arch=10 * attribute(driver.COMPUTE_CAPABILITY_MAJOR) + attribute(driver.COMPUTE_CAPABILITY_MINOR),
+            sms=attribute(driver.MULTIPROCESSOR_COUNT),
+            shared_per_block=attribute(driver.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            shared_per_sm=attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+        )
+        self._attributes = addressof(driver.EARLY_START)
+        self._attribute_count = 1 if self.card.arch >= 90 else 0
+        self._functions: dict[str, c_void_p] = {}  # by name, since hashing a Kernel is slow
+        self._loading = threading.Lock()
+        self._launch_kernel = cuda.library.cuLaunchKernelEx
+        self._get_context = cuda.library.cuCtxGetCurrent
+        self._get_capture = cuda.library.cuStreamGetCaptureInfo_v3
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        missing = [kernel for kernel in kernels if kernel.name not in self._functions]
+        if not missing:
+            return
+        for kernel in missing:
+            require_fit(kernel, self.card)
+        with self._loading:
+            compiled = compile_all(missing, self.card.arch)
+            with self._made_current():
+                for kernel in missing:
+                    if kernel.name not in self._functions:
+                        self._functions[kernel.name] = self._load_function(kernel, compiled[kernel.name].cubin)
+
+    def launch(self, kernel: Kernel, grid: tuple[int, int, int], params: bytes) -> None:
+        function = self._functions.get(kernel.name)
+        if function is None:
+            raise not_loaded(kernel)
+        if len(params) != kernel.params_bytes:
+            raise wrong_params(kernel, params)
+        x, y, z = grid
+        stream = self._current_stream(self.index)
+        # Packed anew for each launch: as quick as updating a struct, and threads share nothing.
+        config = driver.LAUNCH_CONFIG.pack(
+            x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, self._attributes, self._attribute_count
+        )
+        arguments = byref(c_char_p(params))  # an array of one pointer, to the kernel's only argument
+        if self._is_current():
+            status = self._launch_kernel(config, function, arguments, None)
+        else:
+            with self._made_current():
+                status = self._launch_kernel(config, function, arguments, None)
+        if status:
+            raise self._cuda.error(f"Launching {kernel.name} with grid {grid}", status)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._torch_device)
+
+    def capture(self) -> tuple[int, int] | None:
+        """The capture's id, unique in the process, and the current stream; None outside a capture."""
+        stream = self._current_stream(self.index)
+        if not stream:  # the default stream cannot be captured
+            return None
+        state, capture_id = c_int(), c_uint64()
+        arguments = (c_void_p(stream), byref(state), byref(capture_id), None, None, None, None)
+        if self._is_current():
+            status = self._get_capture(*arguments)
+        else:
+            with self._made_current():
+                status = self._get_capture(*arguments)
+        if status:
+            raise self._cuda.error("cuStreamGetCaptureInfo", status)
+        return (capture_id.value, stream) if state.value else None
+
+    def _load_function(self, kernel: Kernel, cubin: bytes) -> c_void_p:
+        # Modules stay loaded for the life of the process, as captured graphs refer to them.
+        module = self._cuda.get_handle("cuModuleLoadData", cubin)
+        # Asking for the function puts its code on the GPU now, even where the driver loads lazily.
+        function = self._cuda.get_handle("cuModuleGetFunction", module, kernel.name.encode())
+        self._cuda.call("cuFuncSetAttribute", function, driver.MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes)
+        # With one split of L1 and shared memory for all our kernels, consecutive ones can share an SM.
+        self._cuda.call("cuFuncSetAttribute", function, driver.PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+        return function
+
+    def _is_current(self) -> bool:
+        current = c_void_p()
+        if status := self._get_context(byref(current)):
+            raise self._cuda.error("cuCtxGetCurrent", status)
+        return current.value == self._context.value
+
+    @contextlib.contextmanager
+    def _made_current(self) -> Iterator[None]:
+        self._cuda.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._cuda.get_handle("cuCtxPopCurrent_v2")
+
+
+_gpus: dict[int, Gpu] = {}
+_first_use = threading.Lock()
+
+
+def gpu(index: int) -> Gpu:
+    """The one `Device` for torch's cuda:`index`."""
+    if index not in _gpus:
+        with _first_use:
+            if index not in _gpus:
+                cuda = driver.Driver()
+                torch.cuda.init()
+                _gpus[index] = Gpu(index, cuda, torch._C._cuda_getCurrentRawStream)
+    return _gpus[index]
+
+
+def require_fit(kernel: Kernel, card: Card) -> None:
+    if kernel.shared_bytes > card.shared_per_block:
+        raise ValueError(
+            f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory, and this sm{card.arch} card gives a "
+            f"block {card.shared_per_block}. Choose a kernel with smaller tiles or fewer stages."
+        )
+
+
+def not_loaded(kernel: Kernel) -> RuntimeError:
+    return RuntimeError(
+        f"Kernel {kernel.name} is not loaded on this device, and nothing compiles while serving. "
+        "Call moe_quant_plugin.ops.prepare_linear or prepare_moe on these weights first."
+    )
+
+
+def wrong_params(kernel: Kernel, params: bytes) -> ValueError:
+    return ValueError(f"{kernel.name} takes {kernel.params_bytes} bytes of parameters, not {len(params)}.")

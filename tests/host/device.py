@@ -1,0 +1,93 @@
+"""A device that runs kernels on the CPU."""
+
+import ctypes
+import functools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from host.build import build_kernel, build_machine
+from host.sanitizer import UNDER_SANITIZER
+from moe_quant_plugin.runtime.gpu import not_loaded, require_fit, wrong_params
+from moe_quant_plugin.runtime.kernel import Card, Kernel
+
+H100 = Card(arch=90, sms=132, shared_per_block=232448, shared_per_sm=233472)
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+class KernelFault(RuntimeError):
+    """A kernel did something that is an error, or a matter of luck, on a GPU."""
+
+
+class HostDevice:
+    """A `Device` over CPU tensors. A launch returns when the kernel has finished.
+
+    `seed` decides the order of blocks, warps and lanes. It advances with each launch, so a repeat takes another order.
+    """
+
+    def __init__(
+        self, card: Card = H100, sanitize: bool = UNDER_SANITIZER, seed: int = 0, portable_fibers: bool = False
+    ) -> None:
+        if sanitize and not UNDER_SANITIZER:
+            raise RuntimeError("AddressSanitizer must be loaded as Python starts. Run this through host.run_sanitized.")
+        self.card = card
+        self.sanitize = sanitize
+        self.seed = seed
+        self._portable_fibers = portable_fibers
+        self._loaded: dict[str, Kernel] = {}
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles nothing: a test launches few of the kernels that a layer loads."""
+        for kernel in kernels:
+            require_fit(kernel, self.card)
+            if not 1 <= kernel.threads <= 1024:
+                raise ValueError(f"{kernel.name} has {kernel.threads} threads, and a block has 1 to 1024.")
+            if self._loaded.setdefault(kernel.name, kernel) != kernel:
+                raise ValueError(f"Two different kernels are named {kernel.name}. A GPU would run the first for both.")
+
+    def build(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles now, two at a time, what their first launches would compile one by one."""
+        machine = self._machine()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda kernel: _entry(kernel, self.card.arch, machine, self.sanitize), kernels))
+
+    def launch(self, kernel: Kernel, grid: tuple[int, int, int], params: bytes) -> None:
+        if kernel.name not in self._loaded:
+            raise not_loaded(kernel)
+        if len(params) != kernel.params_bytes:
+            raise wrong_params(kernel, params)
+        if not all(1 <= size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
+            raise KernelFault(f"{kernel.name}: grid {grid} is outside (1, 1, 1) to {GRID_LIMITS}")
+        machine = self._machine()
+        entry = _entry(kernel, self.card.arch, machine, self.sanitize)
+        seed, self.seed = self.seed, self.seed + 1
+        if fault := _open_machine(machine).mq_launch(entry, params, *grid, kernel.threads, kernel.shared_bytes, seed):
+            raise KernelFault(f"{kernel.name}, seed {seed}: {fault.decode()}")
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Filled with 0xFF bytes, which are NaN or -1."""
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    def capture(self) -> None:
+        return None
+
+    def _machine(self) -> Path:
+        return build_machine(self.sanitize, self._portable_fibers)
+
+
+@functools.cache
+def _open_machine(path: Path) -> ctypes.PyDLL:
+    library = ctypes.PyDLL(str(path))  # holds the GIL, since the machine's state is global
+    library.mq_launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint] * 6]
+    library.mq_launch.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def _entry(kernel: Kernel, arch: int, machine: Path, sanitize: bool) -> ctypes.c_void_p:
+    library = ctypes.CDLL(str(build_kernel(kernel, arch, machine, sanitize)))
+    return ctypes.cast(library[kernel.name], ctypes.c_void_p)

@@ -1,0 +1,62 @@
+// What the twins in ptx/ ask of the simulated GPU. Every kernel includes this, so it includes nothing itself.
+#pragma once
+
+namespace mq::host {
+
+constexpr int kLanes = 32;
+
+struct Position {
+  unsigned thread;
+  unsigned block[3];
+  unsigned grid[3];
+  unsigned char* shared;
+  unsigned shared_bytes;
+  bool has_waited;  // some thread of this block has waited for the previous kernel
+};
+
+// Of the thread that is running.
+extern Position position;
+
+// Ends the launch with a message that Python raises.
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+// --- threads.cpp
+
+void sync_block();
+
+// Waits for the warp's 32 lanes, then calls `operation` once with each lane's `operands`.
+using WarpOperation = void (*)(void* const* operands_by_lane);
+void across_warp(WarpOperation operation, void* operands);
+
+// --- memory.cpp
+
+void require_shared(const char* what, const void* address, unsigned bytes, unsigned alignment);
+void require_global(const char* what, const void* address, unsigned alignment);
+
+// Takes the 16 bytes now, and leaves poison at `to` until the wait that covers them.
+void start_copy(void* to, const void* bytes);
+void commit_copies();
+void wait_copies(unsigned pending_groups);
+
+// --- numbers.cpp
+
+float widen(bool is_bf16, unsigned short bits);
+unsigned round_to_pair(bool is_bf16, float first, float second);
+unsigned multiply_pairs(bool is_bf16, unsigned a, unsigned b);
+unsigned subtract_pairs(bool is_bf16, unsigned a, unsigned b);
+
+struct MmaOperands {
+  float* sums;
+  const unsigned* a;
+  unsigned b[2];
+};
+void mma_f16(void* const* operands_by_lane);
+void mma_bf16(void* const* operands_by_lane);
+
+struct MatrixOperands {
+  unsigned* to;
+  const void* row;
+};
+void load_matrices(void* const* operands_by_lane);
+
+}  // namespace mq::host

@@ -1,0 +1,50 @@
+// The host twin of csrc/ptx/arithmetic.cuh.
+#pragma once
+#include "ptx/thread.cuh"
+
+namespace mq {
+
+MQ_DEVICE int count_bits(u32 word) { return __builtin_popcount(word); }
+
+MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const auto byte = [&](int i) {
+    const u32 which = selector >> 4 * i & 7;
+    return ((which < 4 ? low : high) >> 8 * (which % 4) & 0xff) << 8 * i;
+  };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
+MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
+
+MQ_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+
+template <class T>
+MQ_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  return host::multiply_pairs(T::kIsBf16, a, b);
+}
+
+template <class T>
+MQ_DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  return host::subtract_pairs(T::kIsBf16, a, b);
+}
+
+template <int kWhich>
+MQ_DEVICE u32 broadcast(u32 pair) {
+  return (pair >> 16 * kWhich & 0xffff) * 0x10001;
+}
+
+template <class T>
+MQ_DEVICE u32 round_to_pair(float first, float second) {
+  return host::round_to_pair(T::kIsBf16, first, second);
+}
+
+template <class T>
+MQ_DEVICE float widen(u16 bits) {
+  return host::widen(T::kIsBf16, bits);
+}
+
+MQ_DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __builtin_expf(-x)); }
+MQ_DEVICE float hyperbolic_tangent(float x) { return __builtin_tanhf(x); }
+MQ_DEVICE float error_function(float x) { return __builtin_erff(x); }
+
+}  // namespace mq

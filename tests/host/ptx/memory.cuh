@@ -1,0 +1,51 @@
+// The host twin of csrc/ptx/memory.cuh.
+#pragma once
+#include "ptx/thread.cuh"
+
+namespace mq {
+
+MQ_DEVICE void copy_async(void* to, const void* from) {
+  host::require_global("copy_async", from, 16);
+  host::start_copy(to, from);
+}
+
+MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
+  static constexpr u8 kZeros[16] = {};
+  if (inside) host::require_global("copy_async_or_zero", from, 16);
+  host::start_copy(to, inside ? from : kZeros);
+}
+
+MQ_DEVICE void commit_copies() { host::commit_copies(); }
+
+template <int kPending>
+MQ_DEVICE void wait_copies() {
+  host::wait_copies(kPending);
+}
+
+// Reads both ends, so that a range outside its tensor is caught like any other access.
+MQ_DEVICE void prefetch(const void* from, u32 bytes) {
+  host::require_global("prefetch", from, 16);
+  if (bytes % 16) host::fail("prefetch: %u bytes is not a multiple of 16", bytes);
+  if (bytes == 0) return;
+  const volatile u8* range = static_cast<const u8*>(from);
+  [[maybe_unused]] const u8 first = range[0], last = range[bytes - 1];
+}
+
+MQ_DEVICE Quad load_fresh(const float* from) {
+  host::require_global("load_fresh", from, 16);
+  return {{from[0], from[1], from[2], from[3]}};
+}
+
+MQ_DEVICE int arrive(int* counter) {
+  host::require_global("arrive", counter, 4);
+  return (*counter)++;
+}
+
+MQ_DEVICE int add_shared(int* counter, int amount) {
+  host::require_shared("add_shared", counter, 4, 4);
+  const int old = *counter;
+  *counter += amount;
+  return old;
+}
+
+}  // namespace mq

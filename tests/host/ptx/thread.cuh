@@ -1,0 +1,44 @@
+// The host twin of csrc/ptx/thread.cuh.
+#pragma once
+#include "machine.h"
+#include "types.cuh"
+
+#define MQ_DEVICE inline
+
+#define MQ_KERNEL(name, Body, min_blocks)                 \
+  extern "C" void name(const void* bytes) {               \
+    Body::run(*static_cast<const Body::Params*>(bytes));  \
+  }
+
+namespace mq {
+
+MQ_DEVICE u32 thread_index() { return host::position.thread; }
+MQ_DEVICE u32 block_x() { return host::position.block[0]; }
+MQ_DEVICE u32 block_y() { return host::position.block[1]; }
+MQ_DEVICE u32 block_z() { return host::position.block[2]; }
+MQ_DEVICE u32 grid_x() { return host::position.grid[0]; }
+MQ_DEVICE u32 grid_y() { return host::position.grid[1]; }
+MQ_DEVICE u32 grid_z() { return host::position.grid[2]; }
+
+MQ_DEVICE u8* shared_memory() { return host::position.shared; }
+
+MQ_DEVICE void sync_block() { host::sync_block(); }
+
+MQ_DEVICE u32 ballot(bool vote) {
+  u32 word = vote;
+  host::across_warp(
+      [](void* const* words) {
+        u32 votes = 0;
+        for (int lane = 0; lane < host::kLanes; ++lane) votes |= *static_cast<u32*>(words[lane]) << lane;
+        for (int lane = 0; lane < host::kLanes; ++lane) *static_cast<u32*>(words[lane]) = votes;
+      },
+      &word);
+  return word;
+}
+
+MQ_DEVICE void wait_for_previous_kernel() { host::position.has_waited = true; }
+
+// Kernels never overlap here.
+MQ_DEVICE void release_next_kernel() {}
+
+}  // namespace mq

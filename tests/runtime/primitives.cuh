@@ -1,0 +1,181 @@
+// A kernel for each function of csrc/ptx/. test_primitives.py says what they must compute.
+#pragma once
+#include "ptx/arithmetic.cuh"
+#include "ptx/mma.cuh"
+
+namespace mq {
+
+template <class In, class Out, int kBlockThreads = 32, int kBytes = 0>
+struct Probe {
+  struct Params {
+    In* in;
+    Out* out;
+  };
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kSharedBytes = kBytes;
+};
+
+template <class T>
+MQ_DEVICE T* shared_as() {
+  return reinterpret_cast<T*>(shared_memory());
+}
+
+using Words = Vector<u32, 4>;
+
+// One result for each element of the input, 256 to a block.
+template <class In, class Out, class Function>
+struct Map : Probe<In, Out, 256> {
+  static MQ_DEVICE void run(const typename Map::Params& p) {
+    wait_for_previous_kernel();
+    const u32 i = block_x() * 256 + thread_index();
+    p.out[i] = Function::of(p.in[i]);
+  }
+};
+
+struct Bits : Map<Words, Vector<u32, 8>, Bits> {
+  static MQ_DEVICE Vector<u32, 8> of(Words words) {
+    const u32 a = words.at[0], b = words.at[1], c = words.at[2];
+    return {{u32(count_bits(a)), permute_bytes(a, b, c & 0x7777), permute_bytes(a, b, 0x7250), and_xor(a, b, c),
+             and_xor(a, 0x000f000f, 0x64006400), broadcast<0>(a), broadcast<1>(a), 0}};
+  }
+};
+
+template <class T>
+struct PairArithmetic : Map<Vector<u32, 2>, Vector<u32, 2>, PairArithmetic<T>> {
+  static MQ_DEVICE Vector<u32, 2> of(Vector<u32, 2> x) {
+    return {{multiply_pairs<T>(x.at[0], x.at[1]), subtract_pairs<T>(x.at[0], x.at[1])}};
+  }
+};
+
+template <class T>
+struct Round : Map<Vector<u32, 2>, u32, Round<T>> {
+  static MQ_DEVICE u32 of(Vector<u32, 2> x) {
+    return round_to_pair<T>(float_from_bits(x.at[0]), float_from_bits(x.at[1]));
+  }
+};
+
+template <class T>
+struct Widen : Map<u16, float, Widen<T>> {
+  static MQ_DEVICE float of(u16 bits) { return widen<T>(bits); }
+};
+
+struct Functions : Map<float, Vector<float, 4>, Functions> {
+  static MQ_DEVICE Quad of(float x) { return {{sigmoid(x), hyperbolic_tangent(x), error_function(x), x}}; }
+};
+
+struct Ballot : Map<u32, u32, Ballot> {
+  static MQ_DEVICE u32 of(u32 word) { return ballot(word & 1); }
+};
+
+struct Positions : Probe<u32, Vector<u32, 4>, 40> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    const u32 block = (block_z() * grid_y() + block_y()) * grid_x() + block_x();
+    p.out[block * kThreads + thread_index()] = {{block_z() + 100 * grid_z(), block_y(), block_x(), thread_index()}};
+  }
+};
+
+// Reverses 128 vectors through the far end of kBytes of shared memory.
+template <int kBytes>
+struct Reverse : Probe<Words, Words, 128, kBytes> {
+  static MQ_DEVICE void run(const typename Reverse::Params& p) {
+    wait_for_previous_kernel();
+    Words* staged = shared_as<Words>() + kBytes / 16 - 128;
+    staged[thread_index()] = p.in[thread_index()];
+    sync_block();
+    p.out[thread_index()] = staged[127 - thread_index()];
+  }
+};
+
+// Eight rows of 64 vectors pass through three stages, and come out reversed. Every third vector becomes zeros.
+struct Pipeline : Probe<Words, Words, 64, 3 * 64 * 16> {
+  static MQ_DEVICE void start(const Params& p, int row) {
+    const u32 i = thread_index();
+    Words* to = shared_as<Words>() + row % 3 * 64 + i;
+    if (row < 8 && i % 3 == 0) copy_async(to, p.in + row * 64 + i);
+    if (row < 8 && i % 3 != 0) copy_async_or_zero(to, i % 3 == 1 ? p.in + row * 64 + i : nullptr, i % 3 == 1);
+    commit_copies();
+  }
+
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    if (thread_index() == 0) prefetch(p.in, 8 * 64 * 16);
+    start(p, 0);
+    start(p, 1);
+    for (int row = 0; row < 8; ++row) {
+      wait_copies<1>();
+      sync_block();
+      start(p, row + 2);
+      p.out[row * 64 + thread_index()] = shared_as<Words>()[row % 3 * 64 + 63 - thread_index()];
+    }
+  }
+};
+
+// Lane l offers row 5 l % 32.
+struct LoadMatrices : Probe<Words, Words, 32, 512> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    shared_as<Words>()[thread_index()] = p.in[thread_index()];
+    sync_block();
+    Words loaded;
+    load_matrices(loaded.at, shared_as<Words>() + 5 * thread_index() % 32);
+    p.out[thread_index()] = loaded;
+  }
+};
+
+// Each block multiplies a[16][kDepth] by the transpose of b[8][kDepth]. The input holds the 24 rows in that order.
+template <class T, int kDepth>
+struct Product : Probe<u32, float> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    const u32 g = thread_index() / 4, t = thread_index() % 4;
+    float sums[4] = {};
+    for (int k = 0; k < kDepth; k += 16) {
+      const auto pair = [&](u32 row, u32 column) { return p.in[((block_x() * 24 + row) * kDepth + k + column) / 2]; };
+      const u32 a[4] = {pair(g, 2 * t), pair(g + 8, 2 * t), pair(g, 2 * t + 8), pair(g + 8, 2 * t + 8)};
+      mma<T>(sums, a, pair(16 + g, 2 * t), pair(16 + g, 2 * t + 8));
+    }
+    for (int i = 0; i < 4; ++i) p.out[(block_x() * 16 + g + 8 * (i / 2)) * 8 + 2 * t + i % 2] = sums[i];
+  }
+};
+
+// Thread i claims i + 1 places, and reports where they start.
+struct Claim : Probe<u32, int, 96, 16> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    if (thread_index() == 0) *shared_as<int>() = 0;
+    sync_block();
+    p.out[thread_index()] = add_shared(shared_as<int>(), thread_index() + 1);
+  }
+};
+
+// Each block writes a row of 64 vectors, and the last to arrive sums the rows into the one after them.
+struct LastBlockSums : Probe<int, Quad, 64, 16> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    const u32 i = thread_index();
+    p.out[block_x() * 64 + i] = {{float(block_x()), float(i), 1, -2}};
+    sync_block();
+    if (i == 0) *shared_as<int>() = arrive(p.in);
+    sync_block();
+    if (*shared_as<u32>() != grid_x() - 1) return;
+    Quad total = {};
+    for (u32 row = 0; row < grid_x(); ++row) {
+      const Quad term = load_fresh(p.out[row * 64 + i].at);
+      for (int j = 0; j < 4; ++j) total.at[j] += term.at[j];
+    }
+    p.out[grid_x() * 64 + i] = total;
+  }
+};
+
+// Lets the next kernel start at once, so that in a chain of these only the wait keeps the order.
+struct Step : Probe<u32, u32, 256> {
+  static MQ_DEVICE void run(const Params& p) {
+    release_next_kernel();
+    wait_for_previous_kernel();
+    const u32 i = block_x() * 256 + thread_index();
+    p.out[i] = p.in[grid_x() * 256 - 1 - i] + 1;
+  }
+};
+
+}  // namespace mq
