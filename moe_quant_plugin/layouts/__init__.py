@@ -1,0 +1,1 @@
+"""How a QuantizedMatrix lies in memory for the kernels."""

@@ -1,0 +1,104 @@
+"""The Marlin layout, bit by bit: weights in the order in which a warp feeds them to the tensor cores.
+
+A *tile* is 16 rows, a *panel* four tiles, and a *chunk* 64 columns, or four MMA *steps* of 16. One expert is
+
+    codes    [panel][chunk][tile][512 bytes; twice that for 8-bit codes]
+    scales   [panel][record][tile][one record]
+
+Lane 4 g + t of a warp holds, for each step, four pairs of weights. Pair j = 2 h + r is row g + 8 r, columns
+8 h + 2 t and the next; call its elements ja and jb. The two lie 16 bits apart, so one mask extracts a pair.
+
+    4-bit codes: [lane][step] words            bit 31 | 3b 2b 1b 0b 3a 2a 1a 0a | bit 0
+    8-bit codes: [step / 2][lane][step % 2][h] bit 31 |  1b    0b    1a    0a   | bit 0   (h = 1: pairs 3 and 2)
+
+Either way a lane reads 16 bytes at a time, and a warp 512 in a row.
+
+A record covers a chunk, or two for groups of 128. Each of its parts is padded to 16 bytes:
+
+    scales   [g][group][r]     block scales: [group][r]
+    zeros    [g][group][r]     one byte each, if the layout has zero points
+
+In a gated matrix, a tile's rows 0 to 7 are gate rows and rows 8 to 15 the matching up rows.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout, ScaleType, round_up
+from moe_quant_plugin.quantized import join_codes, split_codes
+
+# One letter an axis: Expert, Panel, tIle, r, g, Chunk, Half, Step, h, t, element; Record and grOup.
+_CODE_AXES = {4: ("EPIrgCShte", "EPCIgtSehr"), 8: ("EPIrgCHShte", "EPCIHgtSher")}
+_RECORD_AXES = ("EPIrgRO", "EPRIgOr")
+
+
+def _reorder(tensor: Tensor, old: str, new: str, sizes: dict[str, int]) -> Tensor:
+    return tensor.reshape([sizes[axis] for axis in old]).permute([old.index(axis) for axis in new])
+
+
+def _sizes(layout: Layout) -> dict[str, int]:
+    steps = 16 // layout.format.weight_type.bits
+    fixed = {"E": -1, "I": 4, "r": 2, "g": 8, "H": 2, "h": 2, "t": 4, "e": 2, "S": steps}
+    return fixed | {"P": layout.panels, "C": layout.chunks, "R": layout.records, "O": layout.format.groups_per_record}
+
+
+def source_rows(rows: int, gated: bool, device: torch.device) -> Tensor:
+    """The checkpoint's row for each packed row. Padding repeats the last one; its results are dropped."""
+    if not gated:
+        return torch.arange(round_up(rows, PANEL_ROWS), device=device).clamp(max=rows - 1)
+    gate = torch.arange(round_up(rows // 2, PANEL_ROWS // 2), device=device).clamp(max=rows // 2 - 1).view(-1, 1, 8)
+    return torch.cat([gate, gate + rows // 2], 1).flatten()
+
+
+def packed_rows(layout: Layout, device: torch.device) -> Tensor:
+    """The packed row for each of the checkpoint's rows."""
+    row = torch.arange(layout.outputs, device=device)
+    gate = row // 8 * 16 + row % 8
+    return torch.cat([gate, gate + 8]) if layout.gated else row
+
+
+def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    """Bytes [E, rows, depth * bits / 8] to [E, code_bytes]. csrc/kernels/repack.cuh does the same on a GPU."""
+    bits = layout.format.weight_type.bits
+    padded = split_codes(codes[:, source_rows(layout.rows, layout.gated, codes.device)], bits)
+    plain, packed = _CODE_AXES[bits]
+    return join_codes(_reorder(padded, plain, packed, _sizes(layout)).flatten(1), bits)
+
+
+def unpack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    """[E, code_bytes] to [E, rows, depth], one code a byte."""
+    bits = layout.format.weight_type.bits
+    plain, packed = _CODE_AXES[bits]
+    padded = _reorder(split_codes(codes, bits), packed, plain, _sizes(layout)).reshape(len(codes), -1, layout.depth)
+    return padded[:, packed_rows(layout, codes.device)]
+
+
+def pack_records(scales: Tensor, zeros: Tensor | None, layout: Layout) -> Tensor:
+    """Scales and zero points [E, packed rows, groups] to [E, scale_bytes]."""
+    plain, packed = _RECORD_AXES
+
+    def part(values: Tensor, rows: int) -> Tensor:
+        ordered = _reorder(values, plain, packed, _sizes(layout))[..., :rows, :, :]
+        return ordered.flatten(4).contiguous().view(torch.uint8)
+
+    records = part(scales, 1 if layout.format.scale_type is ScaleType.FLOAT_BLOCK else 8)
+    if records.shape[-1] < layout.format.scale_bytes:
+        records = pad(records, (0, layout.format.scale_bytes - records.shape[-1]))
+    return (records if zeros is None else torch.cat([records, part(zeros, 8)], -1)).flatten(1)
+
+
+def unpack_records(records: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """[E, scale_bytes] to scales of `dtype` and zero points, both [E, rows, groups]."""
+    plain, packed = _RECORD_AXES
+    form, experts = layout.format, len(records)
+    records = records.view(experts, -1, form.record_bytes)
+
+    def part(values: Tensor) -> Tensor:
+        padded = _reorder(values, packed, plain, _sizes(layout)).reshape(experts, layout.panels * PANEL_ROWS, -1)
+        return padded[:, packed_rows(layout, records.device)]
+
+    scales = records[..., : form.scale_bytes].contiguous().view(dtype)
+    if form.scale_type is ScaleType.FLOAT_BLOCK:
+        scales = scales[..., : 2 * form.groups_per_record].repeat(1, 1, 8)
+    return part(scales), part(records[..., form.scale_bytes :]) if form.has_zeros else None

@@ -1,0 +1,108 @@
+"""A first pass over a matrix: refuse what cannot be computed, and choose the layout."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moe_quant_plugin.layouts import scales
+from moe_quant_plugin.layouts.columns import Placement, place_columns
+from moe_quant_plugin.layouts.layout import ACTIVATION_DTYPES, CHUNK_COLUMNS, Format, Layout, ScaleType
+from moe_quant_plugin.layouts.marlin import source_rows
+from moe_quant_plugin.quantized import QuantizedMatrix, WeightType
+
+Reader = Callable[[slice], QuantizedMatrix]
+
+_REMEDY = "the checkpoint is damaged, so download or quantize it again"
+_FAULTS = {
+    "scales": "a group scale is not finite",
+    "row_scales": "a channel, tensor or global scale is not finite",
+    "codes": "an FP8 weight is NaN",
+    "zeros": "a zero point is above 16, which 4-bit weights cannot have",
+    "group_index": "the group index (g_idx) names a group that has no scale",
+}
+
+
+def _is_not_finite(values: Tensor) -> Tensor:
+    if values.dtype == torch.uint8:
+        return values.amax() == 0xFF
+    if values.dtype == torch.float8_e4m3fn:
+        return _has_e4m3_nan(values.view(torch.uint8))
+    return ~values.abs().amax().isfinite()
+
+
+def _has_e4m3_nan(codes: Tensor) -> Tensor:
+    return (codes.amax() == 0xFF) | (codes.view(torch.int8).amax() == 0x7F)
+
+
+def _findings(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -> dict[str, Tensor]:
+    """Yes-or-no facts, left on the device so that the pass waits for it only once."""
+    found = {}
+    if matrix.scales is not None:
+        found["scales"] = _is_not_finite(matrix.scales)
+        found["misfit"] = scales.misfits_compact(matrix, dtype, rows)
+    if matrix.row_scales is not None:
+        found["row_scales"] = _is_not_finite(matrix.row_scales)
+    if matrix.weight_type is WeightType.FP8:
+        found["codes"] = _has_e4m3_nan(matrix.codes)
+    if matrix.zeros is not None:
+        found["asymmetric"] = (matrix.zeros != 2 ** (matrix.weight_type.bits - 1)).any()
+        if matrix.weight_type is WeightType.INT4:
+            found["zeros"] = matrix.zeros.amax() > 16
+    if matrix.group_index is not None:
+        found["group_index"] = ((matrix.group_index < 0) | (matrix.group_index >= matrix.groups)).any()
+    return found
+
+
+def _signature(matrix: QuantizedMatrix) -> tuple:
+    optional = (matrix.scales, matrix.zeros, matrix.row_scales, matrix.group_index)
+    sizes = (matrix.weight_type, matrix.rows, matrix.columns, matrix.group_size, matrix.group_offset)
+    return *sizes, *(None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in optional)
+
+
+def survey(read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool) -> tuple[Layout, Placement]:
+    if dtype not in ACTIVATION_DTYPES.values():
+        raise ValueError(f"activations of {dtype} are not supported; use float16 or bfloat16")
+    signatures, findings, column_groups = set(), [], []
+    rows = None
+    for batch in batches:
+        matrix = read(batch)
+        if gated and matrix.rows % 2:
+            raise ValueError(f"a gated matrix holds gate rows, then as many up rows; {matrix.rows} is odd")
+        signatures.add(_signature(matrix))
+        if len(signatures) > 1 or matrix.experts != batch.stop - batch.start:
+            raise ValueError(f"read({batch}) must return those experts, in the same format and shape as all others")
+        rows = source_rows(matrix.rows, gated, matrix.codes.device) if rows is None else rows
+        findings.append(_findings(matrix, dtype, rows))
+        if matrix.group_index is not None:
+            column_groups.append(matrix.column_groups())
+    found = {name for name in findings[0] if torch.stack([one[name] for one in findings]).any()}
+    for name, fault in _FAULTS.items():
+        if name in found:
+            raise ValueError(f"{fault}; {_REMEDY}")
+
+    kind = matrix.weight_type
+    placement = place_columns(kind, torch.cat(column_groups or [matrix.column_groups()[:1]]))
+    if "misfit" in found and kind is WeightType.MXFP4 and all(scales.only_zeros_misfit(read(b), dtype) for b in batches):
+        found.remove("misfit")
+    has_zeros = "asymmetric" in found
+    if matrix.scales is None and kind in (WeightType.NVFP4, WeightType.MXFP4):
+        raise ValueError(f"{kind.value} weights need their block scales")
+    if matrix.scales is None or scales_rows(matrix, placement):
+        scale_type = ScaleType.HALF if has_zeros else ScaleType.NONE
+    else:
+        scale_type = ScaleType.FLOAT if "misfit" in found else scales.COMPACT[kind]
+    form = Format(kind, dtype, scale_type, placement.group, has_zeros)
+
+    notes = [scales.why_not_compact(form)] if scale_type is ScaleType.FLOAT else []
+    if placement.sources is not None:
+        notes.append("its columns are in activation order or unaligned, so each call gathers the activations first")
+    records = 0 if scale_type is ScaleType.NONE else placement.groups.shape[1] // form.groups_per_record
+    chunks, gathered = placement.depth // CHUNK_COLUMNS, placement.sources is not None
+    layout = Layout(form, matrix.rows, matrix.columns, gated, chunks, records, placement.lead, gathered, tuple(notes))
+    return layout, placement
+
+
+def scales_rows(matrix: QuantizedMatrix, placement: Placement) -> bool:
+    """Whether the group scales can serve as row scales, which are applied to the FP32 sums."""
+    return placement.per_row and matrix.row_scales is None

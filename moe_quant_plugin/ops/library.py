@@ -1,0 +1,102 @@
+"""The torch.library ops and the functions that call them."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_quant_plugin.activation import Activation
+from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
+from moe_quant_plugin.ops import launches, reference
+from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
+from moe_quant_plugin.runtime.gpu import gpu
+
+_SWIGLU = Activation()
+_activation = functools.cache(Activation)
+
+# Defined by schema, since torch.library.custom_op costs several times as much host time a call.
+_library = torch.library.Library("moe_quant", "DEF")
+_library.define(
+    "linear(Tensor x, str layout, Tensor codes, Tensor? scales, Tensor? row_scales, Tensor? columns, Tensor? bias)"
+    " -> Tensor"
+)
+_library.define(
+    "moe(Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, bool weight_on_input,"
+    " str w13_layout, Tensor w13_codes, Tensor? w13_scales, Tensor? w13_row_scales, Tensor? w13_columns,"
+    " str w2_layout, Tensor w2_codes, Tensor? w2_scales, Tensor? w2_row_scales, Tensor? w2_columns,"
+    " Tensor? w13_bias, Tensor? w2_bias, str function, float limit, float alpha, float beta) -> Tensor"
+)
+
+
+def _flatten(packed: PackedMatrix) -> tuple:
+    return packed.layout.key, packed.codes, packed.scales, packed.row_scales, packed.columns
+
+
+def _unflatten(layout: str, *tensors: Any) -> PackedMatrix:
+    return PackedMatrix(Layout.from_key(layout), *tensors)
+
+
+def _linear(x: Tensor, *arguments: Any) -> Tensor:
+    packed, bias = _unflatten(*arguments[:5]), arguments[5]
+    check_linear(x, packed, bias)
+    return launches.linear(gpu(x.get_device()), x, packed, bias) if x.is_cuda else reference.linear(x, packed, bias)
+
+
+def _moe(x: Tensor, *arguments: Any) -> Tensor:
+    routing = Routing(*arguments[:4])
+    w13, w2 = _unflatten(*arguments[4:9]), _unflatten(*arguments[9:14])
+    experts = Experts(w13, w2, arguments[14], arguments[15], _activation(*arguments[16:]))
+    check_moe(x, experts, routing)
+    return launches.moe(gpu(x.get_device()), x, experts, routing) if x.is_cuda else reference.moe(x, experts, routing)
+
+
+for _backend in ("CPU", "CUDA"):
+    _library.impl("linear", _linear, _backend)
+    _library.impl("moe", _moe, _backend)
+
+
+@torch.library.register_fake("moe_quant::linear", lib=_library)
+def _linear_fake(x: Tensor, layout: str, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], Layout.from_key(layout).rows)
+
+
+@torch.library.register_fake("moe_quant::moe", lib=_library)
+def _moe_fake(x: Tensor, *arguments: Any) -> Tensor:
+    return x.new_empty(x.shape[0], Layout.from_key(arguments[9]).rows)
+
+
+_linear_op = torch.ops.moe_quant.linear.default
+_moe_op = torch.ops.moe_quant.moe.default
+
+
+def linear(x: Tensor, weights: PackedMatrix, bias: Tensor | None = None) -> Tensor:
+    """`x @ W.T + bias`, for x of shape [..., K]. On a GPU, call `prepare_linear` once first."""
+    return _linear_op(x, *_flatten(weights), bias)
+
+
+def moe(
+    x: Tensor,
+    w13: PackedMatrix,
+    w2: PackedMatrix,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: Activation = _SWIGLU,
+    expert_map: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    weight_on_input: bool = False,
+) -> Tensor:
+    """Each token's weighted sum of `activation(x @ w13[e].T + w13_bias[e]) @ w2[e].T + w2_bias[e]`.
+
+    An id that names no expert here, such as -1 or one that `expert_map` sends to -1, adds nothing. With
+    `weight_on_input`, the routing weight multiplies x instead of the result. On a GPU, call `prepare_moe` once first.
+    """
+    if topk_ids.dtype is torch.int64:
+        topk_ids = topk_ids.clamp(-1, 2**31 - 1).int()
+    if topk_weights.dtype in (torch.float16, torch.bfloat16):
+        topk_weights = topk_weights.float()
+    routing = topk_weights.contiguous(), topk_ids.contiguous(), expert_map, weight_on_input
+    function = activation.function, activation.limit, activation.alpha, activation.beta
+    return _moe_op(x, *routing, *_flatten(w13), *_flatten(w2), w13_bias, w2_bias, *function)

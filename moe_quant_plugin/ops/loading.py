@@ -1,0 +1,58 @@
+"""What happens once, while a model loads: packing weights and readying kernels."""
+
+import torch
+from torch import Tensor
+
+from moe_quant_plugin import dispatch
+from moe_quant_plugin.layouts import marlin
+from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
+from moe_quant_plugin.layouts.packing import pack_batches
+from moe_quant_plugin.layouts.survey import Reader
+from moe_quant_plugin.ops import launches
+from moe_quant_plugin.quantized import QuantizedMatrix
+from moe_quant_plugin.runtime.gpu import gpu
+
+
+def _pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    return launches.repack(gpu(codes.get_device()), codes, layout) if codes.is_cuda else marlin.pack_codes(codes, layout)
+
+
+def pack(matrix: QuantizedMatrix, dtype: torch.dtype, *, gated: bool = False) -> PackedMatrix:
+    """Pack a matrix, on its device, for activations of `dtype`.
+
+    `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`.
+    """
+    return pack_experts(matrix.select, matrix.experts, dtype, gated=gated)
+
+
+@torch.no_grad()
+def pack_experts(
+    read: Reader,
+    experts: int,
+    dtype: torch.dtype,
+    *,
+    gated: bool = False,
+    reuse_codes: Tensor | None = None,
+    reuse_scales: Tensor | None = None,
+) -> PackedMatrix:
+    """`pack`, without ever holding the whole matrix twice.
+
+    `read(slice)` returns those experts, and is called more than once for each. `reuse_codes` and `reuse_scales`
+    are the tensors, experts first, that it reads codes and scales from. Their storage is overwritten with the
+    result if it has the result's size; see `code_bytes`.
+    """
+    return pack_batches(read, experts, dtype, gated, (reuse_codes, reuse_scales), _pack_codes)
+
+
+def prepare_linear(weights: PackedMatrix) -> None:
+    """Compile and load every kernel that `linear` can need for these weights."""
+    if weights.codes.is_cuda:
+        device = gpu(weights.codes.get_device())
+        device.load(dispatch.linear_kernels(weights.layout, device.card))
+
+
+def prepare_moe(w13: PackedMatrix, w2: PackedMatrix) -> None:
+    """Compile and load every kernel that `moe` can need for these experts."""
+    if w13.codes.is_cuda:
+        device = gpu(w13.codes.get_device())
+        device.load(dispatch.moe_kernels(w13.layout, w2.layout, device.card))

@@ -1,0 +1,61 @@
+"""The ops in plain torch, for CPU tensors. A GPU never falls back to these."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moe_quant_plugin.activation import Activation
+from moe_quant_plugin.layouts.layout import PackedMatrix
+from moe_quant_plugin.layouts.packing import unpack
+from moe_quant_plugin.ops.operands import Experts, Routing
+
+
+def _multiply(x: Tensor, packed: PackedMatrix, expert: int) -> Tensor:
+    return x.float() @ unpack(packed.select(slice(expert, expert + 1))).dequantize()[0].T
+
+
+def _activate(sums: Tensor, activation: Activation, gated: bool) -> Tensor:
+    gate, up = sums.chunk(2, -1) if gated else (sums, sums)
+    limit, alpha = activation.limit, activation.alpha
+    clamped = gate.clamp(max=limit)
+    match activation.function:
+        case "silu":
+            result = clamped * torch.sigmoid(alpha * clamped)
+        case "gelu":
+            result = functional.gelu(clamped)
+        case "gelu_tanh":
+            result = functional.gelu(clamped, approximate="tanh")
+        case "relu2":
+            result = clamped.relu().square()
+        case "silu_capped":
+            result = (gate * torch.sigmoid(alpha * gate)).clamp(max=limit)
+        case "situ":
+            result = alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate)
+            up = limit * torch.tanh(up / limit) if math.isfinite(limit) else up
+    return result * (up.clamp(-limit, limit) + activation.beta) if gated else result
+
+
+def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> Tensor:
+    sums = _multiply(x, packed, 0)
+    return (sums if bias is None else sums + bias).to(x.dtype)
+
+
+def moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+    w13, w2, ids = experts.w13, experts.w2, routing.ids.long()
+    if routing.expert_map is not None:
+        known = (ids >= 0) & (ids < len(routing.expert_map))
+        ids = torch.where(known, routing.expert_map[ids * known], -1)
+    out = torch.zeros(len(x), w2.layout.rows, dtype=torch.float32, device=x.device)
+    for expert in ids[(ids >= 0) & (ids < len(w13.codes))].unique().tolist():
+        tokens, ranks = (ids == expert).nonzero(as_tuple=True)
+        weights = routing.weights[tokens, ranks, None]
+        sums = _multiply(x[tokens], w13, expert) * (weights if routing.weight_on_input else 1)
+        if experts.w13_bias is not None:
+            sums += experts.w13_bias[expert]
+        terms = _multiply(_activate(sums, experts.activation, w13.layout.gated).to(x.dtype), w2, expert)
+        if experts.w2_bias is not None:
+            terms += experts.w2_bias[expert]
+        out.index_add_(0, tokens, terms if routing.weight_on_input else terms * weights)
+    return out.to(x.dtype)

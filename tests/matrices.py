@@ -1,0 +1,117 @@
+"""Random quantized matrices, each with its weights in float64, computed here from the formats' definitions."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moe_quant_plugin.ops import QuantizedMatrix, WeightType
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def minifloat(codes, exponent_bits, mantissa_bits):
+    codes = codes.long()
+    mantissa = (codes % 2**mantissa_bits).double() / 2**mantissa_bits
+    exponent = (codes >> mantissa_bits) % 2**exponent_bits
+    sign = 1 - 2 * (codes >> (exponent_bits + mantissa_bits))
+    return sign * (mantissa + (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - 2 ** (exponent_bits - 1) + 1).double()
+
+
+def build(kind, codes, scales=None, *, zeros=None, row_scales=None, group=None, offset=0, index=None):
+    """A QuantizedMatrix from one code an element, and its float64 weights. NVFP4 scales are given as bytes."""
+    experts, _, columns = codes.shape
+    codes = codes.to(torch.uint8)
+    groups = ((torch.arange(columns) + offset) // (group or columns)).expand(experts, -1) if index is None else index
+    groups = groups.long().to(codes.device)[:, None].expand(codes.shape)
+    if kind in ("int4", "int8"):
+        values = codes.double() - ({"int4": 8, "int8": 128}[kind] if zeros is None else zeros.gather(2, groups))
+    else:
+        values = minifloat(codes, 4, 3) if kind == "fp8" else minifloat(codes, 2, 1)
+    if kind == "nvfp4":
+        values *= minifloat(scales, 4, 3).gather(2, groups)
+        scales = scales.view(torch.float8_e4m3fn)
+    elif scales is not None:
+        values *= (2.0 ** (scales.double() - 127) if kind == "mxfp4" else scales.double()).gather(2, groups)
+    if row_scales is not None:
+        values *= row_scales.double()[..., None]
+    if kind not in ("int8", "fp8"):
+        even = torch.nn.functional.pad(codes, (0, columns % 2))
+        codes = even[..., 0::2] + 16 * even[..., 1::2]
+    matrix = QuantizedMatrix(
+        weight_type=WeightType(kind),
+        columns=columns,
+        codes=codes,
+        scales=scales,
+        zeros=zeros,
+        row_scales=row_scales,
+        group_size=group,
+        group_offset=offset,
+        group_index=None if index is None else index.int(),
+    )
+    return matrix, values
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A way of quantizing, and the activation type it is used with."""
+
+    kind: str
+    dtype: torch.dtype
+    group: int | None = None
+    zeros: bool = False
+    scale_dtype: torch.dtype | None = None  # the activation type if None
+    block_rows: int = 1
+    offset: int = 0
+    shuffled: bool = False
+
+    def __str__(self):
+        words = [self.kind, str(self.dtype)[6:], f"g{self.group}" if self.group else "channel"]
+        extras = {
+            "zeros": self.zeros,
+            f"{str(self.scale_dtype)[6:]}scales": self.scale_dtype,
+            "block": self.block_rows > 1,
+            f"offset{self.offset}": self.offset,
+            "shuffled": self.shuffled,
+        }
+        return "-".join(words + [word for word, present in extras.items() if present])
+
+    @property
+    def roundings(self):
+        """How often a weight is rounded to the activation type on its way to the tensor cores."""
+        if self.kind not in ("int4", "int8") or self.group is None or self.scale_dtype == FP32:
+            return 0
+        return 2 if (self.scale_dtype, self.dtype) == (FP16, BF16) else 1
+
+    def random(self, experts, rows, columns, seed=0):
+        """Weights of about columns ** -0.5, so that sums stay near 1."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def integers(low, high, *shape):
+            return torch.randint(low, high, shape, generator=generator).to(torch.uint8)
+
+        def floats(size, *shape):
+            signs = 2.0 * integers(0, 2, *shape) - 1
+            return (0.5 + torch.rand(shape, generator=generator)) * signs * size / columns**0.5
+
+        top = 256 if self.kind in ("int8", "fp8") else 16
+        codes = integers(0, top, experts, rows, columns)
+        if self.kind == "fp8":
+            codes[codes % 128 == 127] = 0  # NaN
+        groups = -(-(columns + self.offset) // self.group) if self.group else 1
+        shape = (experts, rows, groups)
+        index = row_scales = None
+        if self.shuffled:  # the columns that one of two ranks would get
+            orders = [torch.randperm(2 * columns, generator=generator)[:columns] for _ in range(experts)]
+            index = torch.stack(orders) // self.group
+            shape = (experts, rows, -(-2 * columns // self.group))
+        if self.kind == "nvfp4":
+            scales, row_scales = integers(0, 127, *shape), floats(1 / 300, experts, rows)
+        elif self.kind == "mxfp4":
+            scales = integers(0, 5, *shape) + (122 - columns.bit_length() // 2)
+        else:
+            size = {"int4": 0.2, "int8": 0.012, "fp8": 0.01}[self.kind]
+            blocks = floats(size, experts, -(-rows // self.block_rows), shape[2])
+            scales = blocks.repeat_interleave(self.block_rows, 1)[:, :rows].to(self.scale_dtype or self.dtype)
+        zeros = integers(0, top, *shape) if self.zeros else None
+        grouping = dict(group=self.group, offset=self.offset, index=index)
+        return build(self.kind, codes, scales, zeros=zeros, row_scales=row_scales, **grouping)
