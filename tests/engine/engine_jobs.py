@@ -1,0 +1,76 @@
+"""What the engine tests do inside an engine's process. These only observe; the tests judge."""
+
+import importlib.util
+import os
+import sys
+from typing import Any
+
+# Each list is one batch of prompts. Between them they reach the kernels for many rows and for few.
+BATCHES = [[31], [16], [8], [1], [2], [3], [4], [5, 9]]
+
+
+def describe_rank(model: Any) -> dict[str, Any]:
+    from vllm.compilation.counter import compilation_counter
+
+    modules = dict(model.named_modules())
+    methods = {name: type(m.quant_method) for name, m in modules.items() if getattr(m, "quant_method", None)}
+    experts = [m.moe_config for m in modules.values() if type(m).__name__ == "RoutedExperts"]
+    return {
+        "methods": {name: f"{method.__module__}.{method.__name__}" for name, method in methods.items()},
+        "kv_scales": [[m._k_scale_float, m._v_scale_float] for m in modules.values() if hasattr(m, "_k_scale_float")],
+        "experts": experts[0].num_local_experts,
+        "expert_width": experts[0].intermediate_size_per_partition,
+        "traced": any(getattr(m, "compiled", False) is True for m in modules.values()),
+        "cuda_graphs": compilation_counter.num_cudagraph_captured,
+        "devices": sorted({tensor.device.type for tensor in model.parameters() if tensor.numel() > 1}),
+    }
+
+
+def generate(model: str, prompt: list[int], options: dict[str, Any], plugins: str | None = None) -> dict[str, Any]:
+    """Each rank's description, and each request's logprobs: [position in the prompt, next token].
+
+    A request is a prefix of the prompt. It is made to continue with the prompt's next token, so that its decode step
+    has known logits too; vLLM reports logprobs from before that constraint.
+    """
+    if plugins is not None:
+        os.environ["VLLM_PLUGINS"] = plugins
+    from vllm import LLM, SamplingParams
+
+    if importlib.util.find_spec("cutlass") is None:
+        _route_without_cute_dsl()
+    engine = LLM(model, skip_tokenizer_init=True, max_logprobs=-1, **options)
+    vocabulary = engine.model_config.get_vocab_size()
+    everything = {"logprobs": vocabulary, "prompt_logprobs": vocabulary, "detokenize": False, "ignore_eos": True}
+    logprobs = []
+    for lengths in BATCHES:
+        requests = [{"prompt_token_ids": prompt[:length]} for length in lengths]
+        sampling = [
+            SamplingParams(temperature=0, max_tokens=2, allowed_token_ids=[prompt[length]], **everything)
+            for length in lengths
+        ]
+        for result in engine.generate(requests, sampling, use_tqdm=False):
+            rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+            logprobs.append([[row[token].logprob for token in range(vocabulary)] for row in rows])
+    return {"ranks": engine.apply_model(describe_rank), "logprobs": logprobs, "imported": _imported_modules()}
+
+
+def choose_quantization(models: list[str], plugins: str | None = None) -> dict[str, Any]:
+    """For each model, with no flag given: the method's name and its config class."""
+    if plugins is not None:
+        os.environ["VLLM_PLUGINS"] = plugins
+    from vllm import EngineArgs
+
+    configs = [EngineArgs(model, skip_tokenizer_init=True).create_engine_config() for model in models]
+    choices = [[config.model_config.quantization, repr(type(config.quant_config))] for config in configs]
+    return {"choices": choices, "imported": _imported_modules()}
+
+
+def _imported_modules() -> list[str]:
+    return [name for name in sys.modules if name.startswith("moe_quant_plugin.")]
+
+
+def _route_without_cute_dsl() -> None:
+    """On Hopper, vLLM sends GLM's FP32 router to a CuTe DSL kernel even where that package is not installed."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+    GateLinear._register_sm90_bf16x3_warmup = lambda gate: setattr(gate, "allow_bf16x3_router_gemm", False)

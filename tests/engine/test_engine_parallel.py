@@ -1,0 +1,38 @@
+"""Two ranks, each a process of its own, joined by vLLM's collectives."""
+
+import pytest
+
+from engine_checks import LIMIT, Run, engine_options
+from moe_quant_plugin.testing import write_checkpoint
+
+pytestmark = pytest.mark.cpu_engine
+
+
+def run_two_ranks(engines, folder, **options):
+    run = Run(engines, folder, engine_options("cpu", compiled=False) | {"tensor_parallel_size": 2} | options)
+    assert run.worst_error < LIMIT
+    assert "routed_experts" in run.plugin_layers()
+    return [(rank["experts"], rank["expert_width"]) for rank in run.ranks]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "quantization", "lm_head", "width"),
+    [
+        pytest.param("qwen3_moe", "gptq-int4-act-order", True, 192, id="activation order and a quantized head"),
+        pytest.param("mixtral", "awq-int4", False, 192, id="a cut group"),
+        pytest.param("deepseek_v3", "fp8-block", False, 192, id="a cut block, MLA and shared experts"),
+        pytest.param("gpt_oss", "mxfp4", False, 176, id="interleaved rows and a bias added once"),
+    ],
+)
+def test_tensor_parallel(engines, tmp_path, architecture, quantization, lm_head, width):
+    folder = write_checkpoint(tmp_path, architecture, quantization, quantize_lm_head=lm_head)
+    assert run_two_ranks(engines, folder) == [(8, width)] * 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "quantization", "width"),
+    [("qwen3_moe", "gptq-int8", 384), ("glm4_moe", "fp8-tensor", 384), ("gpt_oss", "mxfp4", 352)],
+)
+def test_expert_parallel(engines, tmp_path, architecture, quantization, width):
+    folder = write_checkpoint(tmp_path, architecture, quantization, shards=2)
+    assert run_two_ranks(engines, folder, enable_expert_parallel=True) == [(4, width)] * 2
