@@ -11,10 +11,19 @@ using i64 = long long;
 // The two activation types. A pair of either travels in one u32, first element in the low half.
 struct F16 {
   static constexpr bool kIsBf16 = false;
+  static constexpr int kMantissaBits = 10, kBias = 15;
 };
 struct BF16 {
   static constexpr bool kIsBf16 = true;
+  static constexpr int kMantissaBits = 7, kBias = 127;
 };
+
+template <u32 kHalf>
+constexpr u32 kTwice = kHalf * 0x10001u;
+
+// A pair of 2^kExponent.
+template <class T, int kExponent>
+constexpr u32 kPowerPair = kTwice<(kExponent + T::kBias) << T::kMantissaBits>;
 
 // N values that are loaded and stored together, in accesses of up to 16 bytes.
 template <class T, int N>

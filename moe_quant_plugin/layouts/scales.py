@@ -45,7 +45,9 @@ def misfits_compact(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -
         return (eights != eights[:, :, :1]).any()
     overflows = scales.abs().amax().float() * 2**matrix.weight_type.bits > torch.finfo(dtype).max
     # Weights are rounded to the activation type once scaled, so an FP16 scale may be rounded to BF16 too.
-    return overflows | (scales.to(dtype).to(scales.dtype) != scales).any() if _must_be_exact(scales, dtype) else overflows
+    return (
+        overflows | (scales.to(dtype).to(scales.dtype) != scales).any() if _must_be_exact(scales, dtype) else overflows
+    )
 
 
 def _must_be_exact(scales: Tensor, dtype: torch.dtype) -> bool:

@@ -83,7 +83,11 @@ def survey(read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool) 
 
     kind = matrix.weight_type
     placement = place_columns(kind, torch.cat(column_groups or [matrix.column_groups()[:1]]))
-    if "misfit" in found and kind is WeightType.MXFP4 and all(scales.only_zeros_misfit(read(b), dtype) for b in batches):
+    if (
+        "misfit" in found
+        and kind is WeightType.MXFP4
+        and all(scales.only_zeros_misfit(read(b), dtype) for b in batches)
+    ):
         found.remove("misfit")
     has_zeros = "asymmetric" in found
     if matrix.scales is None and kind in (WeightType.NVFP4, WeightType.MXFP4):

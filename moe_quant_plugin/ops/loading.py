@@ -14,7 +14,9 @@ from moe_quant_plugin.runtime.gpu import gpu
 
 
 def _pack_codes(codes: Tensor, layout: Layout) -> Tensor:
-    return launches.repack(gpu(codes.get_device()), codes, layout) if codes.is_cuda else marlin.pack_codes(codes, layout)
+    return (
+        launches.repack(gpu(codes.get_device()), codes, layout) if codes.is_cuda else marlin.pack_codes(codes, layout)
+    )
 
 
 def pack(matrix: QuantizedMatrix, dtype: torch.dtype, *, gated: bool = False) -> PackedMatrix:

@@ -1,6 +1,6 @@
 """What the ops hand to the runtime, and what they ask of a device."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -63,6 +63,3 @@ class Device(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Uninitialized memory for outputs and scratch."""
-
-    def capture(self) -> Hashable | None:
-        """Identifies the current stream within the CUDA graph being captured; None outside a capture."""

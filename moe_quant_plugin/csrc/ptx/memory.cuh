@@ -34,7 +34,13 @@ MQ_DEVICE void prefetch(const void* from, u32 bytes) {
 #endif
 }
 
-// Reads what another block of this kernel wrote, bypassing L1.
+// Reads past L1, which may hold an older value than another block or kernel has written.
+MQ_DEVICE int load_fresh(const int* from) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
 MQ_DEVICE Quad load_fresh(const float* from) {
   Quad q;
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"

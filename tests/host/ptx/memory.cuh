@@ -36,6 +36,11 @@ MQ_DEVICE Quad load_fresh(const float* from) {
   return {{from[0], from[1], from[2], from[3]}};
 }
 
+MQ_DEVICE int load_fresh(const int* from) {
+  host::require_global("load_fresh", from, 4);
+  return *from;
+}
+
 MQ_DEVICE int arrive(int* counter) {
   host::require_global("arrive", counter, 4);
   return (*counter)++;

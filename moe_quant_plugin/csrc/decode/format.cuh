@@ -1,0 +1,64 @@
+// A weight format: codes, scales and zero points, turned into the A operands of the tensor cores.
+#pragma once
+#include "decode/floats.cuh"
+#include "decode/integers.cuh"
+#include "decode/scales.cuh"
+
+namespace mq {
+
+template <class T, template <class> class CodesOf, template <class> class ScaleOf, int kGroupColumns, bool kHasZeros>
+struct Format {
+  using Activation = T;
+  using Codes = CodesOf<T>;
+  using Scale = ScaleOf<T>;
+
+  static constexpr int kGroupSteps = kMin<kGroupColumns / 16, 4>;  // within a chunk
+  static constexpr int kGroups = 4 / kGroupSteps;
+  static constexpr int kChunksPerRecord = kMax<kGroupColumns / 64, 1>;
+  static constexpr int kTileBytes = 128 * Codes::kBits;
+  static constexpr int kScaleBytes = (kGroups * Scale::kGroupBytes + 15) / 16 * 16;
+  static constexpr int kRecordBytes = kScaleBytes + (kHasZeros ? 16 * kGroups : 0);
+  static constexpr bool kScalesSums = Scale::kScales == Scaled::kSums;
+
+  // With no scale to undo BF16's shift, products would underflow in FP32. A constant undoes it.
+  static constexpr int kLift = T::kIsBf16 && Scale::kScales != Scaled::kWeights ? Codes::kShift : 0;
+  // What remains of the shifts; the sums are multiplied by this at the end.
+  static constexpr float kRestore = 0.5f * (1 << (Codes::kShift - Scale::kShift - kLift + 1));
+
+  // A lane's share of 16 rows by 64 columns.
+  struct Fragment {
+    u32 words[Codes::kBits];
+    typename Scale::Pair scales[kGroups];
+    u32 zeros[kGroups];
+
+    MQ_DEVICE void load(const u8* tile, const u8* record, int lane) {
+#pragma unroll
+      for (int half = 0; half < Codes::kBits / 4; ++half) {
+        const auto loaded = reinterpret_cast<const Vector<u32, 4>*>(tile)[32 * half + lane];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) words[4 * half + i] = loaded.at[i];
+      }
+      Scale::load(record, lane / 4, scales);
+      if constexpr (kHasZeros) {
+        load_byte_pairs(record + kScaleBytes, lane / 4, zeros);
+#pragma unroll
+        for (int i = 0; i < kGroups; ++i) zeros[i] = Codes::prepare_zeros(zeros[i]);
+      }
+    }
+
+    MQ_DEVICE void decode(int step, u32 (&pairs)[4]) const {
+      const int group = step / kGroupSteps;
+      Codes::template decode<kHasZeros>(words + step * Codes::kBits / 4, kHasZeros ? zeros[group] : 0, pairs);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if constexpr (Scale::kScales == Scaled::kWeights) {
+          pairs[j] = multiply_pairs<T>(pairs[j], j % 2 ? broadcast<1>(scales[group]) : broadcast<0>(scales[group]));
+        } else if constexpr (kLift > 0) {
+          pairs[j] = multiply_pairs<T>(pairs[j], kPowerPair<T, kLift>);
+        }
+      }
+    }
+  };
+};
+
+}  // namespace mq

@@ -1,0 +1,70 @@
+// A GEMM on mma.sync, made of a weight format, a tile, a schedule and an epilogue.
+#pragma once
+#include "decode/format.cuh"
+#include "epilogue/activate.cuh"
+#include "epilogue/combine.cuh"
+#include "epilogue/store.cuh"
+#include "mainloop/marlin.cuh"
+#include "schedule/dense.cuh"
+#include "schedule/indexed.cuh"
+
+namespace mq {
+
+template <class Format, class Tile, template <int, int> class ScheduleOf, class Epilogue>
+struct MarlinGemm {
+  using Schedule = ScheduleOf<Tile::kTokens, Tile::kThreads>;
+  using Loop = MarlinLoop<Format, Tile>;
+  using Block = Results<Format, Tile>;
+
+  struct Params {
+    Weights weights;
+    Input input;
+    u32 row_blocks;
+    int prefetch_chunks;
+    typename Schedule::Params schedule;
+    typename Epilogue::Params epilogue;
+  };
+
+  // The sums take the ring's place once it has been read.
+  static constexpr int kFactorsAt = kMax<Loop::kRingBytes, sizeof(typename Block::Sums)>;
+  static constexpr int kScheduleAt = kFactorsAt + sizeof(typename Block::Factors);
+  static constexpr int kSharedBytes = kScheduleAt + Schedule::kSharedBytes;
+  static constexpr int kThreads = Tile::kThreads;
+
+  static MQ_DEVICE void run(const Params& params) {
+    u8* shared = shared_memory();
+    const Weights& weights = params.weights;
+    const int row_block = block_x() % params.row_blocks, first_tile = row_block * Tile::kRowTiles;
+
+    // Find the work, and start the weights on their way, as early as the kernel before allows.
+    if constexpr (Epilogue::kScheduleMustWait) wait_for_previous_kernel();
+    const Schedule work(params.schedule, block_x() / params.row_blocks, shared + kScheduleAt);
+    if (work.count > 0) {
+      prefetch_weights<Format, Tile::kRowTiles, kThreads>(weights, work.expert, first_tile, params.prefetch_chunks & 0xffff);
+    }
+    if constexpr (!Epilogue::kScheduleMustWait) wait_for_previous_kernel();
+    if (params.prefetch_chunks < 0x10000) release_next_kernel();
+    Epilogue::template begin<kThreads>(params.epilogue);
+
+    for (int first = 0; first < work.count; first += Tile::kTokens) {
+      const int tokens = work.count - first < Tile::kTokens ? work.count - first : Tile::kTokens;
+      const auto slot_of = [&](int token) { return work.slot(first + token); };
+      Block block = {*reinterpret_cast<typename Block::Sums*>(shared),
+                     *reinterpret_cast<typename Block::Factors*>(shared + kFactorsAt), row_block, tokens};
+      if (first > 0) sync_block();  // the last round's epilogue has finished with shared memory
+
+      Loop loop(shared, {weights, params.input, work.expert, first_tile, tokens, slot_of});
+      block.template load_factors<Epilogue::kGated>(weights, work.expert, Epilogue::routing_weights(params.epilogue), slot_of);
+      loop.run(weights.chunks);
+      release_next_kernel();
+
+      sync_block();
+      loop.each_sum([&](int part, int token, int row, float sum) { block.sums[part][token][row] = sum; });
+      sync_block();
+      Epilogue::run(params.epilogue, block, work, first, weights.rows);
+      if constexpr (!Schedule::kMayExceedTile) break;
+    }
+  }
+};
+
+}  // namespace mq

@@ -1,0 +1,137 @@
+// The mma.sync main loop. Weights are the A operand, decoded in registers; tokens are the 8-wide B operand.
+#pragma once
+#include "mainloop/stages.cuh"
+#include "ptx/mma.cuh"
+
+namespace mq {
+
+// A block's share of a GEMM. Its warps are laid out over rows, tokens and depth. Each takes kWarpRowTiles x 16 rows
+// by kWarpTokenTiles x 8 tokens, and kWarpChunks of the chunks in every stage.
+template <int kRowWarps_, int kTokenWarps_, int kDepthWarps_, int kWarpRowTiles_, int kWarpTokenTiles_,
+          int kWarpChunks_, int kStages_>
+struct MarlinTile {
+  static constexpr int kRowWarps = kRowWarps_, kTokenWarps = kTokenWarps_, kDepthWarps = kDepthWarps_;
+  static constexpr int kWarpRowTiles = kWarpRowTiles_, kWarpTokenTiles = kWarpTokenTiles_, kWarpChunks = kWarpChunks_;
+  static constexpr int kStages = kStages_;
+  static constexpr int kThreads = 32 * kRowWarps * kTokenWarps * kDepthWarps;
+  static constexpr int kRowTiles = kRowWarps * kWarpRowTiles, kRows = 16 * kRowTiles;
+  static constexpr int kTokens = 8 * kTokenWarps * kWarpTokenTiles;
+  static constexpr int kStageChunks = kDepthWarps * kWarpChunks;
+  static_assert(kStages >= 2, "one stage is filled while another is read");
+  static_assert(4 % kRowTiles == 0 || kRowTiles % 4 == 0, "a block takes whole panels, or part of one");
+};
+
+template <class Format, class Tile>
+class MarlinLoop {
+  using Loader = StageLoader<Format, Tile>;
+  using T = typename Format::Activation;
+  using Fragment = typename Format::Fragment;
+  static constexpr int kRowTiles = Tile::kWarpRowTiles, kTokenTiles = Tile::kWarpTokenTiles;
+
+ public:
+  static constexpr int kRingBytes = Tile::kStages * Loader::kStageBytes;
+
+  MQ_DEVICE MarlinLoop(u8* ring, const Loader& loader) : ring_(ring), loader_(loader) {
+#pragma unroll
+    for (int stage = 0; stage < Tile::kStages - 1; ++stage) loader_.fill(ring + stage * Loader::kStageBytes);
+  }
+
+  MQ_DEVICE void run(int chunks) {
+    int reading = 0, filling = kRingBytes - Loader::kStageBytes;
+    for (int left = chunks; left > 0; left -= Tile::kStageChunks) {
+      // Past the barrier, everyone's copies into this stage have landed and no one still reads the one before.
+      wait_copies<Tile::kStages - 2>();
+      sync_block();
+      loader_.fill(ring_ + filling);
+      const int first = depth_warp() * Tile::kWarpChunks;
+      if (Tile::kStageChunks == 1 || first + Tile::kWarpChunks <= left) {
+#pragma unroll
+        for (int i = 0; i < Tile::kWarpChunks; ++i) multiply_chunk(ring_ + reading, first + i);
+      } else if constexpr (Tile::kWarpChunks > 1) {
+#pragma unroll 1
+        for (int chunk = first; chunk < left; ++chunk) multiply_chunk(ring_ + reading, chunk);
+      }
+      filling = reading;
+      reading = reading + Loader::kStageBytes == kRingBytes ? 0 : reading + Loader::kStageBytes;
+    }
+  }
+
+  // Calls put(part, token, row, sum) for this thread's sums. The kDepthWarps parts of a sum are yet to be added.
+  template <class Put>
+  MQ_DEVICE void each_sum(Put put) const {
+#pragma unroll
+    for (int r = 0; r < kRowTiles; ++r) {
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int token = first_token() + 8 * t + lane() % 4 * 2 + i % 2;
+          put(depth_warp(), token, 16 * (first_tile() + r) + lane() / 4 + i / 2 * 8, sums_[r][t][i]);
+        }
+      }
+    }
+  }
+
+ private:
+  // Steps decoded at a time. More take registers; fewer apply FP32 scales more often.
+  static constexpr int kSteps = kRowTiles <= 2 ? 4 : 2;
+
+  static MQ_DEVICE u32 lane() { return thread_index() % 32; }
+  static MQ_DEVICE u32 warp() { return thread_index() / 32; }
+  static MQ_DEVICE int first_tile() { return warp() % Tile::kRowWarps * kRowTiles; }
+  static MQ_DEVICE int first_token() { return warp() / Tile::kRowWarps % Tile::kTokenWarps * kTokenTiles * 8; }
+  static MQ_DEVICE int depth_warp() { return Tile::kDepthWarps > 1 ? warp() / (Tile::kRowWarps * Tile::kTokenWarps) : 0; }
+
+  MQ_DEVICE void multiply_chunk(const u8* stage, int chunk) {
+    Fragment fragments[kRowTiles];
+#pragma unroll
+    for (int r = 0; r < kRowTiles; ++r) {
+      const int tile = chunk * Tile::kRowTiles + first_tile() + r;
+      fragments[r].load(stage + Loader::kCodesAt + tile * Format::kTileBytes,
+                        stage + Loader::kRecordsAt + tile * Format::kRecordBytes, lane());
+    }
+    const u8* row = stage + chunk * Loader::kActivationBytes + (first_token() + lane() % 8) * 128;
+#pragma unroll
+    for (int first = 0; first < 4; first += kSteps) {
+      u32 a[kRowTiles][kSteps][4];
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s) {
+#pragma unroll
+        for (int r = 0; r < kRowTiles; ++r) fragments[r].decode(first + s, a[r][s]);
+      }
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) {
+        u32 b[kSteps / 2][4];
+#pragma unroll
+        for (int s = 0; s < kSteps; s += 2) {
+          load_matrices(b[s / 2], row + t * 8 * 128 + ((2 * (first + s) + lane() / 8) ^ lane() % 8) * 16);
+        }
+#pragma unroll
+        for (int r = 0; r < kRowTiles; ++r) accumulate(sums_[r][t], a[r], b, fragments[r], first);
+      }
+    }
+  }
+
+  static MQ_DEVICE void accumulate(float (&sums)[4], const u32 (&a)[kSteps][4], const u32 (&b)[kSteps / 2][4],
+                                   const Fragment& fragment, int first_step) {
+    constexpr int kRun = Format::kScalesSums ? kMin<Format::kGroupSteps, kSteps> : kSteps;
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kRun) {
+      float unscaled[4] = {};
+#pragma unroll
+      for (int s = first; s < first + kRun; ++s) {
+        mma<T>(Format::kScalesSums ? unscaled : sums, a[s], b[s / 2][s % 2 * 2], b[s / 2][s % 2 * 2 + 1]);
+      }
+      if constexpr (Format::kScalesSums) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * fragment.scales[(first_step + first) / Format::kGroupSteps].at[i / 2];
+      }
+    }
+  }
+
+  u8* const ring_;
+  Loader loader_;
+  float sums_[kRowTiles][kTokenTiles][4] = {};
+};
+
+}  // namespace mq

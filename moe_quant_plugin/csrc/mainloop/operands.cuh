@@ -1,0 +1,70 @@
+// The two operands of a GEMM in global memory. ops/params.py packs these structs.
+#pragma once
+#include "ptx/memory.cuh"
+
+namespace mq {
+
+// Packed matrices, one an expert; layouts/marlin.py draws them.
+struct Weights {
+  const u8* codes;
+  const u8* records;
+  const float* row_scales;  // may be null
+  const u16* bias;          // may be null
+  int rows;
+  int panels;
+  int chunks;
+  int records_per_row;
+
+  template <class Format>
+  MQ_DEVICE const u8* first_codes(int expert, int tile) const {
+    return codes + first_of(expert, tile, chunks) * Format::kTileBytes;
+  }
+
+  template <class Format>
+  MQ_DEVICE const u8* first_record(int expert, int tile) const {
+    return records + first_of(expert, tile, records_per_row) * Format::kRecordBytes;
+  }
+
+  template <class Format>
+  MQ_DEVICE int record_of(int chunk) const {
+    const int record = static_cast<u32>(chunk) / Format::kChunksPerRecord;
+    return record < records_per_row ? record : records_per_row - 1;
+  }
+
+ private:
+  // A block may reach past the last panel. It reads that one again, and drops the results.
+  MQ_DEVICE i64 first_of(int expert, u32 tile, int per_row) const {
+    const int panel = tile / 4 < panels ? tile / 4 : panels - 1;
+    return (static_cast<i64>(expert) * panels + panel) * per_row * 4 + tile % 4;
+  }
+};
+
+// Rows of 16-bit activations, each on a 16-byte boundary. A slot is one token's use of one expert.
+struct Input {
+  const u16* x;
+  i64 stride;
+  int columns;  // a multiple of 8
+  int lead;     // packed columns before column 0
+  u32 slots_per_row;
+
+  MQ_DEVICE const u16* row(u32 slot) const { return x + slot / slots_per_row * stride; }
+};
+
+// Asks L2 for the first `chunks` of kTiles tiles. That is harmless even if an earlier kernel is still writing them.
+template <class Format, int kTiles, int kThreads>
+MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, int chunks) {
+  constexpr int kTogether = kMin<kTiles, 4>, kPanels = kTiles / kTogether;
+  for (u32 i = thread_index(); i < chunks * kPanels; i += kThreads) {
+    const int tile = first_tile + i % kPanels * 4, chunk = i / kPanels;
+    prefetch(weights.first_codes<Format>(expert, tile) + chunk * 4 * Format::kTileBytes, kTogether * Format::kTileBytes);
+  }
+  if constexpr (Format::kRecordBytes > 0) {
+    const u32 panel = kThreads - 1 - thread_index();
+    if (panel < kPanels && chunks > 0) {
+      const int records = weights.record_of<Format>(chunks - 1) + 1;
+      prefetch(weights.first_record<Format>(expert, (first_tile / 4 + panel) * 4), records * 4 * Format::kRecordBytes);
+    }
+  }
+}
+
+}  // namespace mq

@@ -1,0 +1,87 @@
+// The slots that the router sent to one expert, wherever their rows lie. See schedule/dense.cuh for the interface.
+//
+// Up to kMaxUnsorted slots, each block finds its own in the router's ids, which saves a launch. Beyond that,
+// kernels/sort.cuh lists them first.
+#pragma once
+#include "ptx/arithmetic.cuh"
+#include "schedule/routing.cuh"
+
+namespace mq {
+
+template <int kTokens, int kThreads>
+struct Indexed {
+  struct Params {
+    Routing routing;
+    const int* sorted;  // null if unsorted
+    const SlotRun* runs;
+  };
+  static constexpr int kMaxUnsorted = 512;
+  static constexpr bool kMayExceedTile = true;
+
+  struct Shared {
+    int slots[kMaxUnsorted];
+    u32 mine[kMaxUnsorted / 32];  // a bit a slot, like the next
+    u32 served[kMaxUnsorted / 32];
+  };
+  static constexpr int kSharedBytes = sizeof(Shared);
+
+  int expert;
+  int count;
+
+  MQ_DEVICE Indexed(const Params& params, int item, u8* memory) : shared_(*reinterpret_cast<Shared*>(memory)) {
+    if (params.sorted) {
+      read_run(params, item);
+    } else {
+      search(params.routing, item);
+    }
+    sync_block();
+  }
+
+  MQ_DEVICE int slot(int index) const { return shared_.slots[index]; }
+
+  // Whether any expert here serves this slot. Known only when unsorted.
+  MQ_DEVICE bool is_served(u32 slot) const { return shared_.served[slot / 32] >> slot % 32 & 1; }
+
+ private:
+  MQ_DEVICE void read_run(const Params& params, int item) {
+    const SlotRun* run = params.runs + item;
+    const int first = load_fresh(&run->first);
+    expert = load_fresh(&run->expert);
+    count = load_fresh(&run->count);
+    for (int i = thread_index(); i < count; i += kThreads) shared_.slots[i] = load_fresh(params.sorted + first + i);
+  }
+
+  // There is an item for each expert or, if they are fewer, for each slot. Then an expert's first slot takes them all.
+  MQ_DEVICE void search(const Routing& routing, int item) {
+    const u32 lane = thread_index() % 32, words = (routing.slots + 31) / 32;
+    const bool by_slot = routing.slots < routing.experts;
+    const int item_id = by_slot ? load_fresh(routing.ids + item) : 0;
+    const int own_id = thread_index() < routing.slots ? load_fresh(routing.ids + thread_index()) : -1;
+    expert = by_slot ? routing.local(item_id) : item;
+    for (u32 slot = thread_index(); slot < 32 * words; slot += kThreads) {
+      const int chosen = slot < kThreads ? routing.local(own_id) : slot < routing.slots ? routing.expert_of(slot) : -1;
+      const u32 served = ballot(chosen >= 0), mine = ballot(chosen == expert);
+      if (lane == 0) {
+        shared_.served[slot / 32] = served;
+        shared_.mine[slot / 32] = mine & served;
+      }
+    }
+    sync_block();
+
+    count = 0;
+    bool is_first = true;
+    for (u32 word = 0; word < words; ++word) {
+      const u32 mine = shared_.mine[word];
+      if (by_slot && word == item / 32) is_first = count == 0 && (mine & ((1u << item % 32) - 1)) == 0;
+      if (thread_index() < 32 && (mine >> lane & 1)) {
+        shared_.slots[count + count_bits(mine & ((1u << lane) - 1))] = 32 * word + lane;
+      }
+      count += count_bits(mine);
+    }
+    if (!is_first) count = 0;
+  }
+
+  Shared& shared_;
+};
+
+}  // namespace mq

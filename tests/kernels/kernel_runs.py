@@ -1,0 +1,176 @@
+"""Runs the kernels on guarded memory, and holds each element of their results to a float64 reference.
+
+A bound is the worst case of the roundings that are allowed: of scaled weights, of the hidden activations and of the
+result to the activation type, and of FP32 sums.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin.kernels import Role
+from moe_quant_plugin.ops import launches
+from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
+
+SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
+
+
+def randn(*shape, dtype, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + 1000)).to(dtype)
+
+
+def rounding(values, dtype):
+    info = torch.finfo(dtype)
+    return info.eps / 2 * values.abs().clamp(min=info.tiny)
+
+
+def assert_within(actual, expected, bound):
+    assert actual.shape == expected.shape
+    bound = bound + rounding(expected.abs() + bound, actual.dtype)
+    wrong = ~((actual.cpu().double() - expected).abs() <= bound)
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{int(wrong.sum())} of {wrong.numel()} elements are wrong; at {at}, {actual[at].item()} should be "
+            f"within {bound[at].item()} of {expected[at].item()}"
+        )
+
+
+def put(device, value):
+    if isinstance(value, ops.PackedMatrix):
+        return replace(value, **{name: device.copy(tensor) for name, tensor in value.tensors().items()})
+    return None if value is None else device.copy(value)
+
+
+def multiply(x, weights, roundings, dtype):
+    """x @ weights.T, and the bound of its error."""
+    x = x.double()
+    return x @ weights.T, x.abs() @ (roundings * rounding(weights, dtype) + SUM_ERROR * weights.abs()).T
+
+
+def run_linear(device, x, packed, bias=None, tile=None):
+    """`x` is on the device already."""
+    packed, bias, layout = put(device, packed), put(device, bias), packed.layout
+    check_linear(x, packed, bias)
+    if tile:
+        gemm = dispatch.plan_gemm(layout, tile, Role.LINEAR, device.card)
+    else:
+        gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
+        assert gemm.kernel in dispatch.linear_kernels(layout, device.card)
+    device.load([gemm.kernel] + [kernels.GATHER] * layout.gathered)
+    return launches.linear(device, x, packed, bias, gemm if tile else None)
+
+
+def check_random_linear(device, scheme, tokens, rows, columns, *, tile=None, has_bias=False, seed=0):
+    matrix, weights = scheme.random(1, rows, columns, seed)
+    x = randn(tokens, columns, dtype=scheme.dtype, seed=seed)
+    bias = randn(rows, dtype=scheme.dtype, seed=seed + 1) if has_bias else None
+    expected, bound = multiply(x, weights[0], scheme.roundings, scheme.dtype)
+    actual = run_linear(device, device.copy(x), ops.pack(matrix, scheme.dtype), bias, tile)
+    assert_within(actual, expected + bias.double() if has_bias else expected, bound)
+
+
+def activate(sums, activation, gated):
+    gate, up = sums.chunk(2, -1) if gated else (sums, sums)
+    limit, alpha = activation.limit, activation.alpha
+    c = gate.clamp(max=limit)
+    value = {
+        "silu": lambda: c / (1 + torch.exp(-alpha * c)),
+        "gelu": lambda: c * (1 + torch.erf(c / math.sqrt(2))) / 2,
+        "gelu_tanh": lambda: c * (1 + torch.tanh(math.sqrt(2 / math.pi) * (c + 0.044715 * c**3))) / 2,
+        "relu2": lambda: c.clamp(min=0) ** 2,
+        "silu_capped": lambda: (gate / (1 + torch.exp(-alpha * gate))).clamp(max=limit),
+        "situ": lambda: alpha * torch.tanh(gate / alpha) / (1 + torch.exp(-gate)),
+    }[activation.function]()
+    if not gated:
+        return value
+    is_soft = activation.function == "situ" and math.isfinite(limit)
+    return value * ((limit * torch.tanh(up / limit) if is_soft else up.clamp(-limit, limit)) + activation.beta)
+
+
+@dataclass
+class Layer:
+    """An MoE layer. `w13` and `w2` are each a QuantizedMatrix with its float64 weights."""
+
+    w13: tuple
+    w2: tuple
+    dtype: torch.dtype
+    roundings: int = 0
+    gated: bool = True
+    activation: ops.Activation = field(default_factory=ops.Activation)
+    w13_bias: torch.Tensor | None = None
+    w2_bias: torch.Tensor | None = None
+    expert_map: torch.Tensor | None = None
+    weight_on_input: bool = False
+
+    @staticmethod
+    def random(scheme, experts, hidden, width, *, gated=True, has_bias=False, seed=0, **options):
+        rows = width * (1 + gated)
+        w13, w2 = scheme.random(experts, rows, hidden, seed), scheme.random(experts, hidden, width, seed + 1)
+        if has_bias:
+            options["w13_bias"] = randn(experts, rows, dtype=scheme.dtype, seed=seed + 2)
+            options["w2_bias"] = randn(experts, hidden, dtype=scheme.dtype, seed=seed + 3)
+        return Layer(w13, w2, scheme.dtype, scheme.roundings, gated, **options)
+
+    def pack(self):
+        return ops.pack(self.w13[0], self.dtype, gated=self.gated), ops.pack(self.w2[0], self.dtype)
+
+    def run(self, device, x, weights, ids, *, tile=None, sorts=False):
+        w13, w2 = (put(device, packed) for packed in self.pack())
+        experts = Experts(w13, w2, put(device, self.w13_bias), put(device, self.w2_bias), self.activation)
+        routing = Routing(device.copy(weights), device.copy(ids), put(device, self.expert_map), self.weight_on_input)
+        x, card, count = device.copy(x), device.card, len(w13.codes)
+        check_moe(x, experts, routing)
+        if tile:
+            first = dispatch.plan_gemm(w13.layout, tile, dispatch.first_role(w13.layout), card)
+            plan = dispatch.MoePlan(first, dispatch.plan_gemm(w2.layout, tile, Role.DOWN, card), sorts)
+        else:
+            known = count if self.expert_map is None else len(self.expert_map)
+            plan = dispatch.moe_plan(w13.layout.key, w2.layout.key, card, max(1, len(x)), ids.shape[1], count, known)
+            assert {plan.first.kernel, plan.second.kernel} <= set(dispatch.moe_kernels(w13.layout, w2.layout, card))
+        device.load([plan.first.kernel, plan.second.kernel, kernels.SORT, kernels.SUM[self.dtype], kernels.GATHER])
+        return launches.moe(device, x, experts, routing, plan if tile else None)
+
+    def expect(self, x, weights, ids):
+        """The result in float64, and the bound of its error."""
+        w13, w2 = self.w13[1], self.w2[1]
+        out = torch.zeros(len(x), w2.shape[1], dtype=torch.float64)
+        bound = torch.zeros_like(out)
+        names = enumerate(range(len(w13)) if self.expert_map is None else self.expert_map.tolist())
+        for name, expert in names:
+            if not 0 <= expert < len(w13):
+                continue
+            tokens, ranks = (ids == name).nonzero(as_tuple=True)
+            weight = weights[tokens, ranks, None].double()
+            before, after = (weight, torch.ones_like(weight)) if self.weight_on_input else (1, weight)
+            sums, slack = multiply(x[tokens].double() * before, w13[expert], self.roundings, self.dtype)
+            sums += 0 if self.w13_bias is None else self.w13_bias[expert].double()
+            hidden = activate(sums, self.activation, self.gated)
+            signs = torch.ones(sums.shape[1])
+            signs[sums.shape[1] // 2 :] = -1
+            corners = [activate(sums + sign * slack, self.activation, self.gated) for sign in (1, -1, signs, -signs)]
+            drift = (torch.stack(corners) - hidden).abs().amax(0) + 1e-6 * (1 + hidden.abs())
+            drift += rounding(hidden.abs() + drift, self.dtype)
+            terms, slack = multiply(hidden, w2[expert], self.roundings, self.dtype)
+            terms += 0 if self.w2_bias is None else self.w2_bias[expert].double()
+            out.index_add_(0, tokens, terms * after)
+            bound.index_add_(0, tokens, (slack + drift @ w2[expert].abs().T + SUM_ERROR * terms.abs()) * after.abs())
+        return out, bound
+
+    def check(self, device, weights, ids, *, x=None, **plan):
+        x = randn(len(ids), self.w13[1].shape[2], dtype=self.dtype) if x is None else x
+        actual = self.run(device, x, weights, ids, **plan)
+        expected, bound = self.expect(x, weights, ids)
+        assert_within(actual, expected, bound)
+        # Roundings are independent, so each row as a whole stays far inside the worst case.
+        error = (actual.cpu().double() - expected).norm(dim=1)
+        assert (error <= 4 * torch.finfo(self.dtype).eps * expected.norm(dim=1) + bound.norm(dim=1) / 16).all()
+        return actual
+
+
+def route(tokens, experts, top_k, seed=0):
+    """Routing weights and ids, as a router gives them."""
+    weights, ids = randn(tokens, experts, dtype=torch.float32, seed=seed + 7).softmax(-1).topk(top_k)
+    return weights / weights.sum(-1, keepdim=True), ids.int()

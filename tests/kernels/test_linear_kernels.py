@@ -1,0 +1,99 @@
+"""The dense GEMM: each format, each tile, and the edges of the pipeline."""
+
+import pytest
+import torch
+
+from kernel_runs import assert_within, check_random_linear, multiply, randn, run_linear
+from matrices import BF16, FP16, FP32, Scheme, build
+from moe_quant_plugin import dispatch, ops
+
+GPTQ = Scheme("int4", BF16, 128)
+SCHEMES = [
+    GPTQ,
+    Scheme("int4", FP16, 128, zeros=True),
+    Scheme("int4", BF16, 32, zeros=True, scale_dtype=FP16),
+    Scheme("int4", FP16, 16),
+    Scheme("int4", BF16),
+    Scheme("int4", FP16, zeros=True),
+    Scheme("int4", BF16, 64, zeros=True, scale_dtype=FP32),
+    Scheme("int4", BF16, 128, offset=24),
+    Scheme("int4", FP16, 128, zeros=True, shuffled=True),
+    Scheme("int8", BF16, 64),
+    Scheme("int8", BF16, 16, zeros=True),
+    Scheme("int8", FP16, 128, zeros=True),
+    Scheme("int8", FP16),
+    Scheme("fp8", BF16, scale_dtype=FP32),
+    Scheme("fp8", FP16, scale_dtype=FP32),
+    Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128),
+    Scheme("fp8", FP16, 128, scale_dtype=FP32, block_rows=128, offset=96),
+    Scheme("fp8", BF16, 16, scale_dtype=FP32),
+    Scheme("nvfp4", BF16, 16),
+    Scheme("nvfp4", FP16, 16, offset=8),
+    Scheme("mxfp4", BF16, 32),
+    Scheme("mxfp4", FP16, 32),
+]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_each_format(device, scheme):
+    check_random_linear(device, scheme, 5, 200, 456, has_bias=True)
+
+
+@pytest.mark.parametrize("tile", dispatch.TILES, ids=str)
+def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
+    ring = 64 * tile.stage_chunks * tile.stages
+    for columns in (8, ring - 64, ring + 64 * tile.stage_chunks + 72):
+        check_random_linear(device, GPTQ, tile.tokens + 3, tile.rows + 20, columns, tile=tile, has_bias=True)
+
+
+@pytest.mark.parametrize("turn", range(len(dispatch.TILES)))
+def test_each_tile_with_another_format(device, turn):
+    tile, scheme = dispatch.TILES[turn], SCHEMES[(2 + 7 * turn) % len(SCHEMES)]
+    check_random_linear(device, scheme, tile.tokens - 1, tile.rows + 4, 64 * tile.stage_chunks + 328, tile=tile)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 8), (7, 64), (66, 192), (576, 136), (33, 13), (64, 1)])
+def test_sizes_that_fit_no_tile(device, rows, columns):
+    check_random_linear(device, GPTQ, 3, rows, columns, has_bias=True)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 8, 9, 17, 65, 300])
+def test_any_number_of_tokens(device, tokens):
+    check_random_linear(device, GPTQ, tokens, 80, 256)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4"])
+def test_every_code_with_every_scale_is_exact(device, kind, dtype):
+    """One-hot activations read the decoded weights out."""
+    count = 256 if kind in ("int8", "fp8") else 16
+    columns = max(count, 64)
+    rows = {"int4": 17, "int8": 256, "fp8": 16, "nvfp4": 127, "mxfp4": 24}[kind]
+    codes = ((torch.arange(columns) + torch.arange(rows)[:, None]) % count)[None]
+    by_row = torch.arange(rows, dtype=torch.uint8)[None, :, None]
+    if kind == "fp8":
+        matrix, weights = build(kind, codes.masked_fill(codes % 128 == 127, 0))
+    elif kind == "nvfp4":
+        matrix, weights = build(kind, codes, by_row.expand(1, -1, 4), group=16)
+    elif kind == "mxfp4":
+        matrix, weights = build(kind, codes, torch.cat([136 - by_row, 0 * by_row + 137], -1), group=32)
+    else:
+        scales = torch.tensor([1, -0.5], dtype=dtype).repeat(1, rows, columns // 64)
+        matrix, weights = build(kind, codes, scales, zeros=by_row.expand(scales.shape), group=32)
+    x = device.copy(torch.eye(columns, dtype=dtype))
+    actual = run_linear(device, x, ops.pack(matrix, dtype), tile=dispatch.TILES[0])
+    assert torch.equal(actual.cpu().double(), weights[0].T)
+
+
+@pytest.mark.parametrize("view", ["batched", "wider rows", "odd start", "transposed", "one row repeated"])
+def test_activations_with_any_strides(device, view):
+    matrix, weights = GPTQ.random(1, 48, 256)
+    memory = device.copy(randn(256, 264, dtype=BF16))
+    x = {
+        "batched": memory.flatten()[: 6 * 256].view(2, 3, 256),
+        "wider rows": memory[:6, 8:],
+        "odd start": memory[:6, 3:259],
+        "transposed": memory[:, :6].T,
+        "one row repeated": memory[:1, :256].expand(6, -1),
+    }[view]
+    assert_within(run_linear(device, x, ops.pack(matrix, BF16)), *multiply(x.cpu(), weights[0], 1, BF16))
