@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import addressof, byref, c_char_p, c_int, c_uint64, c_void_p
+from ctypes import addressof, byref, c_char_p, c_void_p
 
 import torch
 
@@ -41,7 +41,6 @@ class Gpu:
         self._loading = threading.Lock()
         self._launch_kernel = cuda.library.cuLaunchKernelEx
         self._get_context = cuda.library.cuCtxGetCurrent
-        self._get_capture = cuda.library.cuStreamGetCaptureInfo_v3
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         missing = [kernel for kernel in kernels if kernel.name not in self._functions]
@@ -79,22 +78,6 @@ class Gpu:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self._torch_device)
-
-    def capture(self) -> tuple[int, int] | None:
-        """The capture's id, unique in the process, and the current stream; None outside a capture."""
-        stream = self._current_stream(self.index)
-        if not stream:  # the default stream cannot be captured
-            return None
-        state, capture_id = c_int(), c_uint64()
-        arguments = (c_void_p(stream), byref(state), byref(capture_id), None, None, None, None)
-        if self._is_current():
-            status = self._get_capture(*arguments)
-        else:
-            with self._made_current():
-                status = self._get_capture(*arguments)
-        if status:
-            raise self._cuda.error("cuStreamGetCaptureInfo", status)
-        return (capture_id.value, stream) if state.value else None
 
     def _load_function(self, kernel: Kernel, cubin: bytes) -> c_void_p:
         # Modules stay loaded for the life of the process, as captured graphs refer to them.

@@ -72,9 +72,6 @@ class HostDevice:
         tensor.untyped_storage().fill_(0xFF)
         return tensor
 
-    def capture(self) -> None:
-        return None
-
     def _machine(self) -> Path:
         return build_machine(self.sanitize, self._portable_fibers)
 

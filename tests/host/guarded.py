@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 import torch
 
@@ -28,9 +28,6 @@ class Guarded:
 
     def launch(self, kernel: Kernel, grid: tuple[int, int, int], params: bytes) -> None:
         self.device.launch(kernel, grid, params)
-
-    def capture(self) -> Hashable | None:
-        return self.device.capture()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
