@@ -1,0 +1,165 @@
+"""The layer shapes and checkpoint formats that can be timed, and each one's peers."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+PLUGIN = "plugin"
+MARLIN = "marlin"
+
+
+@dataclass(frozen=True)
+class Linear:
+    rows: int
+    columns: int
+
+    @property
+    def weights(self) -> int:
+        return self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A model's expert layer. With `attention`, its other quantized layers, it can stand for the whole model."""
+
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    is_gpt_oss: bool = False  # has biases and an activation of its own
+    attention: tuple[Linear, ...] = ()
+
+    @property
+    def weights(self) -> int:
+        return 3 * self.experts * self.hidden * self.intermediate
+
+
+MODELS = {
+    "qwen3-30b": Experts(2048, 768, 128, 8, attention=(Linear(5120, 2048), Linear(2048, 4096))),
+    "mixtral": Experts(4096, 14336, 8, 2, attention=(Linear(6144, 4096), Linear(4096, 4096))),
+    "v4-flash": Experts(4096, 2048, 256, 6),
+    "gpt-oss-120b": Experts(2880, 2880, 128, 4, is_gpt_oss=True),
+    "qwen3-235b-tp8": Experts(4096, 192, 128, 8),
+    "qwen3-next": Experts(2048, 512, 512, 10),
+    "v3-tp8": Experts(7168, 256, 256, 8),
+    "glm-air": Experts(4096, 1408, 128, 8),
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """A checkpoint's `quantization_config`, and the values of vLLM's --moe-backend and --linear-backend for it."""
+
+    config: dict[str, Any] = field(hash=False)
+    bytes_per_weight: float  # with group scales, and zero points that are not constant
+    moe_peers: tuple[str, ...] = (MARLIN, "humming")
+    linear_peers: tuple[str, ...] = (MARLIN, "humming")
+    bytes_per_row: int = 0
+    declares_fp8: bool = False  # activations may be rounded to FP8
+
+
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_FP8_GROUP = {
+    "targets": ["Linear"],
+    "weights": {**_FP8, "strategy": "channel", "dynamic": False},
+    "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
+}
+FORMATS = {
+    "gptq": Format(
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+        0.5 + 2 / 128,
+        linear_peers=(MARLIN, "humming", "machete"),
+    ),
+    "awq": Format(
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+        0.5 + 2.5 / 128,
+        linear_peers=(MARLIN, "humming", "machete"),
+    ),
+    "nvfp4": Format({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": []}, 0.5 + 1 / 16),
+    "mxfp4": Format({"quant_method": "mxfp4"}, 0.5 + 1 / 32, linear_peers=()),
+    "fp8-block": Format(
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        1 + 4 / 128**2,
+        moe_peers=(MARLIN, "humming", "triton", "deep_gemm"),
+        linear_peers=(MARLIN, "humming", "cutlass", "deep_gemm"),
+        declares_fp8=True,
+    ),
+    "fp8-channel": Format(
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "ignore": [],
+            "config_groups": {"all": _FP8_GROUP},
+        },
+        1,
+        moe_peers=(MARLIN, "humming", "triton"),
+        linear_peers=(MARLIN, "humming", "cutlass"),
+        bytes_per_row=4,
+        declares_fp8=True,
+    ),
+}
+
+# In this order, the two largest layers are never on the GPU together.
+DEFAULT_ROWS = (
+    "qwen3-30b:gptq",
+    "4096x4096:gptq",
+    "8192x8192:gptq",
+    "v4-flash:mxfp4",
+    "mixtral:awq",
+    "qwen3-30b:nvfp4",
+    "qwen3-30b:fp8-block",
+    "gpt-oss-120b:mxfp4",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the results: a layer in a format."""
+
+    name: str
+    shape: Experts | Linear
+    format: Format
+    activations: str | None = None  # the 8-bit type that the plugin and Humming are told to use
+
+    @staticmethod
+    def parse(name: str) -> "Row":
+        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+]+)(?:\+(fp8|int8))?", name)
+        if not match or not (match[2] or match[1] in MODELS) or match[4] not in FORMATS:
+            raise ValueError(
+                f"{name!r} is not a row. Write SHAPE:FORMAT, with +fp8 or +int8 after it for 8-bit activations. "
+                f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
+            )
+        shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
+        row = Row(name, shape, FORMATS[match[4]], match[5])
+        if not row.peers:
+            raise ValueError(f"{name!r}: vLLM uses {match[4]} only for experts. Name a model in place of {match[1]}.")
+        return row
+
+    @property
+    def is_gpt_oss(self) -> bool:
+        return isinstance(self.shape, Experts) and self.shape.is_gpt_oss
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        if isinstance(self.shape, Linear):
+            return self.format.linear_peers
+        return (*self.format.moe_peers, "triton") if self.is_gpt_oss else self.format.moe_peers
+
+    @property
+    def default_tokens(self) -> tuple[int, ...]:
+        if isinstance(self.shape, Linear):
+            return (1, 2, 4, 16, 64, 256, 1024, 4096)
+        return (1, 4, 16, 64, 256, 1024, 8192)
+
+    @property
+    def arithmetic(self) -> str:
+        """The type whose rate sets the floor. INT8 runs at FP8's."""
+        return "fp8" if self.format.declares_fp8 or self.activations else "bf16"
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The layer's size in a checkpoint, without padding and without GPTQ's constant `qzeros` and `g_idx`."""
+        shape = self.shape
+        rows = shape.rows if isinstance(shape, Linear) else shape.experts * (2 * shape.intermediate + shape.hidden)
+        per_row = self.format.bytes_per_row + 2 * self.is_gpt_oss
+        return round(shape.weights * self.format.bytes_per_weight + rows * per_row)

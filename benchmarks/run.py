@@ -1,0 +1,164 @@
+"""Time the plugin, its peers in vLLM and the card's floor in one run.
+
+    python -m benchmarks.run
+    python -m benchmarks.run qwen3-next:gptq 5120x2048:awq --tokens 1 16 --backends plugin marlin
+
+A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
+The results are saved as they come; `python -m benchmarks.report` makes tables of them.
+"""
+
+import argparse
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.catalog import DEFAULT_ROWS, FORMATS, MODELS, PLUGIN, Experts, Row
+from benchmarks.report import COLD_START, FLOOR, RESULTS, render
+from benchmarks.schedule import Job, Results, log_file, make_waves, run_waves
+
+PACKAGES = ("moe-quant-plugin", "vllm", "humming-kernels", "torch", "triton", "nvidia-cuda-nvrtc")
+METHOD = {
+    "layers": "Real vLLM layers with random weights and BF16 inputs. An expert layer runs from router logits to the "
+    "summed output. Each back end has a process of its own, and the GPU to itself while it is timed.",
+    "time": "The median of 11 replays of a CUDA graph, divided by its calls. The calls differ in routing, or in "
+    "weights for a linear layer, so weights come from memory and not from L2. All back ends get the same inputs.",
+    "floor": "The larger of two times measured in the same run: a kernel that only reads the weights in use and the "
+    "activations, and the arithmetic at cuBLAS's rate, in FP8 where the row allows FP8 activations.",
+    "host": "The median time for an eager call with the fewest tokens to return, without waiting for the GPU.",
+    "memory": "Bytes in tensors after repacking, against the checkpoint's codes, scales, biases and zero points. "
+    "Symmetric GPTQ's constant qzeros and g_idx do not count for the checkpoint.",
+    "repack": "The wall time of process_weights_after_loading on a second layer, and its peak memory above that "
+    "layer as loaded.",
+}
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.run",
+        description=__doc__,
+        epilog=f"models: {', '.join(MODELS)}\nformats: {', '.join(FORMATS)}\ndefault rows: {' '.join(DEFAULT_ROWS)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("rows", nargs="*", default=DEFAULT_ROWS, metavar="ROW")
+    add("--output", type=Path, help="the JSON file to write (default: a new one in benchmarks/results/)")
+    add("--tokens", type=int, nargs="+", help="token counts (default: 1 to 8192 for experts, 1 to 4096 for linear)")
+    add("--backends", nargs="+", help="time only these, such as: plugin marlin")
+    add("--skew", type=float, default=0, help="added to every tenth expert's logit; 1.2 gives them half the tokens")
+    add("--no-cold-start", action="store_true", help="do not time loading with an empty kernel cache")
+    add("--processes", type=int, default=16, help="jobs on the GPU at once; lower it if memory runs out (default: 16)")
+    add("--build-limit", type=float, default=200, help="seconds for a job to build (default: 200)")
+    add("--turn-limit", type=float, default=60, help="seconds for a job to measure (default: 60)")
+    add("--logs", type=Path, help="the folder for each job's output (default: a new temporary one)")
+    options = parser.parse_args(argv)
+    try:
+        options.rows = [Row.parse(name) for name in dict.fromkeys(options.rows)]
+    except ValueError as error:
+        parser.error(str(error))
+    if min(*(options.tokens or [1]), options.processes, options.build_limit, options.turn_limit) <= 0:
+        parser.error("--tokens, --processes and the limits must be positive")
+    known = {PLUGIN, *(peer for row in options.rows for peer in row.peers)}
+    if unknown := set(options.backends or ()) - known:
+        parser.error(
+            f"these rows have no back end {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}"
+        )
+    return options
+
+
+def plan(options: argparse.Namespace) -> list[list[Job]]:
+    """The waves of jobs. A row's back ends share a wave, so they are timed within seconds of each other."""
+    groups = [[Job(FLOOR, "benchmarks.floor:measure_floor")]]
+    for row in options.rows:
+        chosen = [name for name in (PLUGIN, *row.peers) if not options.backends or name in options.backends]
+        settings = (options.tokens or row.default_tokens, options.skew)
+        groups.append(
+            [Job(f"{row.name}:{name}", "benchmarks.jobs:measure_layer", (row, name, *settings)) for name in chosen]
+        )
+    models = [row for row in options.rows if isinstance(row.shape, Experts) and row.shape.attention]
+    if models and not options.no_cold_start and PLUGIN in (options.backends or [PLUGIN]):
+        groups.insert(1, [Job(COLD_START, "benchmarks.jobs:measure_cold_start", (models[0],))])
+    return make_waves(groups, options.processes)
+
+
+def describe_software() -> dict[str, str]:
+    """The versions of the driver and of whichever packages are installed."""
+    if not shutil.which("nvidia-smi"):
+        sys.exit("The benchmark needs an NVIDIA GPU, and nvidia-smi is not on the PATH. Install the driver.")
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    if answer.returncode:
+        sys.exit(f"The benchmark needs an NVIDIA GPU, and nvidia-smi says: {(answer.stdout + answer.stderr).strip()}")
+    versions = {"driver": answer.stdout.split()[0], "python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def save(run: Results, path: Path) -> None:
+    """Replaces the file in one step, so that a run that is cut short leaves a readable one."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_text(json.dumps(run, indent=1) + "\n")
+    draft.replace(path)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, began, now = parse(argv), time.monotonic(), datetime.datetime.now(datetime.UTC)
+    waves = plan(options)
+    run: Results = {
+        "started": f"{now:%Y-%m-%dT%H:%M:%SZ}",
+        "card": None,
+        "cores": len(os.sched_getaffinity(0)),
+        "versions": describe_software(),
+        "method": METHOD,
+        "skew": options.skew,
+        "jobs": {job.name: {} for wave in waves for job in wave},
+    }
+    output = options.output or RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
+    logs = options.logs or Path(tempfile.mkdtemp(prefix="moe-quant-benchmark-"))
+    for folder in (output.parent, logs):
+        folder.mkdir(parents=True, exist_ok=True)
+    save(run, output)
+    print(f"{len(run['jobs'])} jobs; results in {output}, logs in {logs}", flush=True)
+
+    def record(name: str, results: Results) -> None:
+        news = "built" if not run["jobs"][name] else "timed" if "host_us" in results else None
+        run["card"] = results.pop("card", run["card"])
+        run["jobs"][name].update(results)
+        save(run, output)
+        if "error" in results:
+            log = log_file(logs, name)
+            ending = log.read_text(errors="replace").splitlines()[-12:] if log.exists() else []
+            news = "\n    ".join([f"FAILED: {results['error']}", *(line[:200] for line in ending)])
+        if news:
+            print(f"{time.monotonic() - began:4.0f} s  {name} {news}", flush=True)
+
+    os.environ.update(ENVIRONMENT)
+    run_waves(waves, record, logs, options.build_limit, options.turn_limit)
+    run["seconds"] = round(time.monotonic() - began)
+    save(run, output)
+    print(render([run], with_method=False))
+    ours = [job for name, job in run["jobs"].items() if name.rpartition(":")[2] in (PLUGIN, FLOOR, COLD_START)]
+    return int(any("error" in job for job in ours))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
