@@ -20,6 +20,7 @@ struct Terms {
   MQ_DEVICE void add_up(u32 token, int column, int rows, IsServed is_served) const {
     constexpr int kInFlight = 8;
     Quad total = {};
+#pragma unroll 1
     for (u32 first = 0; first < top_k; first += kInFlight) {
       Quad terms[kInFlight] = {};
 #pragma unroll
@@ -66,9 +67,11 @@ struct Combine {
 
     const auto is_served = [&](u32 slot) { return work.is_served(slot); };
     sync_block();
+#pragma unroll 1
     for (int i = thread_index(); i < results.tokens; i += Results::kThreads) {
       const u32 token = work.slot(first + i) / terms.top_k;
       int awaited = 0;
+#pragma unroll 1
       for (u32 k = 0; k < terms.top_k; ++k) awaited += is_served(token * terms.top_k + k);
       const int row_blocks = (rows + kRows - 1) / kRows;
       results.factors.is_last[i] = arrive(params.counters + token * row_blocks + results.row_block) == awaited - 1;

@@ -42,6 +42,7 @@ struct Results {
 
   template <bool kGated, class SlotOf>
   MQ_DEVICE void load_factors(const Weights& weights, int expert, const float* routing_weights, SlotOf slot_of) {
+#pragma unroll 1
     for (u32 i = thread_index(); i < kRows; i += kThreads) {
       const u32 packed = row_block * kRows + i, outputs = kGated ? weights.rows / 2 : weights.rows;
       const u32 output = kGated ? packed / 16 * 8 + packed % 8 : packed;
@@ -50,6 +51,7 @@ struct Results {
       factors.biases[i] = weights.bias && output < outputs ? widen<T>(weights.bias[row]) : 0.0f;
       factors.scales[i] = scale * Format::kRestore;
     }
+#pragma unroll 1
     for (int token = kThreads - 1 - thread_index(); token < tokens; token += kThreads) {
       factors.routing_weights[token] = routing_weights ? routing_weights[slot_of(token)] : 1.0f;
     }
@@ -77,7 +79,7 @@ struct Results {
     static_assert(kThreads % kQuads == 0, "a thread keeps its column");
     const int local = thread_index() % kQuads * 4, column = row_block * kWidth + local;
     if (column >= width) return;
-#pragma unroll 2
+#pragma unroll 1
     for (int token = thread_index() / kQuads; token < tokens; token += kThreads / kQuads) visit(token, local, column);
   }
 

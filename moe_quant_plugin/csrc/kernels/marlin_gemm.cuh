@@ -46,6 +46,7 @@ struct MarlinGemm {
     if (params.prefetch_chunks < 0x10000) release_next_kernel();
     Epilogue::template begin<kThreads>(params.epilogue);
 
+#pragma unroll 1
     for (int first = 0; first < work.count; first += Tile::kTokens) {
       const int tokens = work.count - first < Tile::kTokens ? work.count - first : Tile::kTokens;
       const auto slot_of = [&](int token) { return work.slot(first + token); };

@@ -32,7 +32,7 @@ class MarlinLoop {
   static constexpr int kRingBytes = Tile::kStages * Loader::kStageBytes;
 
   MQ_DEVICE MarlinLoop(u8* ring, const Loader& loader) : ring_(ring), loader_(loader) {
-#pragma unroll
+#pragma unroll 1
     for (int stage = 0; stage < Tile::kStages - 1; ++stage) loader_.fill(ring + stage * Loader::kStageBytes);
   }
 

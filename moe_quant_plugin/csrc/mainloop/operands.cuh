@@ -54,6 +54,7 @@ struct Input {
 template <class Format, int kTiles, int kThreads>
 MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, int chunks) {
   constexpr int kTogether = kMin<kTiles, 4>, kPanels = kTiles / kTogether;
+#pragma unroll 1
   for (u32 i = thread_index(); i < chunks * kPanels; i += kThreads) {
     const int tile = first_tile + i % kPanels * 4, chunk = i / kPanels;
     prefetch(weights.first_codes<Format>(expert, tile) + chunk * 4 * Format::kTileBytes, kTogether * Format::kTileBytes);

@@ -48,6 +48,7 @@ struct Indexed {
     const int first = load_fresh(&run->first);
     expert = load_fresh(&run->expert);
     count = load_fresh(&run->count);
+#pragma unroll 1
     for (int i = thread_index(); i < count; i += kThreads) shared_.slots[i] = load_fresh(params.sorted + first + i);
   }
 
@@ -58,6 +59,7 @@ struct Indexed {
     const int item_id = by_slot ? load_fresh(routing.ids + item) : 0;
     const int own_id = thread_index() < routing.slots ? load_fresh(routing.ids + thread_index()) : -1;
     expert = by_slot ? routing.local(item_id) : item;
+#pragma unroll 1
     for (u32 slot = thread_index(); slot < 32 * words; slot += kThreads) {
       const int chosen = slot < kThreads ? routing.local(own_id) : slot < routing.slots ? routing.expert_of(slot) : -1;
       const u32 served = ballot(chosen >= 0), mine = ballot(chosen == expert);
@@ -70,6 +72,7 @@ struct Indexed {
 
     count = 0;
     bool is_first = true;
+#pragma unroll 1
     for (u32 word = 0; word < words; ++word) {
       const u32 mine = shared_.mine[word];
       if (by_slot && word == item / 32) is_first = count == 0 && (mine & ((1u << item % 32) - 1)) == 0;
