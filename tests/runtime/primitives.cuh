@@ -160,7 +160,7 @@ struct LastBlockSums : Probe<int, Quad, 64, 16> {
     sync_block();
     if (*shared_as<u32>() != grid_x() - 1) return;
     Quad total = {};
-    for (u32 row = 0; row < grid_x(); ++row) {
+    for (int row = 0; row < load_fresh(p.in); ++row) {
       const Quad term = load_fresh(p.out[row * 64 + i].at);
       for (int j = 0; j < 4; ++j) total.at[j] += term.at[j];
     }

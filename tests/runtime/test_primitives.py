@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from probes import PARAMS, probe, random_words, run
 from torch import Tensor
 
 from host import Guarded, HostDevice
@@ -12,6 +11,7 @@ from host.build import HERE as HOST
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.runtime.headers import CSRC
 from moe_quant_plugin.runtime.kernel import Device
+from probes import PARAMS, probe, random_words, run
 
 each_type = pytest.mark.parametrize(("name", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
 

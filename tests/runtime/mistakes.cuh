@@ -1,0 +1,82 @@
+// Kernels with one mistake each, for the checks that must find it.
+#pragma once
+#include "ptx/arithmetic.cuh"
+#include "ptx/mma.cuh"
+
+namespace mq {
+
+enum Mistake {
+  kNone,
+  kNoKernelWait,
+  kNoCopy,
+  kNoCommit,
+  kNoCopyWait,
+  kNoBarrier,
+  kStoreDuringCopy,
+  kMisalignedCopy,
+  kMisalignedStore,
+  kCopyPastShared,
+  kWritePastShared,
+  kReadPastShared,
+  kWildRead,
+  kHalfWarpBallot,
+  kWritePastOutput,
+  kWriteBeforeOutput,
+  kReadPastInput,
+  kUnusedReadPastInput,
+};
+
+// Reverses 64 vectors through shared memory. The mistake is a parameter, so that one library has them all.
+struct Flawed {
+  struct Params {
+    Quad* in;
+    Quad* out;
+    i64 mistake;
+  };
+  static constexpr int kThreads = 64;
+  static constexpr int kSharedBytes = 64 * 16;
+
+  static MQ_DEVICE Quad* shifted(Quad* address, int bytes) {
+    return reinterpret_cast<Quad*>(reinterpret_cast<u8*>(address) + bytes);
+  }
+
+  static MQ_DEVICE void run(const Params& p) {
+    const auto has = [&](Mistake mistake) { return p.mistake == mistake; };
+    const int i = thread_index();
+    Quad* staged = reinterpret_cast<Quad*>(shared_memory());
+    if (!has(kNoKernelWait)) wait_for_previous_kernel();
+
+    Quad* from = has(kWildRead) ? nullptr : shifted(p.in + i + has(kReadPastInput), 8 * has(kMisalignedCopy));
+    if (!has(kNoCopy)) copy_async(staged + i + has(kCopyPastShared), from);
+    if (has(kStoreDuringCopy)) staged[i] = {};
+    if (!has(kNoCommit)) commit_copies();
+    if (!has(kNoCopyWait)) wait_copies<0>();
+    if (!has(kNoBarrier)) sync_block();
+
+    if (has(kWritePastShared)) staged[64] = {};
+    if (has(kHalfWarpBallot) && i % 2) ballot(true);
+    if (has(kUnusedReadPastInput)) prefetch(p.in, 65 * 16);
+    Quad* to = shifted(p.out + i + has(kWritePastOutput) - has(kWriteBeforeOutput), 4 * has(kMisalignedStore));
+    *to = staged[63 - i + has(kReadPastShared)];
+  }
+};
+
+// Keeps 96 values alive at once, which spill if eight blocks must share an SM.
+struct Hoard {
+  struct Params {
+    volatile float* in;
+    volatile float* out;
+  };
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 0;
+
+  static MQ_DEVICE void run(const Params& p) {
+    float kept[96];
+#pragma unroll
+    for (int i = 0; i < 96; ++i) kept[i] = p.in[i * kThreads + thread_index()];
+#pragma unroll
+    for (int i = 0; i < 96; ++i) p.out[i * kThreads + thread_index()] = kept[95 - i];
+  }
+};
+
+}  // namespace mq
