@@ -77,7 +77,7 @@ class Gpu:
             raise self._cuda.error(f"Launching {kernel.name} with grid {grid}", status)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._torch_device)
+        return torch.empty(size=shape, dtype=dtype, device=self._torch_device)  # parsed faster by keyword
 
     def _load_function(self, kernel: Kernel, cubin: bytes) -> c_void_p:
         # Modules stay loaded for the life of the process, as captured graphs refer to them.
