@@ -1,11 +1,12 @@
 """The layer shapes and checkpoint formats that can be timed, and each one's peers."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 PLUGIN = "plugin"
 MARLIN = "marlin"
+FLOOR, COLD_START = "floor", "cold-start"  # the jobs that belong to no row
 
 
 @dataclass(frozen=True)
@@ -50,20 +51,13 @@ MODELS = {
 class Format:
     """A checkpoint's `quantization_config`, and the values of vLLM's --moe-backend and --linear-backend for it."""
 
-    config: dict[str, Any] = field(hash=False)
+    config: dict[str, Any]
     bytes_per_weight: float  # with group scales, and zero points that are not constant
     moe_peers: tuple[str, ...] = (MARLIN, "humming")
     linear_peers: tuple[str, ...] = (MARLIN, "humming")
-    bytes_per_row: int = 0
-    declares_fp8: bool = False  # activations may be rounded to FP8
+    arithmetic: str = "bf16"  # the type whose rate sets the floor
 
 
-_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_FP8_GROUP = {
-    "targets": ["Linear"],
-    "weights": {**_FP8, "strategy": "channel", "dynamic": False},
-    "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
-}
 FORMATS = {
     "gptq": Format(
         {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
@@ -82,20 +76,7 @@ FORMATS = {
         1 + 4 / 128**2,
         moe_peers=(MARLIN, "humming", "triton", "deep_gemm"),
         linear_peers=(MARLIN, "humming", "cutlass", "deep_gemm"),
-        declares_fp8=True,
-    ),
-    "fp8-channel": Format(
-        {
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "ignore": [],
-            "config_groups": {"all": _FP8_GROUP},
-        },
-        1,
-        moe_peers=(MARLIN, "humming", "triton"),
-        linear_peers=(MARLIN, "humming", "cutlass"),
-        bytes_per_row=4,
-        declares_fp8=True,
+        arithmetic="fp8",
     ),
 }
 
@@ -119,18 +100,17 @@ class Row:
     name: str
     shape: Experts | Linear
     format: Format
-    activations: str | None = None  # the 8-bit type that the plugin and Humming are told to use
 
     @staticmethod
     def parse(name: str) -> "Row":
-        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+]+)(?:\+(fp8|int8))?", name)
+        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):(.+)", name)
         if not match or not (match[2] or match[1] in MODELS) or match[4] not in FORMATS:
             raise ValueError(
-                f"{name!r} is not a row. Write SHAPE:FORMAT, with +fp8 or +int8 after it for 8-bit activations. "
+                f"{name!r} is not a row. Write SHAPE:FORMAT. "
                 f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
             )
         shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
-        row = Row(name, shape, FORMATS[match[4]], match[5])
+        row = Row(name, shape, FORMATS[match[4]])
         if not row.peers:
             raise ValueError(f"{name!r}: vLLM uses {match[4]} only for experts. Name a model in place of {match[1]}.")
         return row
@@ -152,14 +132,10 @@ class Row:
         return (1, 4, 16, 64, 256, 1024, 8192)
 
     @property
-    def arithmetic(self) -> str:
-        """The type whose rate sets the floor. INT8 runs at FP8's."""
-        return "fp8" if self.format.declares_fp8 or self.activations else "bf16"
-
-    @property
     def checkpoint_bytes(self) -> int:
         """The layer's size in a checkpoint, without padding and without GPTQ's constant `qzeros` and `g_idx`."""
         shape = self.shape
-        rows = shape.rows if isinstance(shape, Linear) else shape.experts * (2 * shape.intermediate + shape.hidden)
-        per_row = self.format.bytes_per_row + 2 * self.is_gpt_oss
-        return round(shape.weights * self.format.bytes_per_weight + rows * per_row)
+        size = round(shape.weights * self.format.bytes_per_weight)
+        if isinstance(shape, Experts) and shape.is_gpt_oss:
+            size += 2 * shape.experts * (2 * shape.intermediate + shape.hidden)  # BF16 biases
+        return size

@@ -12,30 +12,28 @@ from benchmarks.meter import Meter
 from benchmarks.schedule import Results
 from moe_quant_plugin.runtime.kernel import Device, Kernel
 
-READ = Kernel("floor_read", str(Path(__file__).resolve().with_name("read.cuh")), "Read", threads=256, params_bytes=16)
-BLOCK_BYTES = 16 << 10
+HEADER = Path(__file__).resolve().with_name("read.cuh")
+READ = Kernel("floor_read", str(HEADER), "Read", threads=256, params_bytes=8, shared_bytes=16 << 10)
 
 
-def read(device: Device, data: Tensor, found: Tensor) -> None:
-    device.launch(READ, (data.nbytes // BLOCK_BYTES, 1, 1), struct.pack("PP", data.data_ptr(), found.data_ptr()))
+def read(device: Device, data: Tensor) -> None:
+    device.launch(READ, (data.nbytes // READ.shared_bytes, 1, 1), struct.pack("P", data.data_ptr()))
 
 
-@torch.no_grad()
 def measure_floor(meter: Meter | None = None, data_bytes: int = 512 << 20, side: int = 8192) -> Iterator[Results]:
     """Fits a line through short and long reads that miss L2, and times cuBLAS on random square matrices."""
     meter = meter or Meter()
     data = torch.randint(256, (data_bytes,), dtype=torch.uint8, device=meter.device)
-    found = torch.zeros(1, dtype=torch.int32, device=meter.device)
     a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=meter.device)
     device = meter.runtime()
     device.load([READ])
-    read(device, data, found)
+    read(device, data)
     meter.synchronize()
     yield {"card": meter.card()}
 
     short, long = data_bytes // 64, data_bytes // 4
     short_us, long_us = (
-        meter.graph_microseconds([functools.partial(read, device, part, found) for part in data.split(size)])
+        meter.graph_microseconds([functools.partial(read, device, part) for part in data.split(size)])
         for size in (short, long)
     )
     bytes_per_us = (long - short) / (long_us - short_us)

@@ -31,9 +31,7 @@ class Cell:
     flops: int
 
 
-def measure_layer(
-    row: Row, backend: str, tokens: Sequence[int], skew: float, meter: Meter | None = None
-) -> Iterator[Results]:
+def measure_layer(row: Row, backend: str, tokens: Sequence[int], meter: Meter | None = None) -> Iterator[Results]:
     """One back end's time for each number of tokens, then its host time, then its cost of repacking."""
     meter = meter or Meter()
     copies = 1 if isinstance(row.shape, Experts) else max(4, math.ceil(ROTATED_BYTES / row.checkpoint_bytes))
@@ -51,7 +49,7 @@ def measure_layer(
             "weight_bytes": (meter.memory()[0] - before) // copies,
         }
         # The most tokens come first, so that work buffers never grow again.
-        cells = {count: _make_cell(row, built, count, skew, meter.device) for count in sorted(tokens, reverse=True)}
+        cells = {count: _make_cell(row, built, count, meter.device) for count in sorted(tokens, reverse=True)}
         with set_forward_context(None, config):
             for count, cell in cells.items():
                 if not all(call().isfinite().all() for call in cell.calls):
@@ -67,9 +65,10 @@ def measure_layer(
             yield {"host_us": round(meter.host_microseconds(cells[min(tokens)].calls[0]), 1)}
         if isinstance(row.shape, Experts) and backend in (PLUGIN, MARLIN):
             yield _measure_repack(row, config, meter)
+        meter.release_memory()  # the graphs' memory, for the jobs that are still to be timed
 
 
-def _make_cell(row: Row, built: Sequence[Module], tokens: int, skew: float, device: torch.device) -> Cell:
+def _make_cell(row: Row, built: Sequence[Module], tokens: int, device: torch.device) -> Cell:
     """Calls differ in their weights or their routing, so that none finds its weights in L2."""
     shape = row.shape
     torch.manual_seed(tokens)  # every back end gets the same routing
@@ -80,8 +79,6 @@ def _make_cell(row: Row, built: Sequence[Module], tokens: int, skew: float, devi
 
     x = torch.randn(tokens, shape.hidden, device=device)
     routings = [torch.randn(tokens, shape.experts, device=device) for _ in range(16 if tokens <= 64 else 2)]
-    for logits in routings:
-        logits[:, ::10] += skew
     used = statistics.mean(len(logits.topk(shape.top_k).indices.unique()) for logits in routings)
     return Cell(
         [functools.partial(built[0], hidden_states=x, router_logits=logits) for logits in routings],
@@ -93,6 +90,7 @@ def _make_cell(row: Row, built: Sequence[Module], tokens: int, skew: float, devi
 def _measure_repack(row: Row, config: VllmConfig, meter: Meter) -> Results:
     """On a second layer, so that nothing compiles."""
     layer = layers.create(row.shape, 1, config, row, meter.device)
+    meter.release_memory()
     before, _ = meter.memory()
     seconds = meter.seconds(functools.partial(layers.repack, layer, meter.device))
     return {"repack_seconds": round(seconds, 4), "repack_extra_bytes": meter.memory()[1] - before}

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,6 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from benchmarks.catalog import PLUGIN, Experts, Linear, Row
 from benchmarks.meter import Meter
-from moe_quant_plugin.plugin import register
 
 
 @contextlib.contextmanager
@@ -47,12 +45,10 @@ def _configure(folder: Path, row: Row, backend: str, max_tokens: int) -> VllmCon
 
     choice: dict[str, Any] = {"linear_backend" if isinstance(row.shape, Linear) else "moe_backend": backend}
     if backend == PLUGIN:
-        register()  # works in a checkout that is not installed
-        settings = {"activations": row.activations or "auto"}
-        choice = {"quantization": "moe_quant", "additional_config": {"moe_quant": settings}}
-    elif backend == "humming" and row.activations:
-        dtype = {"fp8": "float8e4m3", "int8": "int8"}[row.activations]
-        os.environ["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps({"dtype": dtype})
+        from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
+
+        register()  # for a checkout that is not installed
+        choice = {"quantization": "moe_quant"}
     return EngineArgs(
         model=str(folder),
         load_format="dummy",

@@ -1,28 +1,26 @@
-// A kernel that only reads: no layer can go through its weights faster.
+// A kernel that only reads, 16 KiB a block. Copies to shared memory need no registers and are never optimized away.
 #pragma once
-#include "ptx/thread.cuh"
+#include "ptx/memory.cuh"
 
 namespace mq {
 
 struct Read {
   struct Params {
-    const Vector<u32, 4>* data;
-    u32* found;
+    const u8* data;
   };
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 0;
-  static constexpr int kLoads = 4;
+  static constexpr int kSharedBytes = 16 << 10;
 
   static MQ_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
-    const Vector<u32, 4>* mine = p.data + i64{block_x()} * kThreads * kLoads + thread_index();
-    u32 folded = 0;
+    const u8* from = p.data + i64{block_x()} * kSharedBytes;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const Vector<u32, 4> words = mine[i * kThreads];
-      folded ^= words.at[0] ^ words.at[1] ^ words.at[2] ^ words.at[3];
+    for (int pass = 0; pass < kSharedBytes / (16 * kThreads); ++pass) {
+      const u32 offset = 16 * (pass * kThreads + thread_index());
+      copy_async(shared_memory() + offset, from + offset);
     }
-    if (folded == 1) *p.found = 1;  // all but never, yet the compiler must keep the loads
+    commit_copies();
+    wait_copies<0>();
   }
 };
 

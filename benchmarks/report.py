@@ -14,13 +14,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.catalog import MARLIN, PLUGIN, Experts, Row
+from benchmarks.catalog import COLD_START, FLOOR, MARLIN, PLUGIN, Experts, Row
 from benchmarks.schedule import Results
 
 RESULTS = Path(__file__).resolve().parent / "results"
 DOCUMENT = RESULTS.parents[1] / "docs" / "performance.md"
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
-FLOOR, COLD_START = "floor", "cold-start"  # the jobs that belong to no row
 DECODE_TOKENS = 16
 MISSING = "-"
 
@@ -59,7 +58,7 @@ class Line:
         limits = self.limits
         if "bf16_tflops" not in limits:
             return {}
-        tflops = limits.get(f"{self.row.arithmetic}_tflops", limits["bf16_tflops"])  # a card may have no FP8
+        tflops = limits.get(f"{self.row.format.arithmetic}_tflops", limits["bf16_tflops"])  # a card may have no FP8
         return {
             cell["tokens"]: max(
                 limits["launch_us"] + cell["bytes"] / limits["read_tb_per_s"] / 1e6, cell["flops"] / tflops / 1e6
@@ -170,10 +169,12 @@ def cold_start(runs: Sequence[Results]) -> list[str]:
 
 def failures(lines: Sequence[Line], latest: Results) -> list[str]:
     jobs = {f"{line.row.name}:{backend}": job for line in lines for backend, job in line.backends.items()}
-    rows = [[name, "the run ended first"] for name, job in jobs.items() if not {"error", "host_us"} & set(job)]
-    for name, job in [*jobs.items(), *((name, latest["jobs"].get(name, {})) for name in (FLOOR, COLD_START))]:
-        if "error" in job:
-            rows.append([name, " ".join(job["error"].replace("|", "/").split())[:200]])
+    jobs |= {name: job for name, job in latest["jobs"].items() if name in (FLOOR, COLD_START)}
+    rows = [
+        [name, " ".join(job.get("error", "the run was stopped").replace("|", "/").split())[:200]]
+        for name, job in jobs.items()
+        if not job.get("finished")
+    ]
     return table("**Jobs that did not finish.** Their missing cells are in no ratio.", ["job", "cause"], rows, labels=2)
 
 
@@ -191,12 +192,10 @@ def describe(run: Results) -> str:
     return text
 
 
-def render(runs: Iterable[Results], with_method: bool = True) -> str:
-    ordered = sorted(runs, key=lambda run: run["started"])
+def render(runs: Iterable[Results]) -> str:
     sections: dict[str, list[Results]] = {}
-    for run in ordered:
-        skew = f", routing skewed by {run['skew']}" if run["skew"] else ""
-        sections.setdefault(f"### {run['card'] or 'Unknown card'}{skew}", []).append(run)
+    for run in sorted(runs, key=lambda run: run["started"]):
+        sections.setdefault(f"### {run['card'] or 'Unknown card'}", []).append(run)
     blocks = []
     for heading, chosen in sections.items():
         lines = collect(chosen)
@@ -204,9 +203,6 @@ def render(runs: Iterable[Results], with_method: bool = True) -> str:
         blocks += times("Expert layers", [line for line in lines if isinstance(line.row.shape, Experts)])
         blocks += times("Linear layers", [line for line in lines if not isinstance(line.row.shape, Experts)])
         blocks += [*losses(lines), *costs(lines), *cold_start(chosen), *failures(lines, chosen[-1])]
-    if with_method:
-        method = [f"- **{name.capitalize()}.** {text}" for name, text in ordered[-1]["method"].items()]
-        blocks += ["### Method", "\n".join(method)]
     return "\n\n".join(blocks)
 
 
@@ -223,7 +219,7 @@ def load(path: Path) -> Results:
         run = json.loads(path.read_text())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON ({error}). Pass a file that benchmarks.run wrote.") from None
-    if not isinstance(run, dict) or not {"started", "card", "cores", "versions", "method", "skew", "jobs"} <= set(run):
+    if not isinstance(run, dict) or not {"started", "card", "cores", "versions", "jobs"} <= set(run):
         raise ValueError(f"{path} holds no benchmark results. Pass a file that benchmarks.run wrote.")
     return run
 

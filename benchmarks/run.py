@@ -5,6 +5,7 @@
 
 A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
 The results are saved as they come; `python -m benchmarks.report` makes tables of them.
+The output of any job that fails goes into a .log file beside them.
 """
 
 import argparse
@@ -22,24 +23,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.catalog import DEFAULT_ROWS, FORMATS, MODELS, PLUGIN, Experts, Row
-from benchmarks.report import COLD_START, FLOOR, RESULTS, render
-from benchmarks.schedule import Job, Results, log_file, make_waves, run_waves
+from benchmarks.catalog import COLD_START, DEFAULT_ROWS, FLOOR, FORMATS, MODELS, PLUGIN, Experts, Row
+from benchmarks.report import RESULTS, render
+from benchmarks.schedule import Job, Limits, Results, log_file, make_waves, run_waves
 
 PACKAGES = ("moe-quant-plugin", "vllm", "humming-kernels", "torch", "triton", "nvidia-cuda-nvrtc")
-METHOD = {
-    "layers": "Real vLLM layers with random weights and BF16 inputs. An expert layer runs from router logits to the "
-    "summed output. Each back end has a process of its own, and the GPU to itself while it is timed.",
-    "time": "The median of 11 replays of a CUDA graph, divided by its calls. The calls differ in routing, or in "
-    "weights for a linear layer, so weights come from memory and not from L2. All back ends get the same inputs.",
-    "floor": "The larger of two times measured in the same run: a kernel that only reads the weights in use and the "
-    "activations, and the arithmetic at cuBLAS's rate, in FP8 where the row allows FP8 activations.",
-    "host": "The median time for an eager call with the fewest tokens to return, without waiting for the GPU.",
-    "memory": "Bytes in tensors after repacking, against the checkpoint's codes, scales, biases and zero points. "
-    "Symmetric GPTQ's constant qzeros and g_idx do not count for the checkpoint.",
-    "repack": "The wall time of process_weights_after_loading on a second layer, and its peak memory above that "
-    "layer as loaded.",
-}
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -47,6 +35,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
 }
 
 
@@ -62,18 +51,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--output", type=Path, help="the JSON file to write (default: a new one in benchmarks/results/)")
     add("--tokens", type=int, nargs="+", help="token counts (default: 1 to 8192 for experts, 1 to 4096 for linear)")
     add("--backends", nargs="+", help="time only these, such as: plugin marlin")
-    add("--skew", type=float, default=0, help="added to every tenth expert's logit; 1.2 gives them half the tokens")
     add("--no-cold-start", action="store_true", help="do not time loading with an empty kernel cache")
     add("--processes", type=int, default=16, help="jobs on the GPU at once; lower it if memory runs out (default: 16)")
-    add("--build-limit", type=float, default=200, help="seconds for a job to build (default: 200)")
-    add("--turn-limit", type=float, default=60, help="seconds for a job to measure (default: 60)")
-    add("--logs", type=Path, help="the folder for each job's output (default: a new temporary one)")
+    add("--build-limit", type=float, default=120, help="seconds for a job to build (default: 120)")
+    add("--time-limit", type=float, default=235, help="seconds for the whole run (default: 235)")
     options = parser.parse_args(argv)
     try:
         options.rows = [Row.parse(name) for name in dict.fromkeys(options.rows)]
     except ValueError as error:
         parser.error(str(error))
-    if min(*(options.tokens or [1]), options.processes, options.build_limit, options.turn_limit) <= 0:
+    if min(*(options.tokens or [1]), options.processes, options.build_limit, options.time_limit) <= 0:
         parser.error("--tokens, --processes and the limits must be positive")
     known = {PLUGIN, *(peer for row in options.rows for peer in row.peers)}
     if unknown := set(options.backends or ()) - known:
@@ -88,9 +75,9 @@ def plan(options: argparse.Namespace) -> list[list[Job]]:
     groups = [[Job(FLOOR, "benchmarks.floor:measure_floor")]]
     for row in options.rows:
         chosen = [name for name in (PLUGIN, *row.peers) if not options.backends or name in options.backends]
-        settings = (options.tokens or row.default_tokens, options.skew)
+        tokens = options.tokens or row.default_tokens
         groups.append(
-            [Job(f"{row.name}:{name}", "benchmarks.jobs:measure_layer", (row, name, *settings)) for name in chosen]
+            [Job(f"{row.name}:{name}", "benchmarks.jobs:measure_layer", (row, name, tokens)) for name in chosen]
         )
     models = [row for row in options.rows if isinstance(row.shape, Experts) and row.shape.attention]
     if models and not options.no_cold_start and PLUGIN in (options.backends or [PLUGIN]):
@@ -128,34 +115,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         "card": None,
         "cores": len(os.sched_getaffinity(0)),
         "versions": describe_software(),
-        "method": METHOD,
-        "skew": options.skew,
         "jobs": {job.name: {} for wave in waves for job in wave},
     }
     output = options.output or RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
-    logs = options.logs or Path(tempfile.mkdtemp(prefix="moe-quant-benchmark-"))
-    for folder in (output.parent, logs):
-        folder.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
     save(run, output)
-    print(f"{len(run['jobs'])} jobs; results in {output}, logs in {logs}", flush=True)
+    print(f"{len(run['jobs'])} jobs; results in {output}", flush=True)
 
     def record(name: str, results: Results) -> None:
-        news = "built" if not run["jobs"][name] else "timed" if "host_us" in results else None
+        news = "finished" if "finished" in results else None if run["jobs"][name] else "built"
         run["card"] = results.pop("card", run["card"])
         run["jobs"][name].update(results)
         save(run, output)
         if "error" in results:
-            log = log_file(logs, name)
-            ending = log.read_text(errors="replace").splitlines()[-12:] if log.exists() else []
-            news = "\n    ".join([f"FAILED: {results['error']}", *(line[:200] for line in ending)])
+            news = f"FAILED: {results['error']}"
+            with output.with_suffix(".log").open("a") as failures:
+                failures.write(f"==== {name} {news}\n{log_file(Path(logs), name).read_text(errors='replace')}\n")
         if news:
             print(f"{time.monotonic() - began:4.0f} s  {name} {news}", flush=True)
 
     os.environ.update(ENVIRONMENT)
-    run_waves(waves, record, logs, options.build_limit, options.turn_limit)
+    with tempfile.TemporaryDirectory() as logs:
+        run_waves(waves, record, Path(logs), Limits(options.time_limit, options.build_limit))
     run["seconds"] = round(time.monotonic() - began)
     save(run, output)
-    print(render([run], with_method=False))
+    print(render([run]))
     ours = [job for name, job in run["jobs"].items() if name.rpartition(":")[2] in (PLUGIN, FLOOR, COLD_START)]
     return int(any("error" in job for job in ours))
 

@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import pkgutil
 import signal
-import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -30,6 +29,16 @@ class Job:
     arguments: tuple[Any, ...] = ()
 
 
+@dataclass(frozen=True)
+class Limits:
+    """In seconds."""
+
+    total: float
+    build: float  # for a wave
+    turn: float = 30
+    usual_turn: float = 1.5
+
+
 def make_waves(groups: Sequence[Sequence[Job]], width: int) -> list[list[Job]]:
     """Waves of at most `width` jobs, in order. A group stays together, even if it is wider."""
     waves: list[list[Job]] = []
@@ -40,34 +49,41 @@ def make_waves(groups: Sequence[Sequence[Job]], width: int) -> list[list[Job]]:
     return waves
 
 
-def run_waves(
-    waves: Sequence[Sequence[Job]], record: Recorder, logs: Path, build_limit: float, turn_limit: float
-) -> None:
-    """Passes results to `record` as they come. A job that fails, dies or overruns a limit gets an "error" result."""
+def run_waves(waves: Sequence[Sequence[Job]], record: Recorder, logs: Path, limits: Limits) -> None:
+    """Passes results to `record` as they come. A job's last result is "finished", or "error" if it fails or is late."""
+    end = time.monotonic() + limits.total
+
+    def deadline(seconds: float) -> float:
+        return min(time.monotonic() + seconds, end)
+
     with contextlib.ExitStack() as cleanup:
 
         def start(jobs: Sequence[Job]) -> list[_Worker]:
             return [cleanup.enter_context(contextlib.closing(_Worker(job, record, logs))) for job in jobs]
 
-        wave = start(waves[0]) if waves else []
-        for index in range(len(waves)):
-            deadline = time.monotonic() + build_limit
-            _await(wave, deadline, "importing")
+        wave = start(waves[0])
+        _await(wave, deadline(limits.build), "importing")
+        for following_jobs in (*waves[1:], []):
+            # A slow build must not cost the others their turns.
+            built_by = min(deadline(limits.build), end - limits.usual_turn * len(wave))
             for worker in wave:
                 worker.proceed()
-            _await(wave, deadline, "building", leave=len(wave) // 2)
-            following = start(waves[index + 1]) if index + 1 < len(waves) else []
-            _await(wave, deadline, "building")
-            _await(following, time.monotonic() + build_limit, "importing")
+            _await(wave, built_by, "building", leave=len(wave) // 2)
+            following = start(following_jobs)
+            _await(wave, built_by, "building")
+            _await(following, deadline(limits.build), "importing")
             for worker in wave:
                 worker.proceed()
-                _await([worker], time.monotonic() + turn_limit, "measuring")
+                _await([worker], deadline(limits.turn), "waiting or measuring")
+            for worker in wave:  # Leaving the GPU is slow, so they do it together, and while nothing is timed.
+                worker.kill()
+            for worker in wave:
                 worker.close()
             wave = following
 
 
 def log_file(logs: Path, name: str) -> Path:
-    return logs / f"{name.replace(':', '_').replace('+', '_')}.log"
+    return logs / f"{name.replace(':', '_')}.log"
 
 
 class _Worker:
@@ -78,7 +94,9 @@ class _Worker:
         self.pipe, theirs = spawn.Pipe()
         self.is_busy = True
         self._name, self._record = job.name, record
-        self._process = spawn.Process(target=_work, args=(job, theirs, log_file(logs, job.name)))
+        log = log_file(logs, job.name)
+        log.touch()
+        self._process = spawn.Process(target=_work, args=(job, theirs, log))
         self._process.start()
         theirs.close()
 
@@ -105,16 +123,20 @@ class _Worker:
         self.close()
         self._record(self._name, {"error": error})
 
-    def close(self) -> None:
-        """Ends the process and any compilers it started, and waits until it has left the GPU."""
+    def kill(self) -> None:
+        """Ends the process and any compilers that it started."""
         if not self.pipe.closed:
             assert self._process.pid
-            self.is_busy = False
             self._process.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.join()
-            self.pipe.close()
+
+    def close(self) -> None:
+        """Returns once the process has left the GPU."""
+        self.kill()
+        self._process.join()
+        self.pipe.close()
+        self.is_busy = False
 
 
 def _await(workers: Sequence[_Worker], deadline: float, step: str, leave: int = 0) -> None:
@@ -145,10 +167,9 @@ def _work(job: Job, pipe: Connection, log: Path) -> None:
         pause()
         for results in steps:
             pipe.send(results)
-        sys.stdout.flush()
-        pipe.send(None)
+        pipe.send({"finished": True})
+        pause()
     except Exception as error:
-        sys.stdout.flush()
         traceback.print_exc()
         pipe.send({"error": f"{type(error).__name__}: {error}"[:500]})
     finally:
