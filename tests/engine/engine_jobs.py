@@ -20,7 +20,7 @@ def describe_rank(model: Any) -> dict[str, Any]:
         "kv_scales": [[m._k_scale_float, m._v_scale_float] for m in modules.values() if hasattr(m, "_k_scale_float")],
         "experts": experts[0].num_local_experts,
         "expert_width": experts[0].intermediate_size_per_partition,
-        "traced": any(getattr(m, "compiled", False) is True for m in modules.values()),
+        "traced": any(vars(m).get("compiled") or vars(m).get("aot_compiled_fn") for m in modules.values()),
         "cuda_graphs": compilation_counter.num_cudagraph_captured,
         "devices": sorted({tensor.device.type for tensor in model.parameters() if tensor.numel() > 1}),
     }

@@ -5,6 +5,7 @@ each job: a line of JSON on its input, answered by the child's exit status on it
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -21,6 +22,7 @@ HANG_SECONDS = 600
 CPU_MODULES = [
     "moe_quant_plugin.testing.cpu.worker",
     "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.cli_args",
     "vllm.v1.worker.cpu.standalone_model_runner",
 ]
 CPU_MODELS = [
@@ -109,6 +111,7 @@ def import_cpu_engine() -> None:
     # Given the class itself, vLLM need not start another interpreter to inspect it.
     for name in CPU_MODELS:
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    gc.freeze()  # Or half of each job goes to collections that walk these modules.
 
 
 def run_job(job: str, arguments: dict[str, Any], log: str, result: str) -> int:
