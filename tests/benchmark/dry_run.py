@@ -1,0 +1,76 @@
+"""Runs the real jobs on the CPU, on small shapes of the default rows, and writes their results to a JSON file."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.catalog import COLD_START, DEFAULT_ROWS, FLOOR, PLUGIN, Experts, Linear, Row
+from benchmarks.floor import measure_floor
+from benchmarks.meter import Meter
+from benchmarks.schedule import Results
+from host import HostDevice
+from moe_quant_plugin.testing.cpu import use_cpu_engine
+
+
+class CpuMeter(Meter):
+    """Makes every call once, and invents its time."""
+
+    device = torch.device("cpu")
+    distributed_backend = "gloo"
+
+    def card(self) -> str:
+        return "CPU"
+
+    def runtime(self) -> HostDevice:
+        return HostDevice()
+
+    def has_fp8(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """Calls on the CPU are done when they return."""
+
+    def release_memory(self) -> None:
+        """Nothing is cached."""
+
+    def memory(self) -> tuple[int, int]:
+        return 0, 0
+
+    def graph_microseconds(self, calls: Sequence[Callable[[], object]]) -> float:
+        for call in calls:
+            call()
+        return 1 + 64 / len(calls)
+
+    def host_microseconds(self, call: Callable[[], object]) -> float:
+        return self.graph_microseconds([call])
+
+
+def shrink(name: str) -> Row:
+    row, linear = Row.parse(name), Linear(128, 256)
+    if isinstance(row.shape, Linear):
+        return dataclasses.replace(row, shape=linear)
+    return dataclasses.replace(row, shape=Experts(256, 128, 4, 2, row.is_gpt_oss, (linear,)))
+
+
+def merge(steps: Iterator[Results]) -> Results:
+    return {name: value for results in steps for name, value in results.items()} | {"finished": True}
+
+
+def main(output: Path) -> None:
+    use_cpu_engine()
+    from benchmarks import jobs
+
+    jobs.ROTATED_BYTES, meter = 0, CpuMeter()
+    results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=32))}
+    for name in DEFAULT_ROWS:
+        results[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter))
+    results[COLD_START] = merge(jobs.measure_cold_start(shrink(DEFAULT_ROWS[0]), meter))
+    output.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,131 @@
+"""The two commands from end to end, with scripted jobs in place of measurements."""
+
+import copy
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from benchmarks import report, run
+from benchmarks.catalog import Row
+from benchmarks.schedule import Job, Results
+
+PAGE = f"before\n{report.BEGIN}\nold tables\n{report.END}\nafter\n"
+
+
+def scripted(name: str, function: str, arguments: tuple = ()) -> Job:
+    return Job(name, "scripted_jobs:" + function.partition(":measure_")[2], arguments)
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Humming fails, since the script has no times for it."""
+    path = tmp_path_factory.mktemp("results") / "run.json"
+    with (
+        mock.patch.multiple(run, Job=scripted, describe_software=lambda: {"vllm": "0.35"}),
+        mock.patch.dict(os.environ),
+    ):
+        assert run.main(["qwen3-30b:gptq", "--tokens", "1", "16", "64", "--output", str(path)]) == 0
+    return path
+
+
+@pytest.fixture
+def results(output: Path) -> Results:
+    return json.loads(output.read_text())
+
+
+def test_a_run_leaves_its_results_and_the_failed_jobs_output(output: Path) -> None:
+    assert sorted(os.listdir(output.parent)) == ["run.json", "run.log"]
+    log = output.with_suffix(".log").read_text()
+    assert "humming is compiling" in log
+    assert "marlin" not in log
+
+
+def test_the_report_replaces_only_the_tables(output: Path, tmp_path: Path) -> None:
+    page = tmp_path / "page.md"
+    page.write_text(PAGE)
+    for _ in range(2):
+        report.main([str(output), "--document", str(page)])
+    text = page.read_text()
+    assert text.startswith(f"before\n{report.BEGIN}\n\n### Test card")
+    assert text.endswith(f"{report.END}\nafter\n")
+    assert "old tables" not in text
+    for line in (
+        "| qwen3-30b:gptq | 2.00x | 0.80x | 2.00x | 0.80x |",
+        "|  | floor | 3.0 | 4.0 | 16.0 |",
+        "**Cells where a peer is faster**: 1 of 3.",
+        "| qwen3-30b:gptq | 64 (0.800x, marlin) |",
+        "| qwen3-30b:gptq | 311.4 | 102.0% | 102.0% | 12.5 | 12.5 |",
+        "| qwen3-30b:gptq | 250 | 250 | 5.0% | 5.0% |",
+        "ready in 4.5 s",
+        "| qwen3-30b:gptq:humming | KeyError: 'humming' |",
+    ):
+        assert text.count(line) == 1, line
+
+
+def test_each_cell_is_held_against_its_own_fastest_peer(results: Results) -> None:
+    cells = [{"tokens": tokens, "us": us, "bytes": 0, "flops": 0} for tokens, us in ((1, 5), (16, 99))]
+    results["jobs"]["qwen3-30b:gptq:humming"] = {"cells": cells}
+    text = report.render([results])
+    assert "| 1 (0.500x, humming), 64 (0.800x, marlin) |" in text
+    assert "| qwen3-30b:gptq:humming | the run was stopped |" in text
+
+
+def test_a_ratio_never_spans_two_runs(results: Results) -> None:
+    later = copy.deepcopy(results) | {"started": "2999"}
+    later["jobs"]["qwen3-30b:gptq:marlin"] = {"error": "out of memory"}
+    assert "| qwen3-30b:gptq | - | - | - | - |" in report.render([later, results])
+    later["jobs"]["qwen3-30b:gptq:plugin"] = {}
+    assert "| qwen3-30b:gptq | 2.00x |" in report.render([later, results])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "Add the lines"), ("{", "is not JSON"), ("[]", "holds no benchmark results")]
+)
+def test_the_report_refuses_bad_files(
+    output: Path, tmp_path: Path, capsys: pytest.CaptureFixture[str], content: str | None, message: str
+) -> None:
+    given, page = tmp_path / "given.json", tmp_path / "page.md"
+    given.write_text(content or output.read_text())
+    page.write_text("no markers")
+    with pytest.raises(SystemExit):
+        report.main([str(given), "--document", str(page)])
+    assert message in capsys.readouterr().err
+    assert page.read_text() == "no markers"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("llama:gptq", "SHAPE is NxK or one of qwen3-30b"),
+        ("64x64:int3", "FORMAT is one of gptq"),
+        ("64x64:mxfp4", "only for experts"),
+        ("mixtral:awq --backends machete", "choose from humming, marlin, plugin"),
+        ("--tokens 0", "must be positive"),
+    ],
+)
+def test_the_run_refuses_bad_arguments(capsys: pytest.CaptureFixture[str], arguments: str, message: str) -> None:
+    with pytest.raises(SystemExit):
+        run.parse(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_rows_and_back_ends_can_be_chosen() -> None:
+    (wave,) = run.plan(run.parse(["mixtral:awq", "64x128:gptq", "--backends", "machete", "marlin"]))
+    assert [job.name for job in wave] == ["floor", "mixtral:awq:marlin", "64x128:gptq:marlin", "64x128:gptq:machete"]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("256x128:gptq", 256 * 64 + 256 * 2),
+        ("256x128:awq", 256 * 64 + 256 * 2 + 128),
+        ("256x128:nvfp4", 256 * 64 + 256 * 8),
+        ("256x128:fp8-block", 256 * 128 + 2 * 4),
+        ("gpt-oss-120b:mxfp4", 128 * 3 * 2880 * (1440 + 90 + 2)),
+    ],
+)
+def test_checkpoint_sizes(name: str, size: int) -> None:
+    assert Row.parse(name).checkpoint_bytes == size

@@ -1,0 +1,41 @@
+"""The real jobs, on real vLLM layers of every default row, with the CPU in place of the GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report, run
+from benchmarks.catalog import DEFAULT_ROWS
+from benchmarks.floor import READ
+from moe_quant_plugin.runtime.compiler import compile_kernel
+
+HERE = Path(__file__).resolve().parent
+
+
+@pytest.mark.cpu_engine
+def test_dry_run(tmp_path: Path) -> None:
+    path = os.pathsep.join(filter(None, [str(HERE.parent), str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | run.ENVIRONMENT | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "-1"}
+    subprocess.run([sys.executable, HERE / "dry_run.py", tmp_path / "jobs.json"], env=environment, check=True)
+    jobs = json.loads((tmp_path / "jobs.json").read_text())
+
+    # The invented times are 2 us for 16 KiB and 17 us for 256 KiB.
+    assert (jobs["floor"]["launch_us"], jobs["floor"]["read_tb_per_s"]) == (1, 0.016)
+    expert_bytes = 3 * 256 * 128 * 33 // 64
+    assert [(cell["bytes"], cell["flops"]) for cell in jobs["qwen3-30b:gptq:plugin"]["cells"]] == [
+        (2 * expert_bytes + 4 * 256, 2 * 6 * 256 * 128),
+        (4 * expert_bytes + 80 * 4 * 256, 80 * 2 * 6 * 256 * 128),
+    ]
+    assert jobs["4096x4096:gptq:plugin"]["cells"][0]["bytes"] == 128 * 256 * 33 // 64 + 2 * (128 + 256)
+    assert jobs["v4-flash:mxfp4:plugin"]["repack_seconds"] > 0
+    tables = report.render([{"started": "now", "card": "CPU", "cores": 1, "versions": {}, "jobs": jobs}])
+    assert all(f"| {row} | plugin | " in tables for row in DEFAULT_ROWS)
+    assert "From an empty kernel cache" in tables
+
+
+def test_the_floors_kernel_compiles_for_a_gpu() -> None:
+    assert compile_kernel(READ, 90).resources.spill_bytes == 0
