@@ -8,6 +8,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from moe_quant_plugin.testing.cpu import attention, batch, experts, sampling
 
 
+def _keeps_cache_dtype(name: str | None) -> bool:
+    return not name or name in attention.CACHE_DTYPES
+
+
 class TorchWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Importing the CPU worker patches torch, which has to come before these.
@@ -19,9 +23,12 @@ class TorchWorker(CPUWorker):
         for target, module in ((_cpu_ops, attention), (_cpu_ops, batch), (_cpu_ops, sampling), (cpu_moe, experts)):
             for name in module.__all__:
                 setattr(target, name, getattr(module, name))
-        torch.ops._C.init_cpu_memory_env = lambda nodes: None
-        utils.check_cpu_sgl_kernel = lambda *shape: False
-        # Plain torch keeps an FP8 cache on any processor.
-        cpu_attn._get_attn_isa = lambda *args, **kwargs: "vec"
-        cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda name: not name or name in attention.CACHE_DTYPES
+        for owner, name, answer in (
+            (torch.ops._C, "init_cpu_memory_env", lambda nodes: None),
+            (utils, "check_cpu_sgl_kernel", lambda *shape: False),
+            # Plain torch keeps an FP8 cache on any processor.
+            (cpu_attn, "_get_attn_isa", lambda *args, **kwargs: "vec"),
+            (cpu_attn.CPUAttentionBackend, "supports_kv_cache_dtype", _keeps_cache_dtype),
+        ):
+            setattr(owner, name, answer)
         super().__init__(*args, **kwargs)
