@@ -20,7 +20,7 @@ _SMALL = {
     "enable_prefix_caching": False,
 }
 _NO_WARM_UP = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
-_COMPILED = {"cudagraph_capture_sizes": [1, 2, 4, 16]}  # Sizes between are padded with rows whose expert is -1.
+_COMPILED = {"prefill_cudagraph_capture_token_sizes": [1, 2, 4, 16]}  # Sizes between get rows whose expert is -1.
 _GRAPHS_ONLY = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
