@@ -1,0 +1,1 @@
+"""Checkpoints as their tools write them. Nothing here needs vLLM or a GPU."""

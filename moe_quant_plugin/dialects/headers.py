@@ -1,0 +1,100 @@
+"""The names, dtypes and shapes of a checkpoint's tensors, read without their data."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DAMAGED = "the checkpoint is damaged or mislabelled, so download or quantize it again"
+
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_STACKED = re.compile(r"(.*\.experts\.(?:gate_up_proj|down_proj))(?:_(\w+))?")
+
+
+class Header(NamedTuple):
+    dtype: torch.dtype | str  # the file's name for a dtype that no dialect uses
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+
+
+Module = dict[str, Header]  # one module's tensors, by suffix
+
+
+def split_name(tensor: str) -> tuple[str, str]:
+    """A tensor's module and suffix. Stacked experts join the two with an underscore, or have no suffix."""
+    if stacked := _STACKED.fullmatch(tensor):
+        return stacked[1], stacked[2] or "weight"
+    module, _, suffix = tensor.rpartition(".")
+    return module, suffix
+
+
+def parse_headers(entries: Mapping[str, Any]) -> dict[str, Header]:
+    """Headers from the entries of a safetensors file's table."""
+    headers = {}
+    for name, entry in entries.items():
+        match entry:
+            case _ if name == "__metadata__":
+                pass
+            case {"dtype": str(dtype), "shape": [*shape]} if all(type(size) is int and size >= 0 for size in shape):
+                headers[name] = Header(_DTYPES.get(dtype, dtype), tuple(shape))
+            case _:
+                raise ValueError(f"the header of tensor {name} gives no dtype and shape; {DAMAGED}")
+    return headers
+
+
+def _parse_json(text: bytes, source: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise ValueError(f"{source} does not hold the JSON object that it should; {DAMAGED}")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    return _parse_json(path.read_bytes(), path) if path.is_file() else None
+
+
+def _read_file(path: Path) -> dict[str, Header]:
+    if not path.is_file():
+        raise ValueError(f"{path} is missing; download the checkpoint again")
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(_MAX_HEADER_BYTES, path.stat().st_size - 8):
+            raise ValueError(f"{path} is cut short, or is not a safetensors file; download it again")
+        return parse_headers(_parse_json(file.read(length), path))
+
+
+def read_headers(folder: Path) -> dict[str, Header]:
+    """The headers of the files that the index names, or else of all. Empty if the folder has no safetensors."""
+    # Mistral's `consolidated` files repeat the model under other names.
+    files = {path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")}
+    index = folder / "model.safetensors.index.json"
+    if files and (table := read_json(index)) is not None:
+        places = table.get("weight_map")
+        if not isinstance(places, dict):
+            raise ValueError(f"{index} has no weight_map; {DAMAGED}")
+        files = {folder / name for name in set(map(str, places.values()))}
+    return {name: header for path in sorted(files) for name, header in _read_file(path).items()}

@@ -1,0 +1,1 @@
+"""vLLM's linear and MoE layers on our ops."""

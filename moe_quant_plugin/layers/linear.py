@@ -1,0 +1,95 @@
+"""The method of vLLM's linear layers and output head."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from moe_quant_plugin import ops
+from moe_quant_plugin.dialects.headers import DAMAGED
+from moe_quant_plugin.dialects.scheme import Role, Scheme
+from moe_quant_plugin.layers.ledger import Ledger
+from moe_quant_plugin.layers.parameters import Matrix, naming
+from moe_quant_plugin.layers.slices import column_parallel_rows
+from moe_quant_plugin.layers.staging import Span, Staging
+
+
+def _stored_rows(layer: Any, parts: list[int]) -> dict[Any, Span]:
+    """This rank's rows of each part, by vLLM's name for the part."""
+    if isinstance(layer, ParallelLMHead):
+        start, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
+        return {None: Span(start, stop - start, layer.org_vocab_size)}
+    if isinstance(layer, ColumnParallelLinear):
+        return column_parallel_rows(layer)
+    return {None if len(parts) == 1 else part: Span(0, rows, rows) for part, rows in enumerate(parts)}
+
+
+class MoeQuantLinearMethod(LinearMethodBase):
+    weights: ops.PackedMatrix  # once loaded
+
+    def __init__(self, name: str, scheme: Scheme, ledger: Ledger) -> None:
+        self._name, self._scheme, self._ledger = name, scheme, ledger
+        self._rows: dict[Any, Span] = {}
+        ledger.expect(self)
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        first = layer.tp_rank * input_size_per_partition if input_size_per_partition != input_size else 0
+        columns = Span(first, input_size_per_partition, input_size)
+        self._parts = list(output_partition_sizes)
+        self._matrix = Matrix(Staging(self._scheme, 1, self._parts, columns, params_dtype))
+        self._matrix.register(layer, lambda role: self._loader(layer, role))
+
+    def _loader(self, layer: Any, role: Role | None) -> Callable:
+        def load(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
+            with naming(self._name if loaded_shard_id is None else f"{self._name}, part {loaded_shard_id}"):
+                self._matrix.check_open()
+                if role:
+                    self._load(layer, role, loaded_weight, loaded_shard_id)
+
+        return load
+
+    def _load(self, layer: Any, role: Role, tensor: Tensor, shard: Any) -> None:
+        """The tensor holds one part, or the parts in a tuple, or all of them."""
+        self._rows = self._rows or _stored_rows(layer, self._parts)
+        order = list(self._rows)
+        shards = order if shard is None else shard if isinstance(shard, tuple) else [shard]
+        if not set(shards) <= set(order):
+            raise ValueError(f"the layer has only the parts {order}; serve this model without moe_quant")
+        total, before = sum(self._rows[shard].total for shard in shards), 0
+        for shard in shards:
+            rows = self._rows[shard]
+            self._matrix.staging.load(
+                role, tensor, 0, order.index(shard), Span(before + rows.start, rows.length, total)
+            )
+            before += rows.total
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        with naming(self._name):
+            self._matrix.check_open()
+            if not self._ledger.is_dummy:
+                self._check_complete(self._rows or _stored_rows(layer, self._parts))
+            self.weights = self._matrix.pack(layer)
+            ops.prepare_linear(self.weights)
+        self._ledger.record(self, self._name, "linear", self._scheme, self.weights)
+
+    def _check_complete(self, rows: dict[Any, Span]) -> None:
+        shards = list(rows)
+        if missing := self._matrix.staging.missing([part for part, span in enumerate(rows.values()) if span.total]):
+            suffix, _, part = missing[0]
+            where = "" if shards[part] is None else f" of part {shards[part]}"
+            raise ValueError(f"{suffix}{where} is missing; {DAMAGED}")
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.linear(x, self.weights, bias)
