@@ -4,8 +4,7 @@ from dataclasses import dataclass, fields
 
 NAME = "moe_quant"
 
-_ACTIVATIONS = ("auto", "16bit")
-_NOT_BUILT = ("int8", "fp8")
+_ACTIVATIONS = ("auto", "16bit", "fp8")
 
 
 @dataclass(frozen=True)
@@ -14,8 +13,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.activations not in _ACTIVATIONS:
-            fault = "has no kernels in this release" if self.activations in _NOT_BUILT else "is not a known value"
-            raise ValueError(f"{NAME} setting activations={self.activations!r} {fault}; use 'auto' or '16bit'")
+            fault = "has no kernels in this release" if self.activations == "int8" else "is not a known value"
+            raise ValueError(f"{NAME} setting activations={self.activations!r} {fault}; use auto, 16bit or fp8")
 
 
 def read_settings(additional_config: object) -> Settings:

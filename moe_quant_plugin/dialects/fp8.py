@@ -19,6 +19,7 @@ class Fp8(Dialect):
         if "e4m3" not in option(config, "fmt", str, "e4m3") or "fnuz" in option(config, "fmt", str, ""):
             options.refuse(f"FP8 weights of the fmt {config['fmt']!r}")
         self.skipped = NameList(options.names(config, "ignored_layers", "modules_to_not_convert"))
+        self._declares_fp8 = config.get("activation_scheme") in ("dynamic", "static")
         self._dense = FP8_PER_TENSOR
         if config.get("weight_block_size") is not None:
             # Despite their name, these scales multiply.
@@ -36,11 +37,12 @@ class Fp8(Dialect):
         return {"fp8": self._dense, "nvfp4": NVFP4}.get(stored, MXFP4)
 
     def scheme(self, module: str, expert: bool) -> Scheme:
-        return self._experts if expert else self._dense
+        return replace(self._experts if expert else self._dense, declares_fp8=self._declares_fp8)
 
     def candidates(self, module: str, expert: bool) -> Iterator[Scheme]:
-        yield from (self.scheme(module, expert), self._dense, MXFP4, NVFP4, FP8_PER_TENSOR, FP8_PER_CHANNEL)
+        schemes = [self.scheme(module, expert), self._dense, MXFP4, NVFP4, FP8_PER_TENSOR, FP8_PER_CHANNEL]
         if self._dense.group_size:
-            yield replace(self._dense, scales="weight_scale")
+            schemes += [replace(self._dense, scales="weight_scale")]
         else:
-            yield from (replace(FP8_PER_TENSOR, scales="weight_scale_inv"), fp8_blocks(128, 128, "weight_scale_inv"))
+            schemes += [replace(FP8_PER_TENSOR, scales="weight_scale_inv"), fp8_blocks(128, 128, "weight_scale_inv")]
+        return (replace(scheme, declares_fp8=self._declares_fp8) for scheme in schemes)

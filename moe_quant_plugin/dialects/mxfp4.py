@@ -1,6 +1,7 @@
 """`quant_method: "mxfp4"`: MXFP4 experts beside plain linear layers, as in gpt-oss."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from moe_quant_plugin.dialects import options
@@ -20,4 +21,4 @@ class Mxfp4(Dialect):
         return MXFP4 if expert else None
 
     def candidates(self, module: str, expert: bool) -> list[Scheme]:
-        return [MXFP4]
+        return [MXFP4, replace(MXFP4, codes="weight_packed")]  # vLLM relabels Kimi-K3's compressed-tensors

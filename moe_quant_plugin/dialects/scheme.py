@@ -45,6 +45,7 @@ class Scheme:
         block_rows: Rows a scale; None for all of them.
         symmetric: Every zero point is 2 ** (bits - 1), whether or not a tensor says so.
         reordered: The group index may put any column in any group.
+        declares_fp8: The config says that this matrix is meant to be used with FP8 activations.
         scale_dtype: None for the model's dtype.
     """
 
@@ -58,6 +59,7 @@ class Scheme:
     block_rows: int | None = 1
     symmetric: bool = True
     reordered: bool = False
+    declares_fp8: bool = field(default=False, compare=False)
     scale_dtype: torch.dtype | None = field(default=None, compare=False)
 
     optional: ClassVar[tuple[str, ...]] = UNUSED  # suffixes that may come with no role

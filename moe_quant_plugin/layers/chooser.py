@@ -22,7 +22,6 @@ from moe_quant_plugin.layers.linear import MoeQuantLinearMethod
 from moe_quant_plugin.layers.lookup import Lookup
 from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
 from moe_quant_plugin.layers.rewrite import Rewriter, Weights
-from moe_quant_plugin.settings import read_settings
 
 _EXPANDED = "vLLM computes this module itself, so it is dequantized as it loads"
 
@@ -42,7 +41,6 @@ class Chooser:
     def _ledger(self) -> Ledger:
         """Building the first layer is our first sight of the engine's settings."""
         config = get_current_vllm_config()
-        self._settings, self._dtype = read_settings(config.additional_config), config.model_config.dtype
         features.check_engine(config)
         return Ledger(config, self._checkpoint.dialect.name)
 
@@ -65,10 +63,10 @@ class Chooser:
             return None
         modules = self.lookup.modules(name, config.packed_modules_mapping)
         reads_weight = name.endswith(".wo_a")  # DeepSeek-V4's attention multiplies by it in a kernel of its own
-        if reads_weight and self._settings.activations == "auto" and hasattr(config, "native_method"):
+        if reads_weight and self._ledger.settings.activations != "16bit" and hasattr(config, "native_method"):
             self._ledger.note(name, "it is part of vLLM's attention kernel, which rounds its activations to FP8")
             return config.native_method(layer, name)
-        dtype = getattr(layer, "params_dtype", self._dtype)
+        dtype = getattr(layer, "params_dtype", self._ledger.dtype)
         if reads_weight or dtype == torch.float32:
             if not modules and not self._ledger.is_dummy:
                 raise ValueError(f"{name} must be dequantized, which needs safetensors; convert the checkpoint")
@@ -102,7 +100,6 @@ class Chooser:
 
     def rewrite(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors as the layers, all built by now, can take them."""
-        ledger = self._ledger
-        for module in self._rewriter.expand_unserved(self._served, self._dtype):
-            ledger.note(module, _EXPANDED)
+        for module in self._rewriter.expand_unserved(self._served, self._ledger.dtype):
+            self._ledger.note(module, _EXPANDED)
         return self._rewriter(weights)

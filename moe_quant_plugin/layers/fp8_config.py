@@ -9,7 +9,7 @@ from moe_quant_plugin.dialects import mimo
 from moe_quant_plugin.layers.config import MoeQuantConfig
 
 
-class MoeQuantFp8Config(MoeQuantConfig, Fp8Config):
+class MoeQuantFp8Config(MoeQuantConfig, Fp8Config):  # type: ignore[misc]
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         super().maybe_update_config(model_name, hf_config, revision)
         config, model = self._config, self.chooser.lookup.checkpoint.model

@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 
 from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.ops import PackedMatrix
-from moe_quant_plugin.settings import NAME
+from moe_quant_plugin.settings import NAME, read_settings
 
 _logger = init_logger(f"vllm.{NAME}")  # vLLM shows only the loggers under its own name
 _MARK = f"-{NAME}_layouts_"
@@ -18,6 +18,7 @@ _MARK = f"-{NAME}_layouts_"
 
 class Ledger:
     def __init__(self, vllm_config: Any, dialect: str) -> None:
+        self.settings, self.dtype = read_settings(vllm_config.additional_config), vllm_config.model_config.dtype
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self._dialect, self._compilation = dialect, vllm_config.compilation_config
         self._chosen_cache_dir = self._compilation.cache_dir
@@ -35,7 +36,10 @@ class Ledger:
 
     def record(self, method: object, layer: str, kind: str, scheme: Scheme, *matrices: PackedMatrix) -> None:
         self._key_compile_cache(layer, matrices)
-        self._layers[kind, str(scheme)] += 1
+        rounds = any(matrix.layout.rounds_to_fp8 for matrix in matrices)
+        self._layers[kind, f"{scheme}{', large calls with FP8 activations' * rounds}"] += 1
+        if self.settings.activations == "fp8" and not rounds:
+            self.note(layer, "it keeps 16-bit activations; only MXFP4 experts on sm90 can use FP8")
         self._bytes += sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors().values())
         for note in dict.fromkeys(note for matrix in matrices for note in matrix.layout.notes):
             self.note(layer, note)

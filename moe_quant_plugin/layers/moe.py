@@ -146,14 +146,14 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         return load
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed, biases = [], []
+        packed, biases, activations = [], [], self._activation_type()
         for projection in self._projections:
             with naming(self._name):
                 projection.matrix.check_open()
             if not self._ledger.is_dummy:
                 self._check_complete(layer, projection)
             with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
-                packed.append(projection.matrix.pack(layer))
+                packed.append(projection.matrix.pack(layer, activations))
             if projection.bias is None:
                 remove_parameter(layer, f"{projection.prefix}bias")
             elif projection.matrix.staging.interleaved:
@@ -166,8 +166,16 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         self._expert_map = None if expert_map is None else expert_map.to(self.w13.codes.device, torch.int32)
         self._weight_on_input = bool(layer.apply_router_weight_on_input)
         with naming(self._name):
-            ops.prepare_moe(self.w13, self.w2)
+            ops.prepare_moe(self.w13, self.w2, self._activation)
         self._ledger.record(self, self._name, "MoE", self._schemes[0], self.w13, self.w2)
+
+    def _activation_type(self) -> str:
+        """FP8 where it is wanted and there is a kernel for it."""
+        setting, device = self._ledger.settings.activations, self._projections[0].matrix.staging.device
+        wanted = setting == "fp8" or (setting == "auto" and all(scheme.declares_fp8 for scheme in self._schemes))
+        is_mxfp4 = all(scheme.weight_type is ops.WeightType.MXFP4 for scheme in self._schemes)
+        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+        return "fp8" if wanted and is_mxfp4 and is_hopper else "16bit"
 
     def _check_complete(self, layer: Any, projection: _Projection) -> None:
         if missing := projection.missing():

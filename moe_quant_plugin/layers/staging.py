@@ -63,6 +63,7 @@ class Staging:
         }
         self._groups = slice(0, scheme.groups(columns.total)) if scheme.reordered else self._groups_in_order(columns)
         self.tensors = self._allocate(len(parts))
+        self.device = self.tensors[Role.CODES].device
 
     def _groups_in_order(self, columns: Span) -> slice:
         return slice(
@@ -80,10 +81,10 @@ class Staging:
     def _allocate(self, parts: int) -> dict[Role, Tensor]:
         scheme, experts, rows, columns = self.scheme, self.experts, self.rows, self.columns.length
         kind, groups = scheme.weight_type, self._groups.stop - self._groups.start
-        grouping = {"group_size": scheme.group_size, "group_offset": self._group_offset}
-        storage = torch.zeros(
-            experts * ops.code_bytes(kind, rows, columns, gated=self.gated, **grouping), dtype=torch.uint8
+        size = ops.code_bytes(
+            kind, rows, columns, gated=self.gated, group_size=scheme.group_size, group_offset=self._group_offset
         )
+        storage = torch.zeros(experts * size, dtype=torch.uint8)
         codes = storage[: experts * rows * ceil_div(columns * kind.bits, 8)].view(experts, rows, -1)
         scale_dtype = (scheme.scale_dtype or self.dtype) if kind.is_integer else kind.scale_dtypes[-1]
         tensors = {
@@ -115,7 +116,7 @@ class Staging:
             return
         tensor = tensor.reshape(scheme.shape(role, rows.total, columns.total))
         groups = self._groups_in_order(columns) if cut else self._groups
-        first, device = self._part_starts[part], self.tensors[Role.CODES].device
+        first, device = self._part_starts[part], self.device
         if role is Role.GROUP_INDEX:
             if int(tensor.min()) < 0 or int(tensor.max()) >= scheme.groups(columns.total):
                 raise ValueError(f"{scheme.group_index} names a group that has no scale; {DAMAGED}")
@@ -194,12 +195,18 @@ class Staging:
             row_scales=None if factors is None else self._by_row(factors),
         )
 
-    def pack(self) -> ops.PackedMatrix:
+    def pack(self, activations: str) -> ops.PackedMatrix:
         """Pack in place, and let go of the staged tensors."""
         self._settle_order()
         codes, scales = self.tensors[Role.CODES], self.tensors[Role.SCALES]
         packed = ops.pack_experts(
-            self.read, self.experts, self.dtype, gated=self.gated, reuse_codes=codes, reuse_scales=scales
+            self.read,
+            self.experts,
+            self.dtype,
+            gated=self.gated,
+            activations=activations,
+            reuse_codes=codes,
+            reuse_scales=scales,
         )
         self.tensors, self._loaded = {}, set()
         return packed
