@@ -62,8 +62,8 @@ def write_checkpoint(
     tensors = _stored_tensors(model, quantized)
     if kv_cache_scales:
         for layer, part in itertools.product(range(model.config.num_hidden_layers), "kv"):
-            scale = 0.02 + 0.02 * torch.rand((), generator=generator)
-            tensors[f"model.layers.{layer}.self_attn.{part}_proj.{part}_scale"] = scale
+            scale = 0.02 + 0.02 * torch.rand((), generator=generator)  # vLLM keeps it in the model's dtype.
+            tensors[f"model.layers.{layer}.self_attn.{part}_proj.{part}_scale"] = scale.bfloat16().float()
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     if scheme:
         config["quantization_config"] = _quantization_config(model, scheme, quantized)
@@ -86,7 +86,7 @@ def _quantize(model: Any, scheme: Format, lm_head: bool) -> dict[str, dict[str, 
     quantized = {}
     for name, matrix in models.matrices(model):
         if lm_head if name == "lm_head" else ".experts." in name or not scheme.experts_only:
-            quantized[name], values = scheme.quantize(matrix.contiguous())
+            quantized[name], values = scheme.quantize(matrix.contiguous(), name)
             matrix.copy_(values)
     return quantized
 

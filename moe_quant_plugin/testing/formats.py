@@ -4,6 +4,7 @@ Nothing here is shared with the code that reads checkpoints, so that a mistake c
 Each quantizer takes a float32 matrix [N, K] and returns its tensors by suffix, and the matrix they stand for.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -56,10 +57,10 @@ def _round_to_e4m3(scaled: Tensor) -> Tensor:
     return scaled.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def _quantize_gptq(weight: Tensor, settings: dict[str, Any]) -> Quantized:
-    bits, columns = settings["bits"], weight.shape[1]
-    place = weight.square().sum(0).argsort().argsort() if settings["desc_act"] else torch.arange(columns)
-    group = place // settings["group_size"]
+def _quantize_gptq(weight: Tensor, settings: dict[str, Any], order: Tensor | None = None) -> Quantized:
+    """`order` is each column's place in the activation order."""
+    bits = settings["bits"]
+    group = (torch.arange(weight.shape[1]) if order is None else order) // settings["group_size"]
     codes, zeros, scales, values = _round_to_integers(weight, bits, group, settings["sym"])
     stored_zeros = zeros if settings["checkpoint_format"] == "gptq_v2" else zeros - 1
     return {
@@ -118,10 +119,19 @@ class Format:
         skip_key: The config's key for the list of unquantized modules, if it has one.
     """
 
-    quantize: Callable[[Tensor], Quantized]
+    quantizer: Callable[..., Quantized]
     config: dict[str, Any]
     skip_key: str | None = None
     experts_only: bool = False
+
+    def quantize(self, weight: Tensor, module: str) -> Quantized:
+        if not self.config.get("desc_act"):
+            return self.quantizer(weight)
+        # Activation order belongs to a layer's input, so q, k and v share one, and so do gate and up.
+        parent, _, name = module.rpartition(".")
+        source = module if name in ("o_proj", "down_proj") else parent
+        generator = torch.Generator().manual_seed(zlib.crc32(source.encode()))
+        return self.quantizer(weight, order=torch.randperm(weight.shape[1], generator=generator))
 
 
 def _gptq(**settings: Any) -> Format:

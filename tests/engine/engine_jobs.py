@@ -11,10 +11,11 @@ BATCHES = [[31], [16], [8], [1], [2], [3], [4], [5, 9]]
 
 def describe_rank(model: Any) -> dict[str, Any]:
     from vllm.compilation.counter import compilation_counter
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
     modules = dict(model.named_modules())
     methods = {name: type(m.quant_method) for name, m in modules.items() if getattr(m, "quant_method", None)}
-    experts = [m.moe_config for m in modules.values() if type(m).__name__ == "RoutedExperts"]
+    experts = [m.moe_config for m in modules.values() if isinstance(m, RoutedExperts)]
     return {
         "methods": {name: f"{method.__module__}.{method.__name__}" for name, method in methods.items()},
         "kv_scales": [[m._k_scale_float, m._v_scale_float] for m in modules.values() if hasattr(m, "_k_scale_float")],

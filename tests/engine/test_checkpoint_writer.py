@@ -13,7 +13,7 @@ from moe_quant_plugin.testing.formats import FORMATS
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_quantizer_stays_near_its_weights(name):
     weight = torch.randn(256, 384, generator=torch.Generator().manual_seed(0))
-    _, values = FORMATS[name].quantize(weight)
+    _, values = FORMATS[name].quantize(weight, "lm_head")
     assert 0 < (values - weight).norm() / weight.norm() < (0.15 if "4" in name else 0.03)
 
 
@@ -28,6 +28,13 @@ def test_shards_part_a_layer_and_match_their_index(tmp_path):
     places = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert places == {name: path.name for path in tmp_path.glob("*.safetensors") for name in load_file(path)}
     assert len({file for name, file in places.items() if ".0.mlp.experts.0.up_proj." in name}) == 3
+
+
+def test_activation_order_is_shuffled_and_belongs_to_a_layers_input(tmp_path):
+    tensors = load_file(write_checkpoint(tmp_path, quantization="gptq-int4-act-order") / "model.safetensors")
+    parts = ("0.gate", "0.up", "1.up")
+    gate, up, other = (tensors[f"model.layers.0.mlp.experts.{part}_proj.g_idx"].tolist() for part in parts)
+    assert sorted(gate) != gate == up != other
 
 
 @pytest.mark.parametrize("architecture", models.ARCHITECTURES)

@@ -53,7 +53,7 @@ def test_glm4_moe_nvfp4_with_biases_and_shared_experts(engines, tmp_path):
 def test_kv_cache_scales_reach_an_fp8_cache(engines, tmp_path):
     folder = write_checkpoint(tmp_path, quantization="fp8-tensor", kv_cache_scales=True)
     # Keys and values, and on a GPU queries too, keep only four significant bits.
-    run = check(engines, folder, EXPERTS | ATTENTION, kv_cache_dtype="fp8", limit=0.15)
+    run = check(engines, folder, EXPERTS | ATTENTION, kv_cache_dtype="fp8", limit=0.1)
     tensors = load_file(folder / "model.safetensors")
     stored = [[tensors[f"model.layers.{n}.self_attn.{p}_proj.{p}_scale"].item() for p in "kv"] for n in range(2)]
     assert run.ranks[0]["kv_scales"] == stored
