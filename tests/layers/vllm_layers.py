@@ -1,0 +1,133 @@
+"""Real vLLM layers as one rank of several would build them, on the GPU if there is one."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from transformers import PreTrainedConfig
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+from dialects.stored_forms import named
+from moe_quant_plugin.layers.config import MoeQuantConfig
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+EXPERTS = "model.layers.0.mlp.experts"
+PROJECTIONS = ("gate_proj", "down_proj", "up_proj")
+
+
+def quant_config(folder):
+    """As vLLM builds it."""
+    model = json.loads((folder / "config.json").read_text())
+    config = MoeQuantConfig.from_config(model["quantization_config"])
+    hf_config = SimpleNamespace(to_dict=lambda: model)
+    config.maybe_update_config(str(folder), hf_config=hf_config)
+    return config
+
+
+def engine_config(dtype=torch.bfloat16, load_format="auto", **settings):
+    config = VllmConfig(device_config=DeviceConfig(DEVICE.type))
+    config.load_config.load_format = load_format
+    config.additional_config = {"moe_quant": {"activations": "16bit"} | settings}
+    config.model_config = SimpleNamespace(
+        dtype=dtype,
+        enable_sleep_mode=False,
+        quantization_config=None,
+        hf_config=PreTrainedConfig(),
+        hf_text_config=PreTrainedConfig(),
+    )
+    return config
+
+
+@contextlib.contextmanager
+def as_rank(rank=0, ranks=1, *, expert_parallel=False, config=None):
+    """Layers built inside belong to this rank. They must not be asked to talk to the others."""
+    config = config or engine_config()
+    config.parallel_config.enable_expert_parallel = expert_parallel
+    group, alone = SimpleNamespace(rank_in_group=rank, world_size=ranks), SimpleNamespace(rank_in_group=0, world_size=1)
+    usual = torch.get_default_dtype()
+    groups = mock.patch.multiple(parallel_state, _TP=group, _EP=group, _DP=alone, _PCP=alone)
+    # vLLM allows experts without a gate only on GPUs.
+    platform = mock.patch.object(moe_config, "current_platform", mock.Mock(wraps=moe_config.current_platform))
+    with groups, platform as stand_in, set_current_vllm_config(config), DEVICE, torch.no_grad():
+        stand_in.is_cuda_alike.return_value = True
+        torch.set_default_dtype(config.model_config.dtype)
+        try:
+            yield config
+        finally:
+            torch.set_default_dtype(usual)
+
+
+def finish(layer):
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def load_linear(layer, shards):
+    """Each shard's tensors by suffix; the shard None is the whole matrix."""
+    for shard, tensors in shards.items():
+        for suffix, tensor in tensors.items():
+            parameter = getattr(layer, suffix)
+            parameter.weight_loader(parameter, tensor, *([] if shard is None else [shard]))
+    return finish(layer)
+
+
+def build_experts(config, experts, hidden, width, prefix=EXPERTS, **options):
+    runner = FusedMoEFactory(experts, 2, hidden, width, quant_config=config, prefix=prefix, **options)
+    return runner.routed_experts
+
+
+def load_experts(layer, tensors):
+    list(layer.load_weights((name.removeprefix(f"{layer.layer_name}."), tensor) for name, tensor in tensors.items()))
+    return finish(layer)
+
+
+def random_experts(form, experts, hidden, width, names=PROJECTIONS, prefix=EXPERTS):
+    """The tensors by name, and each expert's gate, down and up weights."""
+    tensors, weights = {}, []
+    for expert in range(experts):
+        order = torch.randperm(hidden)
+        made = [form.random(width, hidden, order), form.random(hidden, width), form.random(width, hidden, order)]
+        for name, (stored, _) in zip(names, made, strict=True):
+            tensors |= named(f"{prefix}.{expert}.{name}", stored) if name else {}
+        weights.append([values for _, values in made])
+    return tensors, weights
+
+
+def random_routing(tokens, experts):
+    """Two experts a token. The second token has only one, as padding rows have none."""
+    ids = torch.stack([(torch.arange(2) + token) % experts for token in range(tokens)]).int()
+    ids[1, 0] = -1
+    return torch.rand(tokens, 2) + 0.25, ids
+
+
+def run_experts(layer, x, routing):
+    return layer.forward_modular(x.to(DEVICE), *(tensor.to(DEVICE) for tensor in routing)).double().cpu()
+
+
+def swiglu(gate, up):
+    return gate * gate.sigmoid() * up
+
+
+def expected_experts(x, routing, weights, activate=swiglu, biases=None, on_input=False):
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for expert, (gate, down, up) in enumerate(weights):
+        gate_bias, down_bias, up_bias = biases[expert] if biases else (0, 0, 0)
+        tokens, ranks = (routing[1] == expert).nonzero(as_tuple=True)
+        share = routing[0][tokens, ranks, None].double()
+        rows = x[tokens].double() * (share if on_input else 1)
+        terms = activate(rows @ gate.T + gate_bias, rows @ up.T + up_bias) @ down.T + down_bias
+        out[tokens] += terms * (1 if on_input else share)
+    return out
+
+
+def assert_close(got, wanted, dtype=torch.bfloat16):
+    """Every element within a few 16-bit roundings of its row's size. One wrong scale or code is far outside."""
+    got = got.double().cpu()
+    assert got.shape == wanted.shape
+    size = wanted.abs() + wanted.square().mean(-1, keepdim=True).sqrt()
+    assert float(((got - wanted).abs() / size).max()) < 4 * torch.finfo(dtype).eps
