@@ -6,6 +6,8 @@ from typing import Any
 
 PLUGIN = "plugin"
 MARLIN = "marlin"
+DEEP_GEMM = "deep_gemm"
+SCALE_TYPES = {f"{PLUGIN}-fp32": "FP32", f"{PLUGIN}-e8m0": "E8M0"}  # our back ends for a grouped GEMM
 FLOOR, COLD_START = "floor", "cold-start"  # the jobs that belong to no row
 
 
@@ -74,8 +76,8 @@ FORMATS = {
     "fp8-block": Format(
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
         1 + 4 / 128**2,
-        moe_peers=(MARLIN, "humming", "triton", "deep_gemm"),
-        linear_peers=(MARLIN, "humming", "cutlass", "deep_gemm"),
+        moe_peers=(MARLIN, "humming", "triton", DEEP_GEMM),
+        linear_peers=(MARLIN, "humming", "cutlass", DEEP_GEMM),
         arithmetic="fp8",
     ),
 }
@@ -91,6 +93,14 @@ DEFAULT_ROWS = (
     "qwen3-30b:fp8-block",
     "gpt-oss-120b:mxfp4",
 )
+SETS = {
+    "layers": DEFAULT_ROWS,
+    "grouped": (
+        "masked:8x4096x7168",
+        "masked:8x7168x2048",
+        *(f"contiguous:{groups}x4096x7168" for groups in (8, 16, 24, 32)),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -100,19 +110,20 @@ class Row:
     name: str
     shape: Experts | Linear
     format: Format
+    rounds_to_fp8: bool = False  # the plugin and Humming are told to round activations
 
     @staticmethod
     def parse(name: str) -> "Row":
-        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):(.+)", name)
+        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+]+)(\+fp8)?", name)
         if not match or not (match[2] or match[1] in MODELS) or match[4] not in FORMATS:
             raise ValueError(
-                f"{name!r} is not a row. Write SHAPE:FORMAT. "
+                f"{name!r} is not a row. Write SHAPE:FORMAT, contiguous:GxNxK or masked:GxNxK. "
                 f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
             )
         shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
-        row = Row(name, shape, FORMATS[match[4]])
+        row = Row(name, shape, FORMATS[match[4]], bool(match[5]))
         if not row.peers:
-            raise ValueError(f"{name!r}: vLLM uses {match[4]} only for experts. Name a model in place of {match[1]}.")
+            raise ValueError(f"{name!r}: this format is only for experts. Name a model in place of {match[1]}.")
         return row
 
     @property
@@ -122,8 +133,18 @@ class Row:
     @property
     def peers(self) -> tuple[str, ...]:
         if isinstance(self.shape, Linear):
-            return self.format.linear_peers
+            return () if self.rounds_to_fp8 else self.format.linear_peers
+        if self.rounds_to_fp8:
+            return ("humming",)
         return (*self.format.moe_peers, "triton") if self.is_gpt_oss else self.format.moe_peers
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return (PLUGIN, *self.peers)
+
+    @property
+    def arithmetic(self) -> str:
+        return "fp8" if self.rounds_to_fp8 else self.format.arithmetic
 
     @property
     def default_tokens(self) -> tuple[int, ...]:
@@ -139,3 +160,28 @@ class Row:
         if isinstance(shape, Experts) and shape.is_gpt_oss:
             size += 2 * shape.experts * (2 * shape.intermediate + shape.hidden)  # BF16 biases
         return size
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """One line of the results: a grouped GEMM of `groups` matrices. Its "tokens" are each group's rows of input."""
+
+    name: str
+    is_masked: bool
+    groups: int
+    rows: int
+    columns: int
+    backends: tuple[str, ...] = (*SCALE_TYPES, DEEP_GEMM)
+
+    @property
+    def default_tokens(self) -> tuple[int, ...]:
+        return (1, 4, 8, 16, 32) if self.is_masked else (256, 512, 1024, 2048)
+
+
+def parse_row(name: str) -> Row | Grouped:
+    if not (match := re.fullmatch(r"(contiguous|masked):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", name)):
+        return Row.parse(name)
+    groups, rows, columns = map(int, match.groups()[1:])
+    if rows % 128 or columns % 128:
+        raise ValueError(f"{name!r}: N and K must be multiples of 128, which is the size of DeepGEMM's blocks.")
+    return Grouped(name, match[1] == "masked", groups, rows, columns)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,7 +49,10 @@ def _configure(folder: Path, row: Row, backend: str, max_tokens: int) -> VllmCon
         from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
 
         register()  # for a checkout that is not installed
-        choice = {"quantization": "moe_quant"}
+        settings = {"activations": "fp8" if row.rounds_to_fp8 else "auto"}
+        choice = {"quantization": "moe_quant", "additional_config": {"moe_quant": settings}}
+    elif row.rounds_to_fp8:
+        os.environ["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps({"dtype": "float8e4m3"})
     return EngineArgs(
         model=str(folder),
         load_format="dummy",

@@ -14,7 +14,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.catalog import COLD_START, FLOOR, MARLIN, PLUGIN, Experts, Row
+from benchmarks.catalog import (
+    COLD_START,
+    DEEP_GEMM,
+    FLOOR,
+    MARLIN,
+    PLUGIN,
+    SCALE_TYPES,
+    Experts,
+    Grouped,
+    Row,
+    parse_row,
+)
 from benchmarks.schedule import Results
 
 RESULTS = Path(__file__).resolve().parent / "results"
@@ -28,16 +39,23 @@ MISSING = "-"
 class Line:
     """One row's results from one run."""
 
-    row: Row
+    name: str
     backends: dict[str, Results]
     limits: Results
+
+    @property
+    def row(self) -> Row:
+        return Row.parse(self.name)
 
     @property
     def tokens(self) -> list[int]:
         return sorted({tokens for backend in self.backends for tokens in self.times(backend)})
 
+    def cells(self, backend: str) -> dict[int, Results]:
+        return {cell["tokens"]: cell for cell in self.backends.get(backend, {}).get("cells", [])}
+
     def times(self, backend: str) -> dict[int, float]:
-        return {cell["tokens"]: cell["us"] for cell in self.backends.get(backend, {}).get("cells", [])}
+        return {tokens: cell["us"] for tokens, cell in self.cells(backend).items()}
 
     def figure(self, backend: str, name: str) -> float | None:
         return self.backends.get(backend, {}).get(name)
@@ -46,10 +64,10 @@ class Line:
         peers = [backend for backend in self.backends if backend != PLUGIN and tokens in self.times(backend)]
         return min(peers, key=lambda peer: self.times(peer)[tokens], default=None)
 
-    def speedups(self, peer: str | None = None) -> dict[int, float]:
+    def speedups(self, peer: str | None = None, backend: str = PLUGIN) -> dict[int, float]:
         """A peer's time over the plugin's; by default, that of each cell's fastest peer."""
         ratios = {}
-        for tokens, ours in self.times(PLUGIN).items():
+        for tokens, ours in self.times(backend).items():
             if (other := peer or self.fastest_peer(tokens)) and tokens in self.times(other):
                 ratios[tokens] = self.times(other)[tokens] / ours
         return ratios
@@ -58,7 +76,7 @@ class Line:
         limits = self.limits
         if "bf16_tflops" not in limits:
             return {}
-        tflops = limits.get(f"{self.row.format.arithmetic}_tflops", limits["bf16_tflops"])  # a card may have no FP8
+        tflops = limits.get(f"{self.row.arithmetic}_tflops", limits["bf16_tflops"])  # a card may have no FP8
         return {
             cell["tokens"]: max(
                 limits["launch_us"] + cell["bytes"] / limits["read_tb_per_s"] / 1e6, cell["flops"] / tflops / 1e6
@@ -69,7 +87,7 @@ class Line:
 
 
 def collect(runs: Sequence[Results]) -> list[Line]:
-    """The rows of runs that are in order of time, expert layers first."""
+    """The rows of runs that are in order of time."""
     lines: dict[str, Line] = {}
     for run in runs:
         rows: dict[str, dict[str, Results]] = {}
@@ -78,10 +96,10 @@ def collect(runs: Sequence[Results]) -> list[Line]:
                 row, _, backend = name.rpartition(":")
                 rows.setdefault(row, {})[backend] = job
         for name, backends in rows.items():
-            line = Line(Row.parse(name), backends, run["jobs"].get(FLOOR, {}))
-            if name not in lines or line.times(PLUGIN):
+            line = Line(name, backends, run["jobs"].get(FLOOR, {}))
+            if name not in lines or any(line.times(backend) for backend in (PLUGIN, *SCALE_TYPES)):
                 lines[name] = line
-    return sorted(lines.values(), key=lambda line: not isinstance(line.row.shape, Experts))
+    return list(lines.values())
 
 
 def show(value: float | None, pattern: str, unit: float = 1) -> str:
@@ -105,7 +123,7 @@ def summary(lines: Sequence[Line]) -> list[str]:
 
     sides = (f"up to {DECODE_TOKENS} tokens", f"above {DECODE_TOKENS}")
     header = ["layer", *(f"{peer}, {side}" for peer in ("fastest peer", "Marlin") for side in sides)]
-    rows = [[line.row.name, *means([line])] for line in lines] + [["**all**", *means(lines)]]
+    rows = [[line.name, *means([line])] for line in lines] + [["**all**", *means(lines)]]
     return table("**Speed-up**: a peer's time over the plugin's, in geometric mean.", header, rows)
 
 
@@ -119,7 +137,7 @@ def times(title: str, lines: Sequence[Line]) -> list[str]:
             ("*over Marlin*", line.speedups(MARLIN), "{:.2f}x"),
         ]
         for index, (label, values, pattern) in enumerate(series):
-            rows.append(["" if index else line.row.name, label, *(show(values.get(n), pattern) for n in tokens)])
+            rows.append(["" if index else line.name, label, *(show(values.get(n), pattern) for n in tokens)])
     return table(f"**{title}**: microseconds and speed-ups, by tokens.", ["layer", "", *tokens], rows, labels=2)
 
 
@@ -128,7 +146,7 @@ def losses(lines: Sequence[Line]) -> list[str]:
     for line in lines:
         lost = [f"{n} ({ratio:.3f}x, {line.fastest_peer(n)})" for n, ratio in line.speedups().items() if ratio < 1]
         if lost:
-            rows.append([line.row.name, ", ".join(lost)])
+            rows.append([line.name, ", ".join(lost)])
     cells = [ratio for line in lines for ratio in line.speedups().values()]
     title = f"**Cells where a peer is faster**: {sum(ratio < 1 for ratio in cells)} of {len(cells)}."
     return table(title, ["layer", "tokens (speed-up, peer)"], rows, labels=2) or [title]
@@ -140,11 +158,11 @@ def costs(lines: Sequence[Line]) -> list[str]:
         size = line.row.checkpoint_bytes
         memory = [show(line.figure(backend, "weight_bytes"), "{:.1%}", size) for backend in both]
         host = [show(line.figure(backend, "host_us"), "{:.1f}") for backend in both]
-        held.append([line.row.name, f"{size / 1e6:.1f}", *memory, *host])
+        held.append([line.name, f"{size / 1e6:.1f}", *memory, *host])
         if any(line.figure(backend, "repack_seconds") is not None for backend in both):
             time = [show(line.figure(backend, "repack_seconds"), "{:.0f}", 1e-3) for backend in both]
             peak = [show(line.figure(backend, "repack_extra_bytes"), "{:.1%}", size) for backend in both]
-            repacked.append([line.row.name, *time, *peak])
+            repacked.append([line.name, *time, *peak])
     return table(
         "**Weight memory**, as a share of the checkpoint's, and **host time** of an eager call.",
         ["layer", "checkpoint, MB", "plugin, memory", "Marlin, memory", "plugin, host us", "Marlin, host us"],
@@ -154,6 +172,31 @@ def costs(lines: Sequence[Line]) -> list[str]:
         ["layer", "plugin, ms", "Marlin, ms", "plugin, extra memory", "Marlin, extra memory"],
         repacked,
     )
+
+
+def grouped_gemms(form: str, lines: Sequence[Line]) -> list[str]:
+    def figures(line: Line, backend: str, tokens: int) -> list[str]:
+        if not (cell := line.cells(backend).get(tokens)):
+            return 5 * [MISSING]
+        us, speedup = cell["us"], show(line.speedups(DEEP_GEMM, backend).get(tokens), "{:.2f}x")
+        rates = f"{cell['bytes'] / us / 1e3:.0f}", f"{cell['flops'] / us / 1e6:.0f}"
+        return [f"{us:.1f}", speedup, *rates, f"{cell['relative_error']:.1e}"]
+
+    chosen = [line for line in lines if line.name.startswith(form)]
+    title = f"**Grouped GEMM, {form}**: FP8 x FP4 against DeepGEMM's FP8 x FP8."
+    header = ["groups x N x K", "rows a group", "DeepGEMM, us"]
+    for backend, name in SCALE_TYPES.items():
+        header += [f"{name} scales, us", "speed-up", "GB/s", "TFLOPS", "error"]
+        if ratios := [ratio for line in chosen for ratio in line.speedups(DEEP_GEMM, backend).values()]:
+            mean = statistics.geometric_mean(ratios)
+            title += f" With {name} scales, {mean:.2f}x in geometric mean and {min(ratios):.2f}x at worst."
+    rows = [
+        [line.name.partition(":")[2], tokens, show(line.times(DEEP_GEMM).get(tokens), "{:.1f}")]
+        + [figure for backend in SCALE_TYPES for figure in figures(line, backend, tokens)]
+        for line in chosen
+        for tokens in line.tokens
+    ]
+    return table(title, header, rows)
 
 
 def cold_start(runs: Sequence[Results]) -> list[str]:
@@ -168,7 +211,7 @@ def cold_start(runs: Sequence[Results]) -> list[str]:
 
 
 def failures(lines: Sequence[Line], latest: Results) -> list[str]:
-    jobs = {f"{line.row.name}:{backend}": job for line in lines for backend, job in line.backends.items()}
+    jobs = {f"{line.name}:{backend}": job for line in lines for backend, job in line.backends.items()}
     jobs |= {name: job for name, job in latest["jobs"].items() if name in (FLOOR, COLD_START)}
     rows = [
         [name, " ".join(job.get("error", "the run was stopped").replace("|", "/").split())[:200]]
@@ -199,10 +242,15 @@ def render(runs: Iterable[Results]) -> str:
     blocks = []
     for heading, chosen in sections.items():
         lines = collect(chosen)
-        blocks += [heading, *map(describe, chosen), *summary(lines)]
-        blocks += times("Expert layers", [line for line in lines if isinstance(line.row.shape, Experts)])
-        blocks += times("Linear layers", [line for line in lines if not isinstance(line.row.shape, Experts)])
-        blocks += [*losses(lines), *costs(lines), *cold_start(chosen), *failures(lines, chosen[-1])]
+        grouped = [line for line in lines if isinstance(parse_row(line.name), Grouped)]
+        experts = [line for line in lines if line not in grouped and isinstance(line.row.shape, Experts)]
+        linear = [line for line in lines if line not in grouped + experts]
+        blocks += [heading, *map(describe, chosen)]
+        if layers := experts + linear:
+            blocks += [*summary(layers), *times("Expert layers", experts), *times("Linear layers", linear)]
+            blocks += [*losses(layers), *costs(layers)]
+        blocks += [*cold_start(chosen), *grouped_gemms("contiguous", grouped), *grouped_gemms("masked", grouped)]
+        blocks += failures(lines, chosen[-1])
     return "\n\n".join(blocks)
 
 

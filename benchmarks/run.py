@@ -4,6 +4,7 @@
     python -m benchmarks.run qwen3-next:gptq 5120x2048:awq --tokens 1 16 --backends plugin marlin
 
 A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
+With +fp8 after it, activations are rounded to FP8. contiguous:GxNxK and masked:GxNxK are grouped GEMMs.
 The results are saved as they come; `python -m benchmarks.report` makes tables of them.
 The output of any job that fails goes into a .log file beside them.
 """
@@ -20,10 +21,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.catalog import COLD_START, DEFAULT_ROWS, FLOOR, FORMATS, MODELS, PLUGIN, Experts, Row
+from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS, Experts, Row, parse_row
 from benchmarks.report import RESULTS, render
 from benchmarks.schedule import Job, Limits, Results, log_file, make_waves, run_waves
 
@@ -40,14 +41,15 @@ ENVIRONMENT = {
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    lists: dict[str, Iterable[str]] = {"models": MODELS, "formats": FORMATS, **SETS}
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.run",
         description=__doc__,
-        epilog=f"models: {', '.join(MODELS)}\nformats: {', '.join(FORMATS)}\ndefault rows: {' '.join(DEFAULT_ROWS)}",
+        epilog="\n".join(f"{name}: {' '.join(items)}" for name, items in lists.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("rows", nargs="*", default=DEFAULT_ROWS, metavar="ROW")
+    add("rows", nargs="*", default=["layers"], metavar="ROW", help=f"rows, or sets of them: {', '.join(SETS)}")
     add("--output", type=Path, help="the JSON file to write (default: a new one in benchmarks/results/)")
     add("--tokens", type=int, nargs="+", help="token counts (default: 1 to 8192 for experts, 1 to 4096 for linear)")
     add("--backends", nargs="+", help="time only these, such as: plugin marlin")
@@ -56,13 +58,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--build-limit", type=float, default=120, help="seconds for a job to build (default: 120)")
     add("--time-limit", type=float, default=235, help="seconds for the whole run (default: 235)")
     options = parser.parse_args(argv)
+    names = [name for given in options.rows for name in SETS.get(given, [given])]
     try:
-        options.rows = [Row.parse(name) for name in dict.fromkeys(options.rows)]
+        options.rows = [parse_row(name) for name in dict.fromkeys(names)]
     except ValueError as error:
         parser.error(str(error))
     if min(*(options.tokens or [1]), options.processes, options.build_limit, options.time_limit) <= 0:
         parser.error("--tokens, --processes and the limits must be positive")
-    known = {PLUGIN, *(peer for row in options.rows for peer in row.peers)}
+    known = {backend for row in options.rows for backend in row.backends}
     if unknown := set(options.backends or ()) - known:
         parser.error(
             f"these rows have no back end {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}"
@@ -74,12 +77,12 @@ def plan(options: argparse.Namespace) -> list[list[Job]]:
     """The waves of jobs. A row's back ends share a wave, so they are timed within seconds of each other."""
     groups = [[Job(FLOOR, "benchmarks.floor:measure_floor")]]
     for row in options.rows:
-        chosen = [name for name in (PLUGIN, *row.peers) if not options.backends or name in options.backends]
+        chosen = [name for name in row.backends if not options.backends or name in options.backends]
         tokens = options.tokens or row.default_tokens
-        groups.append(
-            [Job(f"{row.name}:{name}", "benchmarks.jobs:measure_layer", (row, name, tokens)) for name in chosen]
-        )
-    models = [row for row in options.rows if isinstance(row.shape, Experts) and row.shape.attention]
+        function = "benchmarks.jobs:measure_layer" if isinstance(row, Row) else "benchmarks.grouped:measure_grouped"
+        groups.append([Job(f"{row.name}:{name}", function, (row, name, tokens)) for name in chosen])
+    layers = [row for row in options.rows if isinstance(row, Row)]
+    models = [row for row in layers if isinstance(row.shape, Experts) and row.shape.attention]
     if models and not options.no_cold_start and PLUGIN in (options.backends or [PLUGIN]):
         groups.insert(1, [Job(COLD_START, "benchmarks.jobs:measure_cold_start", (models[0],))])
     return make_waves(groups, options.processes)
@@ -140,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     run["seconds"] = round(time.monotonic() - began)
     save(run, output)
     print(render([run]))
-    ours = [job for name, job in run["jobs"].items() if name.rpartition(":")[2] in (PLUGIN, FLOOR, COLD_START)]
+    ours = [job for name, job in run["jobs"].items() if name.rpartition(":")[2].startswith((PLUGIN, FLOOR, COLD_START))]
     return int(any("error" in job for job in ours))
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.catalog import COLD_START, DEFAULT_ROWS, FLOOR, PLUGIN, Experts, Linear, Row
+from benchmarks.catalog import COLD_START, DEFAULT_ROWS, FLOOR, PLUGIN, SCALE_TYPES, Experts, Linear, Row, parse_row
 from benchmarks.floor import measure_floor
+from benchmarks.grouped import measure_grouped
 from benchmarks.meter import Meter
 from benchmarks.schedule import Results
 from host import HostDevice
@@ -66,8 +67,11 @@ def main(output: Path) -> None:
 
     jobs.ROTATED_BYTES, meter = 0, CpuMeter()
     results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=32))}
-    for name in DEFAULT_ROWS:
+    for name in (*DEFAULT_ROWS, "v4-flash:mxfp4+fp8"):
         results[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter))
+    for name, rows in (("contiguous:3x128x256", 256), ("masked:3x128x256", 5)):
+        for backend in SCALE_TYPES:
+            results[f"{name}:{backend}"] = merge(measure_grouped(parse_row(name), backend, [rows], meter))
     results[COLD_START] = merge(jobs.measure_cold_start(shrink(DEFAULT_ROWS[0]), meter))
     output.write_text(json.dumps(results))
 

@@ -73,6 +73,19 @@ def test_each_cell_is_held_against_its_own_fastest_peer(results: Results) -> Non
     assert "| qwen3-30b:gptq:humming | the run was stopped |" in text
 
 
+def test_grouped_gemms_have_tables_of_their_own(results: Results) -> None:
+    def job(*times: float) -> Results:
+        facts = {"bytes": 1e8, "flops": 4e9, "relative_error": 0.0017}
+        return {"cells": [{"tokens": 4**index, "us": us, **facts} for index, us in enumerate(times)]}
+
+    backends = {"plugin-fp32": job(40, 100), "plugin-e8m0": job(50), "deep_gemm": job(80, 80)}
+    results["jobs"] = {f"masked:8x128x256:{name}": job for name, job in backends.items()}
+    text = report.render([results])
+    assert "With FP32 scales, 1.26x in geometric mean and 0.80x at worst. With E8M0 scales, 1.60x" in text
+    assert "| 8x128x256 | 4 | 80.0 | 100.0 | 0.80x | 1000 | 40 | 1.7e-03 | - | - | - | - | - |" in text
+    assert "contiguous" not in text
+
+
 def test_a_ratio_never_spans_two_runs(results: Results) -> None:
     later = copy.deepcopy(results) | {"started": "2999"}
     later["jobs"]["qwen3-30b:gptq:marlin"] = {"error": "out of memory"}
@@ -102,6 +115,8 @@ def test_the_report_refuses_bad_files(
         ("llama:gptq", "SHAPE is NxK or one of qwen3-30b"),
         ("64x64:int3", "FORMAT is one of gptq"),
         ("64x64:mxfp4", "only for experts"),
+        ("64x64:gptq+fp8", "only for experts"),
+        ("masked:8x100x128", "multiples of 128"),
         ("mixtral:awq --backends machete", "choose from humming, marlin, plugin"),
         ("--tokens 0", "must be positive"),
     ],
@@ -115,6 +130,8 @@ def test_the_run_refuses_bad_arguments(capsys: pytest.CaptureFixture[str], argum
 def test_rows_and_back_ends_can_be_chosen() -> None:
     (wave,) = run.plan(run.parse(["mixtral:awq", "64x128:gptq", "--backends", "machete", "marlin"]))
     assert [job.name for job in wave] == ["floor", "mixtral:awq:marlin", "64x128:gptq:marlin", "64x128:gptq:machete"]
+    (wave,) = run.plan(run.parse(["grouped", "v4-flash:mxfp4+fp8", "--backends", "plugin-e8m0", "humming", "marlin"]))
+    assert [job.name for job in wave[-2:]] == ["contiguous:32x4096x7168:plugin-e8m0", "v4-flash:mxfp4+fp8:humming"]
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,9 @@ def test_dry_run(tmp_path: Path) -> None:
     ]
     assert jobs["4096x4096:gptq:plugin"]["cells"][0]["bytes"] == 128 * 256 * 33 // 64 + 2 * (128 + 256)
     assert jobs["v4-flash:mxfp4:plugin"]["repack_seconds"] > 0
+    grouped = [job["cells"][0] for name, job in jobs.items() if "3x128x256" in name]
+    assert [1e-3 < cell["relative_error"] < 3e-3 for cell in grouped] == 4 * [True]
+    assert grouped[-1]["bytes"] == 3 * 128 * (128 + 8) + 15 * (256 + 8 + 256)
     tables = report.render([{"started": "now", "card": "CPU", "cores": 1, "versions": {}, "jobs": jobs}])
     assert all(f"| {row} | plugin | " in tables for row in DEFAULT_ROWS)
     assert "From an empty kernel cache" in tables
