@@ -130,7 +130,7 @@ def test_the_run_refuses_bad_arguments(capsys: pytest.CaptureFixture[str], argum
 def test_rows_and_back_ends_can_be_chosen() -> None:
     (wave,) = run.plan(run.parse(["mixtral:awq", "64x128:gptq", "--backends", "machete", "marlin"]))
     assert [job.name for job in wave] == ["floor", "mixtral:awq:marlin", "64x128:gptq:marlin", "64x128:gptq:machete"]
-    (wave,) = run.plan(run.parse(["grouped", "v4-flash:mxfp4+fp8", "--backends", "plugin-e8m0", "humming", "marlin"]))
+    (wave,) = run.plan(run.parse(["grouped", "v4-flash:mxfp4+fp8", "--backends", "plugin-e8m0", "humming"]))
     assert [job.name for job in wave[-2:]] == ["contiguous:32x4096x7168:plugin-e8m0", "v4-flash:mxfp4+fp8:humming"]
 
 
