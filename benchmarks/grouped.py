@@ -39,7 +39,7 @@ def _random_scales(*shape: int) -> Tensor:
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:
     """A matrix in float64, from scales that each cover a block of it."""
     blocks = values.float().double().view(len(scales), -1, scales.shape[1], values.shape[1] // scales.shape[1])
-    return (blocks * scales.double()[:, None, :, None]).view(values.shape)
+    return (blocks * scales.double()[:, None, :, None]).reshape(values.shape)
 
 
 def _plugin_weights(shape: Grouped, scale_type: str) -> Weights:

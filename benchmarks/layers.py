@@ -13,12 +13,15 @@ from torch.nn import Module
 from vllm import ModelRegistry
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+from vllm.v1.worker.workspace import init_workspace_manager
+
+# Layers and models come after the worker, as in an engine: vLLM's modules import each other in circles.
+# isort: split
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
-from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
-from vllm.v1.worker.workspace import init_workspace_manager
 
 from benchmarks.catalog import PLUGIN, Experts, Linear, Row
 from benchmarks.meter import Meter

@@ -66,7 +66,7 @@ def main(output: Path) -> None:
     from benchmarks import jobs
 
     jobs.ROTATED_BYTES, meter = 0, CpuMeter()
-    results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=32))}
+    results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=256))}
     for name in (*DEFAULT_ROWS, "v4-flash:mxfp4+fp8"):
         results[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter))
     for name, rows in (("contiguous:3x128x256", 256), ("masked:3x128x256", 5)):
