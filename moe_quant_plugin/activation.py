@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-# Numbered as in csrc/epilogue/activate.cuh.
+# As in csrc/epilogue/activate.cuh.
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2", "silu_capped", "situ")
 
 
@@ -35,3 +35,6 @@ class Activation:
             raise ValueError(f"an activation needs limit > 0, a finite alpha > 0 and a finite beta; got {self}")
         if self.alpha != 1 and self.function in ("gelu", "gelu_tanh", "relu2"):
             raise ValueError(f"activation {self.function} has no alpha; leave it at 1")
+
+
+SWIGLU = Activation()

@@ -1,20 +1,18 @@
 """The kernels in csrc/kernels/, as the host sees them: names, block sizes, shared memory and parameters."""
 
-import enum
 import functools
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
+from typing import NamedTuple
 
 import torch
 
-from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, TILE_ROWS, Format, round_up
+from moe_quant_plugin.layouts.layout import Format
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
+from moe_quant_plugin.tiles import MarlinTile, Tile, WgmmaTile
 
-MAX_UNSORTED_SLOTS = 512  # as in csrc/schedule/indexed.cuh
-RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
-_REGISTERS_PER_SM = 65536
-_MAX_THREADS_PER_SM = 1536  # the least of any supported card
+MAX_EXPERTS = 4096  # as in csrc/kernels/sort.cuh
 
 _TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _CODES = {
@@ -31,95 +29,77 @@ def _params(*members: str) -> struct.Struct:
     return struct.Struct("".join(members) + "0P")
 
 
-_GEMM = "PPPPiiii" + "PqiiI0P" + "Ii"  # Weights, Input, row_blocks, prefetch_chunks
+_INPUT = "PIiiI" + "PIIII"
+_GEMM = "PPPPiiii" + _INPUT + "Ii"  # Weights, Input, row_blocks, prefetch_chunks
 _ROUTING = "PPiIII"
 _TERMS = "PPiI"
-_INDEXED = _ROUTING + "PP"
-LINEAR_PARAMS = _params(_GEMM, "i", "P")
-FIRST_PARAMS = _params(_GEMM, _INDEXED, "PPifffPPII")
-SECOND_PARAMS = _params(_GEMM, _INDEXED, _TERMS, "PP")
-SORT_PARAMS = _params(_ROUTING, "PPI")
+_INDEXED = _ROUTING + "PPP"
+SORT_PARAMS = _params(_INDEXED, "Ii")
+SORT_AND_ROUND_PARAMS = _params(_INDEXED, "Ii", _INPUT, "PPII")
 SUM_PARAMS = _params(_ROUTING, _TERMS, "i")
 GATHER_PARAMS = _params(_ROUTING, "PPPqiI")
 REPACK_PARAMS = _params("PPiIi")
+_FIRST_PARAMS = _params(_GEMM, _INDEXED, "PPPfffPPII")
 
 
-class Role(enum.Enum):
-    """What a GEMM is for: its schedule, its epilogue and its parameters."""
+class Role(NamedTuple):
+    """What a GEMM is for."""
 
-    LINEAR = ("Dense", "Store", LINEAR_PARAMS)
-    GATED = ("Indexed", "Activate<true>", FIRST_PARAMS)
-    UNGATED = ("Indexed", "Activate<false>", FIRST_PARAMS)
-    DOWN = ("Indexed", "Combine", SECOND_PARAMS)
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A block's share of a GEMM; see MarlinTile in csrc/mainloop/marlin.cuh."""
-
-    row_warps: int
-    token_warps: int
-    depth_warps: int
-    warp_row_tiles: int
-    warp_token_tiles: int
-    warp_chunks: int
-    stages: int
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.tokens}_" + "_".join(map(str, astuple(self)))
+    name: str
+    schedule: str
+    epilogue: str
+    params: struct.Struct
+    fp8: bool = False  # its activations
 
     @property
-    def threads(self) -> int:
-        return 32 * self.row_warps * self.token_warps * self.depth_warps
+    def indexed(self) -> bool:
+        return self.schedule == "Indexed"
 
-    @property
-    def rows(self) -> int:
-        return TILE_ROWS * self.row_warps * self.warp_row_tiles
 
-    @property
-    def tokens(self) -> int:
-        return 8 * self.token_warps * self.warp_token_tiles
+LINEAR = Role("linear", "Dense", "Store", _params(_GEMM, "i", "P"))
+CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, "PIi", "P"), fp8=True)
+MASKED = Role("masked", "Masked", "Store", CONTIGUOUS.params, fp8=True)
+_DOWN = Role("down", "Indexed", "Combine", _params(_GEMM, _INDEXED, _TERMS, "PP"))
 
-    @property
-    def stage_chunks(self) -> int:
-        return self.depth_warps * self.warp_chunks
 
-    def registers(self, form: Format) -> int:
-        """How many registers a thread is allowed: its sums, its decoded weights, and addresses."""
-        fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record
-        return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment), 8)
-
-    def shared_bytes(self, form: Format, role: Role) -> int:
-        chunk = 2 * CHUNK_COLUMNS * self.tokens + self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
-        ring = self.stages * round_up(self.stage_chunks * chunk, 128)
-        sums = 4 * self.depth_warps * self.tokens * (self.rows + 4)
-        schedule = 0 if role is Role.LINEAR else 4 * MAX_UNSORTED_SLOTS + MAX_UNSORTED_SLOTS // 4
-        return max(ring, sums) + 8 * (self.rows + self.tokens) + schedule
+def moe_roles(function: str, gated: bool, fp8: bool) -> tuple[Role, Role]:
+    """The roles of an expert's two GEMMs."""
+    epilogue = f"{'ActivateToFp8' if fp8 else 'Activate'}<Function::{function}, {str(gated).lower()}>"
+    return Role("gated_" * gated + function, "Indexed", epilogue, _FIRST_PARAMS, fp8), _DOWN._replace(fp8=fp8)
 
 
 @functools.cache
-def marlin_gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
-    schedule, epilogue, params = role.value
-    codes, zeros = _CODES[form.weight_type], str(form.has_zeros).lower()
-    decode = f"Format<{_TYPES[form.dtype]}, {codes}, {form.scale_type.value}, {form.group}, {zeros}>"
-    shared_bytes = tile.shared_bytes(form, role)
-    resident = min(
-        card.shared_per_sm // (shared_bytes + RESERVED_SHARED_BYTES),
-        _REGISTERS_PER_SM // (tile.threads * tile.registers(form)),
-        _MAX_THREADS_PER_SM // tile.threads,
-    )
-    return Kernel(
-        name="_".join(["marlin", role.name.lower(), *form.words, str(tile)]),
-        header="kernels/marlin_gemm.cuh",
-        body=f"MarlinGemm<{decode}, MarlinTile<{', '.join(map(str, astuple(tile)))}>, {schedule}, {epilogue}>",
-        threads=tile.threads,
-        params_bytes=params.size,
-        shared_bytes=shared_bytes,
-        min_blocks=max(1, resident),
-    )
+def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
+    name = "_".join([str(tile), role.name, *form.words, *["fp8"] * role.fp8])
+    dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
+    if role.fp8:
+        decode = f"Fp4AsFp8<{dtype}, {scales}>"
+    else:
+        decode = f"Format<{dtype}, {_CODES[form.weight_type]}, {scales}, {str(form.has_zeros).lower()}>"
+    match tile:
+        case MarlinTile():
+            loop, sizes = "Marlin", astuple(tile)
+            shared_bytes, blocks = tile.shared_bytes(form, role.indexed), tile.resident_blocks(form, role.indexed, card)
+        case WgmmaTile():
+            stages = tile.stages(form, role.fp8, card)
+            loop, sizes = "Wgmma", (*astuple(tile), stages)
+            shared_bytes, blocks = tile.shared_bytes(form, role.fp8, stages), 1
+    body = f"{loop}Gemm<{decode}, {loop}Tile<{', '.join(map(str, sizes))}>, {role.schedule}, {role.epilogue}>"
+    return Kernel(name, f"kernels/{loop.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks)
 
 
-SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, shared_bytes=8)
+SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, 4 * MAX_EXPERTS + 12)
+SORT_AND_ROUND = {
+    dtype: Kernel(
+        f"sort_and_round_{name.lower()}",
+        "kernels/sort_and_round.cuh",
+        f"SortAndRound<{name}>",
+        SORT.threads,
+        SORT_AND_ROUND_PARAMS.size,
+        SORT.shared_bytes,
+    )
+    for dtype, name in _TYPES.items()
+}
 GATHER = Kernel("gather_columns", "kernels/gather.cuh", "GatherColumns", 256, GATHER_PARAMS.size)
 SUM = {
     dtype: Kernel(f"sum_terms_{name.lower()}", "kernels/sum.cuh", f"SumTerms<{name}>", 128, SUM_PARAMS.size, 64)

@@ -115,3 +115,26 @@ class Scheme:
         zeros = integers(0, top, *shape) if self.zeros else None
         grouping = dict(group=self.group, offset=self.offset, index=index)
         return build(self.kind, codes, scales, zeros=zeros, row_scales=row_scales, **grouping)
+
+
+def random_fp4(groups, rows, columns, scale, codes=None, exponents=None):
+    """Codes and scales as the grouped GEMM takes them, and the weights in float64."""
+    generator = torch.Generator().manual_seed(groups + rows + columns)
+    codes = torch.randint(0, 16, (groups, rows, columns), generator=generator) if codes is None else codes
+    if scale == "fp32":
+        scales = torch.randn(groups, rows, columns // 128, generator=generator) / 100
+        factors = scales.double().repeat_interleave(128, -1)
+    else:
+        if exponents is None:
+            exponents = torch.randint(118, 123, (groups, rows, columns // 32), generator=generator)
+        scales = exponents.to(torch.uint8)
+        factors = (2.0 ** (exponents.double() - 127)).repeat_interleave(32, -1)
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales, minifloat(codes, 2, 1) * factors
+
+
+def fp8_rows(rows, columns):
+    """Random E4M3 activations, their scales, and their values in float64."""
+    generator = torch.Generator().manual_seed(rows + columns)
+    a = (100 * torch.randn(rows, columns, generator=generator)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = (0.5 + torch.rand(rows, columns // 128, generator=generator)) / 100
+    return a, scales, minifloat(a.view(torch.uint8), 4, 3) * scales.double().repeat_interleave(128, -1)

@@ -7,6 +7,7 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
+using u64 = unsigned long long;
 
 // The two activation types. A pair of either travels in one u32, first element in the low half.
 struct F16 {
@@ -17,6 +18,14 @@ struct BF16 {
   static constexpr bool kIsBf16 = true;
   static constexpr int kMantissaBits = 7, kBias = 127;
 };
+
+// The operands of an 8-bit MMA: the weights' type, then the activations'.
+struct E5m2ByE4m3 {};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
 
 template <u32 kHalf>
 constexpr u32 kTwice = kHalf * 0x10001u;
@@ -36,5 +45,10 @@ template <int A, int B>
 constexpr int kMin = A < B ? A : B;
 template <int A, int B>
 constexpr int kMax = A < B ? B : A;
+
+template <int N>
+struct Constant {
+  static constexpr int kValue = N;
+};
 
 }  // namespace mq

@@ -12,6 +12,7 @@ from moe_quant_plugin.quantized import WeightType
 TILE_ROWS = 16
 PANEL_ROWS = 64
 CHUNK_COLUMNS = 64
+FP8_BLOCK = 128  # activations that share a scale
 ACTIVATION_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -83,16 +84,26 @@ class Layout:
     format: Format
     rows: int
     columns: int
-    gated: bool  # gate and up rows alternate in eights
+    gated: bool  # gate and up rows alternate
     chunks: int  # of 64 packed columns
     records: int  # along a row; the last one serves all later chunks
     lead: int  # packed columns before column 0
     gathered: bool  # packed columns are in the order of `PackedMatrix.columns`
+    rounds_to_fp8: bool = False  # large calls on Hopper round their activations
     notes: tuple[str, ...] = field(default=(), compare=False)  # why it takes a slower path, if it does
     key: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        sizes = (self.rows, self.columns, self.gated, self.chunks, self.records, self.lead, self.gathered)
+        sizes: tuple[int, ...] = (
+            self.rows,
+            self.columns,
+            self.gated,
+            self.chunks,
+            self.records,
+            self.lead,
+            self.gathered,
+        )
+        sizes += (self.rounds_to_fp8,)
         object.__setattr__(self, "key", ":".join([*self.format.words, *(str(int(size)) for size in sizes)]))
 
     @staticmethod
@@ -100,12 +111,12 @@ class Layout:
     def from_key(key: str) -> "Layout":
         try:
             weights, dtype, scales, group, zeros, *sizes = key.split(":")
-            rows, columns, gated, chunks, records, lead, gathered = map(int, sizes)
+            rows, columns, gated, chunks, records, lead, gathered, fp8 = map(int, sizes)
             scale_type = ScaleType[scales.upper()]
             form = Format(WeightType(weights), ACTIVATION_DTYPES[dtype], scale_type, int(group[1:]), zeros == "zeros")
         except (KeyError, ValueError):
             raise ValueError(f"{key!r} is not a layout; pass the `layout.key` of what ops.pack returned") from None
-        return Layout(form, rows, columns, bool(gated), chunks, records, lead, bool(gathered))
+        return Layout(form, rows, columns, bool(gated), chunks, records, lead, bool(gathered), bool(fp8))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -118,7 +129,7 @@ class Layout:
 
     @property
     def panels(self) -> int:
-        return count_panels(self.rows, self.gated)
+        return ceil_div(self.rows, PANEL_ROWS)
 
     @property
     def depth(self) -> int:
@@ -141,10 +152,6 @@ class Layout:
         per_row = form.scale_type is ScaleType.NONE or self.records * max(form.group, CHUNK_COLUMNS) < self.depth
         words = [form.weight_type.name, "per channel" if per_row else f"in groups of {form.group}"]
         return " ".join(words + ["with zero points"] * form.has_zeros)
-
-
-def count_panels(rows: int, gated: bool) -> int:
-    return ceil_div(rows // 2, PANEL_ROWS // 2) if gated else ceil_div(rows, PANEL_ROWS)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,14 @@ A *tile* is 16 rows, a *panel* four tiles, and a *chunk* 64 columns, or four MMA
     codes    [panel][chunk][tile][512 bytes; twice that for 8-bit codes]
     scales   [panel][record][tile][one record]
 
-Lane 4 g + t of a warp holds, for each step, four pairs of weights. Pair j = 2 h + r is row g + 8 r, columns
-8 h + 2 t and the next; call its elements ja and jb. The two lie 16 bits apart, so one mask extracts a pair.
+In a gated matrix, each gate row is first followed by its up row. Every 32 rows are then dealt to two tiles i: row
+4 g + 2 i + r becomes the MMA's row g + 8 r of tile i. A thread's sums are thus for four neighbouring rows.
 
-    4-bit codes: [lane][step] words            bit 31 | 3b 2b 1b 0b 3a 2a 1a 0a | bit 0
-    8-bit codes: [step / 2][lane][step % 2][h] bit 31 |  1b    0b    1a    0a   | bit 0   (h = 1: pairs 3 and 2)
+Lane 4 g + t of a warp holds both rows r. For each step s and half h it has a pair of them: columns 16 s + 8 h + 2 t
+and the next, called a and b. The two lie 16 bits apart, so one mask extracts a pair. A word holds one row's pairs:
+
+    4-bit codes: [lane][s / 2][r] words         bit 31 | 3b 2b 1b 0b 3a 2a 1a 0a | bit 0    pair 2 (s % 2) + h
+    8-bit codes: [s / 2][lane][s % 2][r] words  bit 31 |  1b    0b    1a    0a   | bit 0    pair h
 
 Either way a lane reads 16 bytes at a time, and a warp 512 in a row.
 
@@ -17,8 +20,6 @@ A record covers a chunk, or two for groups of 128. Each of its parts is padded t
 
     scales   [g][group][r]     block scales: [group][r]
     zeros    [g][group][r]     one byte each, if the layout has zero points
-
-In a gated matrix, a tile's rows 0 to 7 are gate rows and rows 8 to 15 the matching up rows.
 """
 
 import torch
@@ -28,8 +29,8 @@ from torch.nn.functional import pad
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout, ScaleType, round_up
 from moe_quant_plugin.quantized import join_codes, split_codes
 
-# One letter an axis: Expert, Panel, tIle, r, g, Chunk, Half, Step, h, t, element; Record and grOup.
-_CODE_AXES = {4: ("EPIrgCShte", "EPCIgtSehr"), 8: ("EPIrgCHShte", "EPCIHgtSher")}
+# One letter an axis: Expert, Panel, tIle, r, g, Chunk, Half of a chunk, Step in that, h, t, element; Record and grOup.
+_CODE_AXES = {4: ("EPIrgCHShte", "EPCIgtHreSh"), 8: ("EPIrgCHShte", "EPCIHgtSreh")}
 _RECORD_AXES = ("EPIrgRO", "EPRIgOr")
 
 
@@ -38,24 +39,23 @@ def _reorder(tensor: Tensor, old: str, new: str, sizes: dict[str, int]) -> Tenso
 
 
 def _sizes(layout: Layout) -> dict[str, int]:
-    steps = 16 // layout.format.weight_type.bits
-    fixed = {"E": -1, "I": 4, "r": 2, "g": 8, "H": 2, "h": 2, "t": 4, "e": 2, "S": steps}
+    fixed = {"E": -1, "I": 4, "r": 2, "g": 8, "H": 2, "h": 2, "t": 4, "e": 2, "S": 2}
     return fixed | {"P": layout.panels, "C": layout.chunks, "R": layout.records, "O": layout.format.groups_per_record}
 
 
 def source_rows(rows: int, gated: bool, device: torch.device) -> Tensor:
     """The checkpoint's row for each packed row. Padding repeats the last one; its results are dropped."""
-    if not gated:
-        return torch.arange(round_up(rows, PANEL_ROWS), device=device).clamp(max=rows - 1)
-    gate = torch.arange(round_up(rows // 2, PANEL_ROWS // 2), device=device).clamp(max=rows // 2 - 1).view(-1, 1, 8)
-    return torch.cat([gate, gate + rows // 2], 1).flatten()
+    dealt = torch.arange(round_up(rows, PANEL_ROWS), device=device).view(-1, 8, 4).mT.flatten()
+    dealt = torch.where(dealt < rows, dealt, rows - 2 + dealt % 2 if gated else rows - 1)
+    return dealt // 2 + dealt % 2 * (rows // 2) if gated else dealt
 
 
 def packed_rows(layout: Layout, device: torch.device) -> Tensor:
     """The packed row for each of the checkpoint's rows."""
-    row = torch.arange(layout.outputs, device=device)
-    gate = row // 8 * 16 + row % 8
-    return torch.cat([gate, gate + 8]) if layout.gated else row
+    row = torch.arange(layout.rows, device=device)
+    if layout.gated:
+        row = row.view(-1, 2).T.flatten()
+    return row // 32 * 32 + row % 4 * 8 + row % 32 // 4
 
 
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.layouts.columns import Placement, place_columns
-from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout, PackedMatrix, ScaleType, count_panels
+from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout, PackedMatrix, ScaleType, round_up
 from moe_quant_plugin.layouts.scales import decode_scales, encode_scales, stored_dtype
 from moe_quant_plugin.layouts.survey import Reader, scales_rows, survey
 from moe_quant_plugin.quantized import QuantizedMatrix, WeightType, join_codes
@@ -28,7 +28,7 @@ def code_bytes(
 ) -> int:
     """The bytes of one expert's packed codes, unless activation order adds padding."""
     groups = (torch.arange(columns, device="cpu")[None] + group_offset) // (group_size or columns)
-    return count_panels(rows, gated) * PANEL_ROWS * place_columns(weight_type, groups).depth * weight_type.bits // 8
+    return round_up(rows, PANEL_ROWS) * place_columns(weight_type, groups).depth * weight_type.bits // 8
 
 
 def _reuse(old: Tensor | None, experts: int, size: int, device: torch.device) -> tuple[Tensor, int]:
@@ -67,6 +67,7 @@ def pack_batches(
     experts: int,
     dtype: torch.dtype,
     gated: bool,
+    activations: str,
     reuse: tuple[Tensor | None, Tensor | None],
     pack_codes: CodePacker,
 ) -> PackedMatrix:
@@ -74,7 +75,7 @@ def pack_batches(
         raise ValueError(f"there must be at least one expert to pack; got {experts}")
     step = max(1, experts // _BATCHES)
     batches = [slice(first, min(first + step, experts)) for first in range(0, experts, step)]
-    layout, placement = survey(read, batches, dtype, gated)
+    layout, placement = survey(read, batches, dtype, gated, activations)
     device, bits = placement.groups.device, layout.format.weight_type.bits
 
     # Writing in place must not overtake reading: go backwards if experts grow, forwards if they shrink.

@@ -8,7 +8,8 @@ from moe_quant_plugin.quantized import QuantizedMatrix, WeightType, scale_values
 
 # The exponent field that a row's largest E8M0 scale is given, and how far below it every FP4 code stays exact.
 _TOP_EXPONENT = {torch.float16: 30, torch.bfloat16: 254}
-_EXPONENT_SPAN = {torch.float16: 24, torch.bfloat16: 126}
+EXPONENT_SPAN = {torch.float16: 24, torch.bfloat16: 126}
+FP8_SPAN = 26  # the same in E5M2; see csrc/decode/fp4_as_fp8.cuh
 _E8M0_ONE = 127
 
 COMPACT = {
@@ -39,7 +40,7 @@ def misfits_compact(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -
     if compact is ScaleType.E4M3:
         return scales.view(torch.uint8).amax() > 0x80  # 0x80 is -0
     if compact is ScaleType.EXPONENT:
-        return (scales.amax(-1) - scales.amin(-1)).amax() > _EXPONENT_SPAN[dtype]
+        return exponent_span(scales) > EXPONENT_SPAN[dtype]
     if compact is ScaleType.FLOAT_BLOCK:
         eights = scales[:, rows].unflatten(1, (-1, 8))
         return (eights != eights[:, :, :1]).any()
@@ -54,16 +55,20 @@ def _must_be_exact(scales: Tensor, dtype: torch.dtype) -> bool:
     return scales.dtype not in (dtype, torch.float16)
 
 
-def only_zeros_misfit(matrix: QuantizedMatrix, dtype: torch.dtype) -> bool:
-    """Whether every E8M0 scale too far below its row's largest is for a block of zeros, as tools often write."""
+def exponent_span(scales: Tensor) -> Tensor:
+    return (scales.amax(-1) - scales.amin(-1)).amax()
+
+
+def spans_at_most(matrix: QuantizedMatrix, span: int) -> bool:
+    """Whether each E8M0 scale is that near its row's largest or, as tools often write, is for a block of zeros."""
     assert matrix.scales is not None
-    for expert in range(matrix.experts):
-        one = matrix.select(slice(expert, expert + 1))
-        scales = matrix.scales[expert]
-        too_small = scales.amax(-1, keepdim=True) - scales > _EXPONENT_SPAN[dtype]
-        magnitudes = split_codes(one.codes[0] & 0x77, 4)[:, : matrix.columns]
-        if (magnitudes * too_small[:, one.column_groups()[0]]).any():
-            return False
+    for expert, scales in enumerate(matrix.scales):
+        too_small = scales.amax(-1, keepdim=True) - scales > span
+        if too_small.any():
+            one = matrix.select(slice(expert, expert + 1))
+            magnitudes = split_codes(one.codes[0] & 0x77, 4)[:, : matrix.columns]
+            if (magnitudes * too_small[:, one.column_groups()[0]]).any():
+                return False
     return True
 
 
@@ -75,7 +80,7 @@ def encode_scales(scales: Tensor, form: Format) -> tuple[Tensor, Tensor | None]:
         return scales.view(torch.uint8) & 0x7F, None
     if form.scale_type is ScaleType.EXPONENT:
         largest = scales.amax(-1, keepdim=True)
-        below = (largest - scales).clamp_(max=_EXPONENT_SPAN[form.dtype])  # only blocks of zeros lie further
+        below = (largest - scales).clamp_(max=EXPONENT_SPAN[form.dtype])  # only blocks of zeros lie further
         return _TOP_EXPONENT[form.dtype] - below, scale_values(largest[..., 0])
     return scale_values(scales), None
 

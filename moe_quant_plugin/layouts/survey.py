@@ -35,12 +35,14 @@ def _has_e4m3_nan(codes: Tensor) -> Tensor:
     return (codes.amax() == 0xFF) | (codes.view(torch.int8).amax() == 0x7F)
 
 
-def _findings(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -> dict[str, Tensor]:
+def _findings(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor, wants_fp8: bool) -> dict[str, Tensor]:
     """Yes-or-no facts, left on the device so that the pass waits for it only once."""
     found = {}
     if matrix.scales is not None:
         found["scales"] = _is_not_finite(matrix.scales)
         found["misfit"] = scales.misfits_compact(matrix, dtype, rows)
+        if wants_fp8 and matrix.weight_type is WeightType.MXFP4:
+            found["misfit_fp8"] = scales.exponent_span(matrix.scales) > scales.FP8_SPAN
     if matrix.row_scales is not None:
         found["row_scales"] = _is_not_finite(matrix.row_scales)
     if matrix.weight_type is WeightType.FP8:
@@ -60,7 +62,11 @@ def _signature(matrix: QuantizedMatrix) -> tuple:
     return *sizes, *(None if tensor is None else (tensor.dtype, tensor.shape[1:]) for tensor in optional)
 
 
-def survey(read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool) -> tuple[Layout, Placement]:
+def survey(
+    read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool, activations: str
+) -> tuple[Layout, Placement]:
+    if activations not in ("16bit", "fp8"):
+        raise ValueError(f'activations must be "16bit" or "fp8"; got {activations!r}')
     if dtype not in ACTIVATION_DTYPES.values():
         raise ValueError(f"activations of {dtype} are not supported; use float16 or bfloat16")
     signatures, findings, column_groups = set(), [], []
@@ -73,7 +79,7 @@ def survey(read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool) 
         if len(signatures) > 1 or matrix.experts != batch.stop - batch.start:
             raise ValueError(f"read({batch}) must return those experts, in the same format and shape as all others")
         rows = source_rows(matrix.rows, gated, matrix.codes.device) if rows is None else rows
-        findings.append(_findings(matrix, dtype, rows))
+        findings.append(_findings(matrix, dtype, rows, activations == "fp8"))
         if matrix.group_index is not None:
             column_groups.append(matrix.column_groups())
     found = {name for name in findings[0] if torch.stack([one[name] for one in findings]).any()}
@@ -83,12 +89,10 @@ def survey(read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool) 
 
     kind = matrix.weight_type
     placement = place_columns(kind, torch.cat(column_groups or [matrix.column_groups()[:1]]))
-    if (
-        "misfit" in found
-        and kind is WeightType.MXFP4
-        and all(scales.only_zeros_misfit(read(b), dtype) for b in batches)
-    ):
-        found.remove("misfit")
+    if kind is WeightType.MXFP4:
+        for name, span in (("misfit", scales.EXPONENT_SPAN[dtype]), ("misfit_fp8", scales.FP8_SPAN)):
+            if name in found and all(scales.spans_at_most(read(batch), span) for batch in batches):
+                found.remove(name)
     has_zeros = "asymmetric" in found
     if matrix.scales is None and kind in (WeightType.NVFP4, WeightType.MXFP4):
         raise ValueError(f"{kind.value} weights need their block scales")
@@ -101,10 +105,24 @@ def survey(read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool) 
     notes = [scales.why_not_compact(form)] if scale_type is ScaleType.FLOAT else []
     if placement.sources is not None:
         notes.append("its columns are in activation order or unaligned, so each call gathers the activations first")
+    refusal = _why_not_fp8(form, placement, found) if activations == "fp8" else None
+    if refusal:
+        notes.append(f"it keeps 16-bit activations, since {refusal}")
+    rounds = activations == "fp8" and not refusal
     records = 0 if scale_type is ScaleType.NONE else placement.groups.shape[1] // form.groups_per_record
     chunks, gathered = placement.depth // CHUNK_COLUMNS, placement.sources is not None
-    layout = Layout(form, matrix.rows, matrix.columns, gated, chunks, records, placement.lead, gathered, tuple(notes))
-    return layout, placement
+    sizes = matrix.rows, matrix.columns, gated, chunks, records, placement.lead, gathered
+    return Layout(form, *sizes, rounds, tuple(notes)), placement
+
+
+def _why_not_fp8(form: Format, placement: Placement, found: set[str]) -> str | None:
+    if form.weight_type is not WeightType.MXFP4:
+        return "only MXFP4 weights take FP8 ones"
+    if found & {"misfit", "misfit_fp8"}:
+        return "the exponents in a row span more than the conversion to FP8 holds exactly"
+    if form.group != 32 or placement.lead or placement.sources is not None:
+        return "its slice cuts a group of 32 columns"
+    return None
 
 
 def scales_rows(matrix: QuantizedMatrix, placement: Placement) -> bool:

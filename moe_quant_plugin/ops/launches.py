@@ -4,19 +4,19 @@ Scratch tensors may be freed as soon as their last kernel is queued: torch hands
 the same stream.
 """
 
-import struct
-
 import torch
 from torch import Tensor
 
 from moe_quant_plugin import dispatch, kernels
-from moe_quant_plugin.activation import FUNCTIONS
 from moe_quant_plugin.dispatch import Gemm, MoePlan
-from moe_quant_plugin.layouts.layout import Layout, PackedMatrix, ceil_div, round_up
+from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div, round_up
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.kernel import Device
 
+Fields = tuple[float, ...]  # the members of a parameter struct
+
 _NO_ROUTING = (0, 0, 0, 0, 0, 0)
+_NO_SCALES = (0, 1, 0, 0, 0)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -28,37 +28,45 @@ def _readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
     if x.dim() != 2:
         x = x.reshape(-1, layout.columns)
     row_stride, column_stride = x.stride()
-    if column_stride == 1 and (layout.gathered or not (row_stride % 8 or x.data_ptr() % 16)):
+    if column_stride == 1 and row_stride < 2**31 and (layout.gathered or not (row_stride % 8 or x.data_ptr() % 16)):
         return x
     return device.empty(x.shape, x.dtype).copy_(x)
 
 
+def _input(
+    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields
+) -> tuple[Fields, Tensor]:
+    """16-bit activations as a GEMM's Input, and the tensor that this points to."""
+    layout = packed.layout
+    if not layout.gathered:
+        return (x.data_ptr(), 2 * x.stride(0), layout.columns, layout.lead, slots_per_row, *_NO_SCALES), x
+    gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
+    addresses = x.data_ptr(), _address(packed.columns), gathered.data_ptr()
+    params = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
+    device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
+    return (gathered.data_ptr(), 2 * layout.depth, layout.depth, 0, 1, *_NO_SCALES), gathered
+
+
+def _fp8_input(x: Tensor, scales: Tensor, slots_per_row: int) -> Fields:
+    """Contiguous FP8 rows, with scales of [rows, blocks] or [groups, rows, blocks]."""
+    strides = (0, *scales.stride())[-3:]
+    return x.data_ptr(), x.shape[-1], x.shape[-1] // 2, 0, slots_per_row, scales.data_ptr(), x.shape[-2], *strides
+
+
+def _empty_fp8(device: Device, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    blocks = ceil_div(columns, FP8_BLOCK)
+    return device.empty((rows, blocks * FP8_BLOCK), torch.uint8), device.empty((rows, blocks), torch.float32)
+
+
 def _launch_gemm(
-    device: Device,
-    gemm: Gemm,
-    items: int,
-    x: Tensor,
-    slots_per_row: int,
-    packed: PackedMatrix,
-    bias: Tensor | None,
-    routing: tuple[int, ...],
-    rest: tuple[float, ...],
-    params: struct.Struct,
+    device: Device, gemm: Gemm, items: int, packed: PackedMatrix, bias: Tensor | None, rows: Fields, *rest: float
 ) -> None:
     """`rest` is the parameters of the schedule and the epilogue."""
     layout = packed.layout
-    if layout.gathered:
-        gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
-        addresses = x.data_ptr(), _address(packed.columns), gathered.data_ptr()
-        gather = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
-        device.launch(kernels.GATHER, (len(gathered), 1, 1), gather)
-        rows = (gathered.data_ptr(), layout.depth, layout.depth, 0, 1)
-    else:
-        rows = (x.data_ptr(), x.stride(0), layout.columns, layout.lead, slots_per_row)
-    addresses = packed.codes.data_ptr(), _address(packed.scales), _address(packed.row_scales)
+    addresses = packed.codes.data_ptr(), _address(packed.scales), _address(packed.row_scales), _address(bias)
     sizes = layout.rows, layout.panels, layout.chunks, layout.records
-    packed_params = params.pack(*addresses, _address(bias), *sizes, *rows, gemm.row_blocks, gemm.prefetch_chunks, *rest)
-    device.launch(gemm.kernel, (gemm.row_blocks * items, 1, 1), packed_params)
+    params = gemm.role.params.pack(*addresses, *sizes, *rows, gemm.row_blocks, gemm.prefetch_chunks, *rest)
+    device.launch(gemm.kernel, (min(gemm.row_blocks * items, gemm.most_blocks), 1, 1), params)
 
 
 def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None, gemm: Gemm | None = None) -> Tensor:
@@ -66,9 +74,20 @@ def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None,
     out = device.empty((*x.shape[:-1], layout.rows), x.dtype)
     if tokens := x.numel() // layout.columns:
         gemm = gemm or dispatch.linear_plan(layout.key, device.card, tokens)
-        x, items, rest = _readable(device, x, layout), ceil_div(tokens, gemm.tokens), (tokens, out.data_ptr())
-        _launch_gemm(device, gemm, items, x, 1, packed, bias, _NO_ROUTING, rest, kernels.LINEAR_PARAMS)
+        rows, x = _input(device, _readable(device, x, layout), 1, packed, _NO_ROUTING)
+        _launch_gemm(device, gemm, ceil_div(tokens, gemm.tokens), packed, bias, rows, tokens, out.data_ptr())
     return out
+
+
+def grouped(
+    device: Device, a: Tensor, scales: Tensor, packed: PackedMatrix, index: Tensor, out: Tensor, gemm: Gemm
+) -> None:
+    """`index` is the group ids of the contiguous form, or the row counts of the masked form."""
+    groups, rows = packed.codes.shape[0], a.shape[-2]
+    if rows:
+        items = ceil_div(rows, gemm.tokens) * (groups if gemm.role is kernels.MASKED else 1)
+        schedule = index.data_ptr(), groups, rows
+        _launch_gemm(device, gemm, items, packed, None, _fp8_input(a, scales, 1), *schedule, out.data_ptr())
 
 
 def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: MoePlan | None = None) -> Tensor:
@@ -79,39 +98,55 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     if not tokens:
         return out
     mapped = 0 if routing.expert_map is None else routing.expert_map.shape[0]
-    plan = plan or dispatch.moe_plan(w13.layout.key, w2.layout.key, device.card, tokens, top_k, count, mapped or count)
-    x = _readable(device, x, w13.layout)
+    first, second, sorts = plan or dispatch.moe_plan(
+        w13.layout.key, w2.layout.key, activation.function, device.card, tokens, top_k, count, mapped or count
+    )
     route = (routing.ids.data_ptr(), _address(routing.expert_map), slots, top_k, count, mapped)
     weights = routing.weights.data_ptr()
     input_weights, output_weights = (weights, 0) if routing.weight_on_input else (0, weights)
-
-    stride = round_up(rows, 4)
-    hidden = device.empty((slots, w13.layout.outputs), x.dtype)
-    term_values = device.empty((slots, stride), torch.float32)
-    terms = (term_values.data_ptr(), out.data_ptr(), stride, top_k)
-    if plan.sorts:
-        items = slots // plan.first.tokens + count
-        lists = device.empty((slots + 3 * items,), torch.int32)
-        schedule = (*route, lists.data_ptr(), lists.data_ptr() + 4 * slots)
-        device.launch(kernels.SORT, (count, 1, 1), kernels.SORT_PARAMS.pack(*schedule, plan.first.tokens))
-        cleared = (0, 0, 0, 0)
+    first_input, x = _input(device, _readable(device, x, w13.layout), top_k, w13, route)
+    if first.role.fp8:
+        hidden, hidden_scales = _empty_fp8(device, slots, w13.layout.outputs)
     else:
-        items = min(slots, count)
-        counters = device.empty((tokens, plan.second.row_blocks), torch.int32)
-        schedule = (*route, 0, 0)
-        cleared = (counters.data_ptr(), out.data_ptr(), tokens * plan.second.row_blocks, tokens * rows)
+        hidden, hidden_scales = device.empty((slots, w13.layout.outputs), x.dtype), None
 
-    function = FUNCTIONS.index(activation.function), activation.limit, activation.alpha, activation.beta
-    rest = (*schedule, hidden.data_ptr(), input_weights, *function, *cleared)
-    _launch_gemm(device, plan.first, items, x, top_k, w13, experts.w13_bias, route, rest, kernels.FIRST_PARAMS)
-    rest = (*schedule, *terms, output_weights, cleared[0])
-    _launch_gemm(device, plan.second, items, hidden, 1, w2, experts.w2_bias, route, rest, kernels.SECOND_PARAMS)
-    if plan.sorts:
+    # One allocation holds the terms, then either the sorted lists or the counters.
+    stride, items = round_up(rows, 4), min(slots, count) + (slots // first.tokens if sorts else 0)
+    integers = slots + 3 * items + 1 if sorts else tokens * second.row_blocks
+    scratch = device.empty((slots * stride + integers,), torch.float32)
+    terms = (scratch.data_ptr(), out.data_ptr(), stride, top_k)
+    rest = terms[0] + 4 * slots * stride
+    schedule = (*route, rest, rest + 4 * slots, rest + 4 * (integers - 1)) if sorts else (*route, 0, 0, 0)
+    cleared = (0, 0, 0, 0) if sorts else (rest, out.data_ptr(), integers, tokens * rows)
+    if first.role.fp8:
+        rounded, scales = _sort_and_round(device, (*schedule, first.tokens, items), count, x, first_input)
+        first_input = _fp8_input(rounded, scales, top_k)
+    elif sorts:
+        device.launch(kernels.SORT, (count, 1, 1), kernels.SORT_PARAMS.pack(*schedule, first.tokens, items))
+
+    function = activation.limit, activation.alpha, activation.beta
+    epilogue = hidden.data_ptr(), _address(hidden_scales), input_weights, *function, *cleared
+    _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue)
+    if hidden_scales is None:
+        second_input, _gathered = _input(device, hidden, 1, w2, route)
+    else:
+        second_input = _fp8_input(hidden, hidden_scales, 1)
+    _launch_gemm(
+        device, second, items, w2, experts.w2_bias, second_input, *schedule, *terms, output_weights, cleared[0]
+    )
+    if sorts:
         kernel = kernels.SUM[x.dtype]
-        device.launch(
-            kernel, (tokens, ceil_div(rows, 4 * kernel.threads), 1), kernels.SUM_PARAMS.pack(*route, *terms, rows)
-        )
+        grid = (tokens, ceil_div(rows, 4 * kernel.threads), 1)
+        device.launch(kernel, grid, kernels.SUM_PARAMS.pack(*route, *terms, rows))
     return out
+
+
+def _sort_and_round(device: Device, sort: Fields, experts: int, x: Tensor, rows: Fields) -> tuple[Tensor, Tensor]:
+    kernel = kernels.SORT_AND_ROUND[x.dtype]
+    rounded, scales = _empty_fp8(device, *x.shape)
+    params = kernels.SORT_AND_ROUND_PARAMS.pack(*sort, *rows, rounded.data_ptr(), scales.data_ptr(), *scales.shape)
+    device.launch(kernel, (experts + ceil_div(rounded.numel(), 32 * kernel.threads), 1, 1), params)
+    return rounded, scales
 
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:

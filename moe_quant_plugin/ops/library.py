@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.activation import Activation
+from moe_quant_plugin.activation import SWIGLU, Activation
 from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
 from moe_quant_plugin.runtime.gpu import gpu
 
-_SWIGLU = Activation()
 _activation = functools.cache(Activation)
 
 # Defined by schema, since torch.library.custom_op costs several times as much host time a call.
@@ -82,7 +81,7 @@ def moe(
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
-    activation: Activation = _SWIGLU,
+    activation: Activation = SWIGLU,
     expert_map: Tensor | None = None,
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,

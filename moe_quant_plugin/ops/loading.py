@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_quant_plugin import dispatch
+from moe_quant_plugin.activation import SWIGLU, Activation
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
 from moe_quant_plugin.layouts.packing import pack_batches
@@ -13,18 +14,22 @@ from moe_quant_plugin.quantized import QuantizedMatrix
 from moe_quant_plugin.runtime.gpu import gpu
 
 
-def _pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
     return (
         launches.repack(gpu(codes.get_device()), codes, layout) if codes.is_cuda else marlin.pack_codes(codes, layout)
     )
 
 
-def pack(matrix: QuantizedMatrix, dtype: torch.dtype, *, gated: bool = False) -> PackedMatrix:
+def pack(
+    matrix: QuantizedMatrix, dtype: torch.dtype, *, gated: bool = False, activations: str = "16bit"
+) -> PackedMatrix:
     """Pack a matrix, on its device, for activations of `dtype`.
 
-    `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`.
+    `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`. With
+    `activations="fp8"` on both of its MXFP4 matrices, `moe` rounds activations to FP8 on Hopper where that is faster.
+    If the matrix cannot have that, `layout.rounds_to_fp8` is false and `layout.notes` says why.
     """
-    return pack_experts(matrix.select, matrix.experts, dtype, gated=gated)
+    return pack_experts(matrix.select, matrix.experts, dtype, gated=gated, activations=activations)
 
 
 @torch.no_grad()
@@ -34,6 +39,7 @@ def pack_experts(
     dtype: torch.dtype,
     *,
     gated: bool = False,
+    activations: str = "16bit",
     reuse_codes: Tensor | None = None,
     reuse_scales: Tensor | None = None,
 ) -> PackedMatrix:
@@ -43,7 +49,7 @@ def pack_experts(
     are the tensors, experts first, that it reads codes and scales from. Their storage is overwritten with the
     result if it has the result's size; see `code_bytes`.
     """
-    return pack_batches(read, experts, dtype, gated, (reuse_codes, reuse_scales), _pack_codes)
+    return pack_batches(read, experts, dtype, gated, activations, (reuse_codes, reuse_scales), pack_codes)
 
 
 def prepare_linear(weights: PackedMatrix) -> None:
@@ -53,8 +59,8 @@ def prepare_linear(weights: PackedMatrix) -> None:
         device.load(dispatch.linear_kernels(weights.layout, device.card))
 
 
-def prepare_moe(w13: PackedMatrix, w2: PackedMatrix) -> None:
-    """Compile and load every kernel that `moe` can need for these experts."""
+def prepare_moe(w13: PackedMatrix, w2: PackedMatrix, activation: Activation = SWIGLU) -> None:
+    """Compile and load every kernel that `moe` can need for these experts and this activation function."""
     if w13.codes.is_cuda:
         device = gpu(w13.codes.get_device())
-        device.load(dispatch.moe_kernels(w13.layout, w2.layout, device.card))
+        device.load(dispatch.moe_kernels(w13.layout, w2.layout, activation.function, device.card))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from moe_quant_plugin.activation import Activation
+from moe_quant_plugin.kernels import MAX_EXPERTS
 from moe_quant_plugin.layouts.layout import PackedMatrix
 
 MAX_SLOTS = 2**24  # rows of a linear call, or tokens times top-k
-MAX_EXPERTS = 2**14
 MAX_TOP_K = 64
 
 
@@ -28,7 +28,7 @@ class Routing(NamedTuple):
     weight_on_input: bool
 
 
-def _expect(name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
+def expect(name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
     if tensor is None:
         raise ValueError(f"{name} is missing; pass every tensor that ops.pack returned")
     if tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device or not tensor.is_contiguous():
@@ -38,17 +38,17 @@ def _expect(name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[i
         )
 
 
-def _check_packed(name: str, packed: PackedMatrix, experts: int, device: torch.device) -> None:
+def check_packed(name: str, packed: PackedMatrix, experts: int, device: torch.device) -> None:
     layout = packed.layout
-    _expect(f"{name}.codes", packed.codes, torch.uint8, (experts, layout.code_bytes), device)
+    expect(f"{name}.codes", packed.codes, torch.uint8, (experts, layout.code_bytes), device)
     address = packed.codes.data_ptr()
     if layout.records or packed.scales is not None:
-        _expect(f"{name}.scales", packed.scales, torch.uint8, (experts, layout.scale_bytes), device)
+        expect(f"{name}.scales", packed.scales, torch.uint8, (experts, layout.scale_bytes), device)
         address |= 0 if packed.scales is None else packed.scales.data_ptr()
     if packed.row_scales is not None:
-        _expect(f"{name}.row_scales", packed.row_scales, torch.float32, (experts, layout.rows), device)
+        expect(f"{name}.row_scales", packed.row_scales, torch.float32, (experts, layout.rows), device)
     if layout.gathered or packed.columns is not None:
-        _expect(f"{name}.columns", packed.columns, torch.int32, (experts, layout.depth), device)
+        expect(f"{name}.columns", packed.columns, torch.int32, (experts, layout.depth), device)
     if address % 16:
         raise ValueError(f"{name}.codes and {name}.scales must start on a 16-byte boundary; clone them")
 
@@ -64,11 +64,11 @@ def _check_input(x: Tensor, packed: PackedMatrix) -> None:
 def check_linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> None:
     device = x.device
     _check_input(x, packed)
-    _check_packed("weights", packed, 1, device)
+    check_packed("weights", packed, 1, device)
     if packed.layout.gated:
         raise ValueError("these weights were packed with gated=True, which only the first matrix of ops.moe may be")
     if bias is not None:
-        _expect("bias", bias, x.dtype, (packed.layout.rows,), device)
+        expect("bias", bias, x.dtype, (packed.layout.rows,), device)
     if x.numel() > MAX_SLOTS * packed.layout.columns:
         raise ValueError(f"x has more than {MAX_SLOTS} rows; split the call")
 
@@ -77,8 +77,8 @@ def check_moe(x: Tensor, experts: Experts, routing: Routing) -> None:
     w13, w2, ids, device = experts.w13, experts.w2, routing.ids, x.device
     count = w13.codes.shape[0]
     _check_input(x, w13)
-    _check_packed("w13", w13, count, device)
-    _check_packed("w2", w2, count, device)
+    check_packed("w13", w13, count, device)
+    check_packed("w2", w2, count, device)
     if w2.layout.gated or w2.layout.columns != w13.layout.outputs or w2.layout.dtype is not x.dtype:
         raise ValueError(
             f"w2 must be packed for {x.dtype} without gated=True, with w13's {w13.layout.outputs} outputs as its "
@@ -88,14 +88,14 @@ def check_moe(x: Tensor, experts: Experts, routing: Routing) -> None:
         raise ValueError("the activation's beta is added to the up rows; pack w13 with gated=True or leave beta at 0")
     for name, bias, packed in (("w13_bias", experts.w13_bias, w13), ("w2_bias", experts.w2_bias, w2)):
         if bias is not None:
-            _expect(name, bias, x.dtype, (count, packed.layout.rows), device)
+            expect(name, bias, x.dtype, (count, packed.layout.rows), device)
     if x.dim() != 2 or ids.dim() != 2:
         raise ValueError(f"x and topk_ids must have one row a token; got {list(x.shape)} and {list(ids.shape)}")
     shape = (x.shape[0], ids.shape[1])
-    _expect("topk_ids", ids, torch.int32, shape, device)
-    _expect("topk_weights", routing.weights, torch.float32, shape, device)
+    expect("topk_ids", ids, torch.int32, shape, device)
+    expect("topk_weights", routing.weights, torch.float32, shape, device)
     if routing.expert_map is not None:
-        _expect("expert_map", routing.expert_map, torch.int32, (max(1, routing.expert_map.numel()),), device)
+        expect("expert_map", routing.expert_map, torch.int32, (max(1, routing.expert_map.numel()),), device)
     if not (1 <= shape[1] <= MAX_TOP_K and 1 <= count <= MAX_EXPERTS and ids.numel() <= MAX_SLOTS):
         raise ValueError(
             f"the limits are top-k 1 to {MAX_TOP_K}, 1 to {MAX_EXPERTS} experts and {MAX_SLOTS} routed rows a call; "

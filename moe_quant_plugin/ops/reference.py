@@ -1,13 +1,15 @@
 """The ops in plain torch, for CPU tensors. A GPU never falls back to these."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from moe_quant_plugin.activation import Activation
-from moe_quant_plugin.layouts.layout import PackedMatrix
+from moe_quant_plugin.layouts.fp8_fp4 import dequantize_group
+from moe_quant_plugin.layouts.layout import FP8_BLOCK, PackedMatrix
 from moe_quant_plugin.layouts.packing import unpack
 from moe_quant_plugin.ops.operands import Experts, Routing
 
@@ -59,3 +61,10 @@ def moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
             terms += experts.w2_bias[expert]
         out.index_add_(0, tokens, terms if routing.weight_on_input else terms * weights)
     return out.to(x.dtype)
+
+
+def grouped(a: Tensor, scales: Tensor, packed: PackedMatrix, index: Tensor, out: Tensor) -> None:
+    for group in range(len(packed.codes)):
+        rows: Any = index == group if a.dim() == 2 else (group, slice(max(0, int(index[group]))))
+        x = a.float()[rows] * scales[rows].repeat_interleave(FP8_BLOCK, -1)
+        out[rows] = (x @ dequantize_group(packed, group).T).to(out.dtype)

@@ -7,14 +7,18 @@ result to the activation type, and of FP32 sums.
 import math
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 
 from moe_quant_plugin import dispatch, kernels, ops
-from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
+from moe_quant_plugin.tiles import WgmmaTile
 
+TILES = (*dispatch.MARLIN_TILES, *dispatch.WGMMA_TILES)
+SMALL, WGMMA = dispatch.MARLIN_TILES[0], dispatch.WGMMA_TILES[-1]
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
+FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
 
 
 def randn(*shape, dtype, seed=0):
@@ -38,6 +42,12 @@ def assert_within(actual, expected, bound):
         )
 
 
+def require(device, tile):
+    """Skips a test of a tile that the GPU at hand does not have."""
+    if isinstance(tile, WgmmaTile) and device.card.arch != 90:
+        pytest.skip("wgmma needs sm90")
+
+
 def put(device, value):
     if isinstance(value, ops.PackedMatrix):
         return replace(value, **{name: device.copy(tensor) for name, tensor in value.tensors().items()})
@@ -54,8 +64,9 @@ def run_linear(device, x, packed, bias=None, tile=None):
     """`x` is on the device already."""
     packed, bias, layout = put(device, packed), put(device, bias), packed.layout
     check_linear(x, packed, bias)
+    require(device, tile)
     if tile:
-        gemm = dispatch.plan_gemm(layout, tile, Role.LINEAR, device.card)
+        gemm = dispatch.plan_gemm(layout, tile, kernels.LINEAR, device.card)
     else:
         gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
         assert gemm.kernel in dispatch.linear_kernels(layout, device.card)
@@ -104,6 +115,7 @@ class Layer:
     w2_bias: torch.Tensor | None = None
     expert_map: torch.Tensor | None = None
     weight_on_input: bool = False
+    activations: str = "16bit"
 
     @staticmethod
     def random(scheme, experts, hidden, width, *, gated=True, has_bias=False, seed=0, **options):
@@ -115,7 +127,8 @@ class Layer:
         return Layer(w13, w2, scheme.dtype, scheme.roundings, gated, **options)
 
     def pack(self):
-        return ops.pack(self.w13[0], self.dtype, gated=self.gated), ops.pack(self.w2[0], self.dtype)
+        w13 = ops.pack(self.w13[0], self.dtype, gated=self.gated, activations=self.activations)
+        return w13, ops.pack(self.w2[0], self.dtype, activations=self.activations)
 
     def run(self, device, x, weights, ids, *, tile=None, sorts=False):
         w13, w2 = (put(device, packed) for packed in self.pack())
@@ -123,15 +136,31 @@ class Layer:
         routing = Routing(device.copy(weights), device.copy(ids), put(device, self.expert_map), self.weight_on_input)
         x, card, count = device.copy(x), device.card, len(w13.codes)
         check_moe(x, experts, routing)
+        require(device, tile)
+        function = self.activation.function
         if tile:
-            first = dispatch.plan_gemm(w13.layout, tile, dispatch.first_role(w13.layout), card)
-            plan = dispatch.MoePlan(first, dispatch.plan_gemm(w2.layout, tile, Role.DOWN, card), sorts)
+            roles = kernels.moe_roles(function, self.gated, self.activations == "fp8")
+            gemms = [dispatch.plan_gemm(w.layout, tile, role, card) for w, role in zip((w13, w2), roles, strict=True)]
+            plan = dispatch.MoePlan(*gemms, sorts or isinstance(tile, WgmmaTile))
         else:
             known = count if self.expert_map is None else len(self.expert_map)
-            plan = dispatch.moe_plan(w13.layout.key, w2.layout.key, card, max(1, len(x)), ids.shape[1], count, known)
-            assert {plan.first.kernel, plan.second.kernel} <= set(dispatch.moe_kernels(w13.layout, w2.layout, card))
-        device.load([plan.first.kernel, plan.second.kernel, kernels.SORT, kernels.SUM[self.dtype], kernels.GATHER])
+            plan = dispatch.moe_plan(
+                w13.layout.key, w2.layout.key, function, card, max(1, len(x)), ids.shape[1], count, known
+            )
+            assert {plan.first.kernel, plan.second.kernel} <= set(
+                dispatch.moe_kernels(w13.layout, w2.layout, function, card)
+            )
+        sort = kernels.SORT_AND_ROUND[self.dtype] if plan.first.role.fp8 else kernels.SORT
+        device.load([plan.first.kernel, plan.second.kernel, sort, kernels.SUM[self.dtype], kernels.GATHER])
         return launches.moe(device, x, experts, routing, plan if tile else None)
+
+    def activate(self, sums, slack):
+        """The hidden activations, and how far they move if the sums move by `slack`."""
+        hidden = activate(sums, self.activation, self.gated)
+        signs = torch.ones(sums.shape[1])
+        signs[sums.shape[1] // 2 :] = -1
+        corners = [activate(sums + sign * slack, self.activation, self.gated) for sign in (1, -1, signs, -signs)]
+        return hidden, (torch.stack(corners) - hidden).abs().amax(0) + 1e-6 * (1 + hidden.abs())
 
     def expect(self, x, weights, ids):
         """The result in float64, and the bound of its error."""
@@ -147,11 +176,7 @@ class Layer:
             before, after = (weight, torch.ones_like(weight)) if self.weight_on_input else (1, weight)
             sums, slack = multiply(x[tokens].double() * before, w13[expert], self.roundings, self.dtype)
             sums += 0 if self.w13_bias is None else self.w13_bias[expert].double()
-            hidden = activate(sums, self.activation, self.gated)
-            signs = torch.ones(sums.shape[1])
-            signs[sums.shape[1] // 2 :] = -1
-            corners = [activate(sums + sign * slack, self.activation, self.gated) for sign in (1, -1, signs, -signs)]
-            drift = (torch.stack(corners) - hidden).abs().amax(0) + 1e-6 * (1 + hidden.abs())
+            hidden, drift = self.activate(sums, slack)
             drift += rounding(hidden.abs() + drift, self.dtype)
             terms, slack = multiply(hidden, w2[expert], self.roundings, self.dtype)
             terms += 0 if self.w2_bias is None else self.w2_bias[expert].double()

@@ -1,11 +1,14 @@
 """The dense GEMM: each format, each tile, and the edges of the pipeline."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from kernel_runs import assert_within, check_random_linear, multiply, randn, run_linear
+from kernel_runs import SMALL, TILES, WGMMA, assert_within, check_random_linear, multiply, randn, run_linear
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import dispatch, ops
+from moe_quant_plugin.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", BF16, 128)
 SCHEMES = [
@@ -34,27 +37,50 @@ SCHEMES = [
 ]
 
 
+both_loops = pytest.mark.parametrize("tile", [SMALL, WGMMA], ids=["marlin", "wgmma"])
+
+
+def stage_columns(tile):
+    return 128 if isinstance(tile, WgmmaTile) else 64 * tile.stage_chunks
+
+
+@both_loops
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_each_format(device, scheme):
-    check_random_linear(device, scheme, 5, 200, 456, has_bias=True)
+def test_each_format(device, scheme, tile):
+    check_random_linear(device, scheme, 5, 200, 392, tile=tile, has_bias=True)
 
 
-@pytest.mark.parametrize("tile", dispatch.TILES, ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
-    ring = 64 * tile.stage_chunks * tile.stages
-    for columns in (8, ring - 64, ring + 64 * tile.stage_chunks + 72):
+    ring = stage_columns(tile) * (12 if isinstance(tile, WgmmaTile) else tile.stages)
+    for columns in (8, ring - 64, ring + stage_columns(tile) + 72):
         check_random_linear(device, GPTQ, tile.tokens + 3, tile.rows + 20, columns, tile=tile, has_bias=True)
 
 
-@pytest.mark.parametrize("turn", range(len(dispatch.TILES)))
+@pytest.mark.parametrize("turn", range(len(TILES)))
 def test_each_tile_with_another_format(device, turn):
-    tile, scheme = dispatch.TILES[turn], SCHEMES[(2 + 7 * turn) % len(SCHEMES)]
-    check_random_linear(device, scheme, tile.tokens - 1, tile.rows + 4, 64 * tile.stage_chunks + 328, tile=tile)
+    tile, scheme = TILES[turn], SCHEMES[(2 + 7 * turn) % len(SCHEMES)]
+    check_random_linear(device, scheme, tile.tokens - 1, tile.rows + 4, stage_columns(tile) + 328, tile=tile)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 8), (7, 64), (66, 192), (576, 136), (33, 13), (64, 1)])
-def test_sizes_that_fit_no_tile(device, rows, columns):
-    check_random_linear(device, GPTQ, 3, rows, columns, has_bias=True)
+@both_loops
+def test_sizes_that_fit_no_tile(device, rows, columns, tile):
+    check_random_linear(device, GPTQ, 3, rows, columns, tile=tile, has_bias=True)
+
+
+@pytest.mark.parametrize("tile", [tile for tile in TILES if isinstance(tile, WgmmaTile)], ids=str)
+def test_each_width_of_a_wgmma_tile(device, tile):
+    step = tile.tokens // tile.widths
+    for tokens in range(step, tile.tokens, step):
+        check_random_linear(device, GPTQ, tokens, 40, 256, tile=tile)
+        check_random_linear(device, GPTQ, tokens + 1, 40, 256, tile=tile)
+
+
+def test_a_persistent_block_takes_many_tiles_in_turn(device):
+    device.card = replace(device.card, sms=2)
+    tile = TILES[len(dispatch.MARLIN_TILES)]
+    check_random_linear(device, GPTQ, 10 * tile.tokens + 1, tile.rows + 8, 384, tile=tile, has_bias=True)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 8, 9, 17, 65, 300])
@@ -64,7 +90,8 @@ def test_any_number_of_tokens(device, tokens):
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4"])
-def test_every_code_with_every_scale_is_exact(device, kind, dtype):
+@both_loops
+def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
     """One-hot activations read the decoded weights out."""
     count = 256 if kind in ("int8", "fp8") else 16
     columns = max(count, 64)
@@ -81,7 +108,7 @@ def test_every_code_with_every_scale_is_exact(device, kind, dtype):
         scales = torch.tensor([1, -0.5], dtype=dtype).repeat(1, rows, columns // 64)
         matrix, weights = build(kind, codes, scales, zeros=by_row.expand(scales.shape), group=32)
     x = device.copy(torch.eye(columns, dtype=dtype))
-    actual = run_linear(device, x, ops.pack(matrix, dtype), tile=dispatch.TILES[0])
+    actual = run_linear(device, x, ops.pack(matrix, dtype), tile=tile)
     assert torch.equal(actual.cpu().double(), weights[0].T)
 
 

@@ -3,19 +3,18 @@
 import pytest
 import torch
 
-from kernel_runs import Layer, route
+from kernel_runs import SMALL, TILES, WGMMA, Layer, route
 from matrices import BF16, FP16, FP32, Scheme
-from moe_quant_plugin import dispatch
 from moe_quant_plugin.ops import Activation
 
 GPTQ = Scheme("int4", BF16, 128)
 AWQ = Scheme("int4", FP16, 64, zeros=True)
-SMALL = dispatch.TILES[0]
-both_schedules = pytest.mark.parametrize("sorts", [False, True], ids=["unsorted", "sorted"])
+PLANS = {"unsorted": {"tile": SMALL}, "sorted": {"tile": SMALL, "sorts": True}, "wgmma": {"tile": WGMMA}}
+each_schedule = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 
 
-@both_schedules
-@pytest.mark.parametrize("tile", dispatch.TILES, ids=str)
+@pytest.mark.parametrize("sorts", [False, True], ids=["unsorted", "sorted"])
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_tile_with_more_slots_than_it_holds(device, tile, sorts):
     layer = Layer.random(GPTQ, 3, 264, 264, has_bias=True)
     weights, ids = route(tile.tokens + 5, 3, 2)
@@ -29,14 +28,15 @@ def test_each_tile_with_more_slots_than_it_holds(device, tile, sorts):
         AWQ,
         Scheme("int4", FP16, 32, zeros=True, shuffled=True),
         Scheme("int8", BF16),
-        Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=8),
+        Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=64),
         Scheme("nvfp4", FP16, 16),
         Scheme("mxfp4", BF16, 32),
     ],
     ids=str,
 )
-def test_each_format(device, scheme):
-    Layer.random(scheme, 5, 200, 136, has_bias=True).check(device, *route(3, 5, 2))
+@pytest.mark.parametrize("tile", [SMALL, WGMMA], ids=["marlin", "wgmma"])
+def test_each_format(device, scheme, tile):
+    Layer.random(scheme, 5, 200, 136, has_bias=True).check(device, *route(3, 5, 2), tile=tile)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 7, 128, 129])
@@ -65,37 +65,37 @@ def test_each_activation(device, activation, gated):
     layer.check(device, *route(4, 3, 2), tile=SMALL)
 
 
-@both_schedules
+@each_schedule
 @pytest.mark.parametrize("top_k", [1, 3])
-def test_routing_weight_on_the_input(device, top_k, sorts):
+def test_routing_weight_on_the_input(device, top_k, plan):
     layer = Layer.random(AWQ, 4, 128, 128, has_bias=True, weight_on_input=True)
     weights, ids = route(6, 4, top_k)
-    layer.check(device, weights * torch.linspace(0.2, 2, 6)[:, None], ids, tile=SMALL, sorts=sorts)
+    layer.check(device, weights * torch.linspace(0.2, 2, 6)[:, None], ids, **plan)
 
 
-@both_schedules
+@each_schedule
 @pytest.mark.parametrize(("hidden", "width"), [(136, 70), (67, 130), (129, 129)])
-def test_sizes_that_fit_no_tile(device, hidden, width, sorts):
-    Layer.random(AWQ, 3, hidden, width, has_bias=True).check(device, *route(5, 3, 2), tile=SMALL, sorts=sorts)
+def test_sizes_that_fit_no_tile(device, hidden, width, plan):
+    Layer.random(AWQ, 3, hidden, width, has_bias=True).check(device, *route(5, 3, 2), **plan)
 
 
-@both_schedules
+@each_schedule
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(40, 3, 2), (9, 90, 9), (2, 64, 64), (56, 20, 9)])
-def test_ids_that_name_no_expert_add_nothing(device, tokens, experts, top_k, sorts):
+def test_ids_that_name_no_expert_add_nothing(device, tokens, experts, top_k, plan):
     weights, ids = route(tokens, experts, top_k)
     ids.view(-1)[::3] = -1
     ids[0] = -1
     ids[-1, -1] = experts
     weights[ids == -1] = torch.nan
-    out = Layer.random(AWQ, experts, 72, 72).check(device, weights, ids, tile=SMALL, sorts=sorts)
+    out = Layer.random(AWQ, experts, 72, 72).check(device, weights, ids, **plan)
     assert not out[0].any()
 
 
-@both_schedules
+@each_schedule
 @pytest.mark.parametrize("tokens", [1, 30])
-def test_expert_map(device, tokens, sorts):
+def test_expert_map(device, tokens, plan):
     expert_map = torch.tensor([-1, 4, -1, 0, 3, -1, -1, 1, 2, -1], dtype=torch.int32)
     weights, ids = route(tokens, 10, 4)
     ids[0] = torch.tensor([-1, 10, 7, 2**31 - 1])
     layer = Layer.random(AWQ, 5, 72, 72, has_bias=True, expert_map=expert_map)
-    layer.check(device, weights, ids, tile=SMALL, sorts=sorts)
+    layer.check(device, weights, ids, **plan)

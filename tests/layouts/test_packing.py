@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from matrices import BF16, FP16, FP32, Scheme, build
 
+from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
 from moe_quant_plugin.layouts.layout import Layout, ScaleType
 

@@ -8,10 +8,13 @@ namespace mq {
 
 template <class T, template <class> class CodesOf, template <class> class ScaleOf, int kGroupColumns, bool kHasZeros>
 struct Format {
-  using Activation = T;
+  using Activation = T;  // of the output and the bias too
+  using Operands = T;
   using Codes = CodesOf<T>;
   using Scale = ScaleOf<T>;
 
+  static constexpr int kStepColumns = 16, kGroup = kGroupColumns;
+  static constexpr bool kScalesTokens = false;
   static constexpr int kGroupSteps = kMin<kGroupColumns / 16, 4>;  // within a chunk
   static constexpr int kGroups = 4 / kGroupSteps;
   static constexpr int kChunksPerRecord = kMax<kGroupColumns / 64, 1>;
@@ -47,12 +50,16 @@ struct Format {
     }
 
     MQ_DEVICE void decode(int step, u32 (&pairs)[4]) const {
+      constexpr int kWordSteps = 8 / Codes::kBits;
       const int group = step / kGroupSteps;
-      Codes::template decode<kHasZeros>(words + step * Codes::kBits / 4, kHasZeros ? zeros[group] : 0, pairs);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
+        const int r = j % 2;
+        const auto of_row = [&](u32 both) { return r ? broadcast<1>(both) : broadcast<0>(both); };
+        pairs[j] = Codes::template pair<kHasZeros>(words[step / kWordSteps * 2 + r], step % kWordSteps * 2 + j / 2,
+                                                   kHasZeros ? of_row(zeros[group]) : 0);
         if constexpr (Scale::kScales == Scaled::kWeights) {
-          pairs[j] = multiply_pairs<T>(pairs[j], j % 2 ? broadcast<1>(scales[group]) : broadcast<0>(scales[group]));
+          pairs[j] = multiply_pairs<T>(pairs[j], of_row(scales[group]));
         } else if constexpr (kLift > 0) {
           pairs[j] = multiply_pairs<T>(pairs[j], kPowerPair<T, kLift>);
         }

@@ -1,7 +1,7 @@
 // Integer codes to pairs of 16-bit floats, exactly.
 //
-// A struct of codes decodes one MMA step: kBits / 4 words become the four pairs that layouts/marlin.py draws, each
-// equal to its value times 2^-kShift. `zeros` is what prepare_zeros made of the zero points of rows g and g + 8.
+// A struct of codes has `pair`, which decodes pair `index` of a word that layouts/marlin.py draws. The result is the
+// value times 2^-kShift. `zero` is what prepare_zeros made of the row's zero point, in both halves.
 #pragma once
 #include "ptx/arithmetic.cuh"
 
@@ -12,22 +12,15 @@ template <class T>
 constexpr u32 kIntegerBase = kPowerPair<T, T::kMantissaBits>;
 
 template <class T>
-MQ_DEVICE void subtract_by_row(u32 (&pairs)[4], u32 zeros) {
-#pragma unroll
-  for (int j = 0; j < 4; ++j) pairs[j] = subtract_pairs<T>(pairs[j], j % 2 ? broadcast<1>(zeros) : broadcast<0>(zeros));
-}
-
-template <class T>
 struct Int4 {
   static constexpr int kBits = 4, kShift = 0;
 
   static MQ_DEVICE u32 prepare_zeros(u32 integers) { return integers | kIntegerBase<T>; }
 
   template <bool kHasZeros>
-  static MQ_DEVICE void decode(const u32* words, u32 zeros, u32 (&pairs)[4]) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) pairs[j] = and_xor(words[0] >> 4 * j, kTwice<0xf>, kIntegerBase<T>);
-    subtract_by_row<T>(pairs, kHasZeros ? zeros : prepare_zeros(kTwice<8>));
+  static MQ_DEVICE u32 pair(u32 word, int index, u32 zero) {
+    const u32 offset = and_xor(word >> 4 * index, kTwice<0xf>, kIntegerBase<T>);
+    return subtract_pairs<T>(offset, kHasZeros ? zero : prepare_zeros(kTwice<8>));
   }
 };
 
@@ -38,10 +31,13 @@ struct Int8 {
   static MQ_DEVICE u32 prepare_zeros(u32 integers) { return offset_bytes(integers); }
 
   template <bool kHasZeros>
-  static MQ_DEVICE void decode(const u32* words, u32 zeros, u32 (&pairs)[4]) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) pairs[j] = offset_bytes(words[j / 2] >> 8 * (j % 2));
-    if constexpr (kHasZeros || !T::kIsBf16) subtract_by_row<T>(pairs, kHasZeros ? zeros : prepare_zeros(kTwice<128>));
+  static MQ_DEVICE u32 pair(u32 word, int index, u32 zero) {
+    const u32 offset = offset_bytes(word >> 8 * index);
+    if constexpr (T::kIsBf16 && !kHasZeros) {
+      return offset;
+    } else {
+      return subtract_pairs<T>(offset, kHasZeros ? zero : prepare_zeros(kTwice<128>));
+    }
   }
 
  private:

@@ -1,6 +1,6 @@
 // Group scales, as layouts/scales.py stores them.
 //
-// `load` gives the scales of rows g and g + 8 for each of a record's groups. Those that multiply the weights come
+// `load` gives the scales of a lane's two rows for each of a record's groups. Those that multiply the weights come
 // as a pair of 16-bit floats, times 2^kShift to undo most of the codes' shift. FP32 ones multiply the sums.
 #pragma once
 #include "ptx/arithmetic.cuh"

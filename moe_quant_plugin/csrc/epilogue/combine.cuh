@@ -1,10 +1,9 @@
-// The epilogue of an expert's second GEMM: a token's weighted sum over its experts. See epilogue/store.cuh for the
-// interface.
+// The epilogue of an expert's second GEMM: a token's weighted sum over its experts.
 //
 // Each slot's term goes to global memory in FP32. With counters, the block that brings a token's last term adds them
 // all; without, kernels/sum.cuh does. Either adds in the router's order, so the result never depends on timing.
 #pragma once
-#include "epilogue/results.cuh"
+#include "epilogue/epilogue.cuh"
 
 namespace mq {
 
@@ -34,52 +33,48 @@ struct Terms {
         for (int i = 0; i < 4; ++i) total.at[i] += terms[k].at[i];
       }
     }
-    store_quad<T>(out + static_cast<i64>(token) * rows, column, rows, total);
+    u16* row = out + static_cast<i64>(token) * rows;
+    rows % 4 == 0 ? store_values<T, true>(row, column, rows, total) : store_values<T, false>(row, column, rows, total);
   }
 };
 
-struct Combine {
+struct Combine : EpilogueDefaults {
   struct Params {
     Terms terms;
     const float* routing_weights;  // null if they multiplied the input
     int* counters;                 // [token][row block], zero at the start; may be null
   };
-  static constexpr bool kGated = false;
   // The first GEMM lets this kernel start only after its own wait, so the routing is complete.
   static constexpr bool kScheduleMustWait = false;
 
   static MQ_DEVICE const float* routing_weights(const Params& params) { return params.routing_weights; }
 
-  template <int kThreads>
-  static MQ_DEVICE void begin(const Params&) {}
+  template <class, class Results>
+  static MQ_DEVICE void finish(const Params& params, Results& results, int rows) {
+    results.each_piece(rows, [&](const auto& piece) {
+      auto term = piece.sums;
+#pragma unroll
+      for (int i = 0; i < sizeof term / 4; ++i) term.at[i] = (piece.product(i) + piece.biases.at[i]) * piece.routing_weight;
+      *reinterpret_cast<decltype(term)*>(params.terms.of(piece.slot) + piece.row) = term;
+    });
+  }
 
   template <class Results, class Schedule>
-  static MQ_DEVICE void run(const Params& params, const Results& results, const Schedule& work, int first, int rows) {
-    constexpr int kRows = Results::kRows;
-    const Terms& terms = params.terms;
-    results.template each_quad<kRows>(rows, [&](int token, int row, int column) {
-      Quad term = results.quad(token, row);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) term.at[i] *= results.factors.routing_weights[token];
-      *reinterpret_cast<Quad*>(terms.of(work.slot(first + token)) + column) = term;
-    });
+  static MQ_DEVICE void end(const Params& params, Results& results, const Schedule& work, int rows) {
     if (!params.counters) return;
-
+    const Terms& terms = params.terms;
     const auto is_served = [&](u32 slot) { return work.is_served(slot); };
+    int* completed = results.factors.slots;  // each becomes its token if that has all its terms now, and else -1
     sync_block();
 #pragma unroll 1
     for (int i = thread_index(); i < results.tokens; i += Results::kThreads) {
-      const u32 token = work.slot(first + i) / terms.top_k;
-      int awaited = 0;
-#pragma unroll 1
-      for (u32 k = 0; k < terms.top_k; ++k) awaited += is_served(token * terms.top_k + k);
-      const int row_blocks = (rows + kRows - 1) / kRows;
-      results.factors.is_last[i] = arrive(params.counters + token * row_blocks + results.row_block) == awaited - 1;
+      const u32 token = completed[i] / terms.top_k, row_blocks = (rows + Results::kRows - 1) / Results::kRows;
+      const int earlier = arrive(params.counters + token * row_blocks + results.row_block);
+      completed[i] = earlier + 1 == work.count_served(token * terms.top_k, terms.top_k) ? token : -1;
     }
     sync_block();
-    results.template each_quad<kRows>(rows, [&](int i, int, int column) {
-      if (!results.factors.is_last[i]) return;
-      terms.add_up<typename Results::T>(work.slot(first + i) / terms.top_k, column, rows, is_served);
+    results.each_quad(rows, [&](int i, int, int row) {
+      if (completed[i] >= 0) terms.add_up<typename Results::T>(completed[i], row, rows, is_served);
     });
   }
 };

@@ -1,29 +1,20 @@
-// A linear layer's epilogue: round and store.
+// The epilogue of a plain GEMM: round and store.
 #pragma once
-#include "epilogue/results.cuh"
+#include "epilogue/epilogue.cuh"
 
 namespace mq {
 
-struct Store {
+struct Store : EpilogueDefaults {
   struct Params {
     u16* out;
   };
-  static constexpr bool kGated = false;
-  // Whether the schedule reads what the kernel just before this one wrote.
-  static constexpr bool kScheduleMustWait = false;
 
-  static MQ_DEVICE const float* routing_weights(const Params&) { return nullptr; }
-
-  // Every block calls this once, even one without work.
-  template <int kThreads>
-  static MQ_DEVICE void begin(const Params&) {}
-
-  template <class Results, class Schedule>
-  static MQ_DEVICE void run(const Params& params, const Results& results, const Schedule& work, int first, int rows) {
-    results.template each_quad<Results::kRows>(rows, [&](int token, int row, int column) {
-      u16* out = params.out + static_cast<i64>(work.slot(first + token)) * rows;
-      store_quad<typename Results::T>(out, column, rows, results.quad(token, row));
-    });
+  template <class T, bool kWholePieces, int N>
+  static MQ_DEVICE void put(const Params& params, const Piece<N>& piece, int rows) {
+    Vector<float, N> values;
+#pragma unroll
+    for (int i = 0; i < N; ++i) values.at[i] = piece.product(i) + piece.biases.at[i];
+    store_values<T, kWholePieces>(params.out + static_cast<i64>(piece.slot) * rows, piece.row, rows, values);
   }
 };
 

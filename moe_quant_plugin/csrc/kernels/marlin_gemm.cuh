@@ -3,6 +3,7 @@
 #include "decode/format.cuh"
 #include "epilogue/activate.cuh"
 #include "epilogue/combine.cuh"
+#include "epilogue/staged.cuh"
 #include "epilogue/store.cuh"
 #include "mainloop/marlin.cuh"
 #include "schedule/dense.cuh"
@@ -14,16 +15,8 @@ template <class Format, class Tile, template <int, int> class ScheduleOf, class 
 struct MarlinGemm {
   using Schedule = ScheduleOf<Tile::kTokens, Tile::kThreads>;
   using Loop = MarlinLoop<Format, Tile>;
-  using Block = Results<Format, Tile>;
-
-  struct Params {
-    Weights weights;
-    Input input;
-    u32 row_blocks;
-    int prefetch_chunks;
-    typename Schedule::Params schedule;
-    typename Epilogue::Params epilogue;
-  };
+  using Block = StagedResults<Format, Tile>;
+  using Params = GemmParams<Schedule, Epilogue>;
 
   // The sums take the ring's place once it has been read.
   static constexpr int kFactorsAt = kMax<Loop::kRingBytes, sizeof(typename Block::Sums)>;
@@ -60,9 +53,10 @@ struct MarlinGemm {
       release_next_kernel();
 
       sync_block();
-      loop.each_sum([&](int part, int token, int row, float sum) { block.sums[part][token][row] = sum; });
+      loop.stage_sums(block.sums);
       sync_block();
-      Epilogue::run(params.epilogue, block, work, first, weights.rows);
+      Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
+      Epilogue::end(params.epilogue, block, work, weights.rows);
       if constexpr (!Schedule::kMayExceedTile) break;
     }
   }

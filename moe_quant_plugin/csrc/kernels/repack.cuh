@@ -26,22 +26,22 @@ struct Repack {
     Words packed = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int outputs = params.is_gated ? params.rows / 2 : params.rows;
-      const int output = params.is_gated ? 8 * tile + g : 16 * tile + 8 * r + g;
-      const int row = (output < outputs ? output : outputs - 1) + (params.is_gated ? r * outputs : 0);
-      const i64 piece = ((static_cast<i64>(expert) * params.rows + row) * params.chunks + chunk) * kHalves + half;
+      const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.rows - (params.is_gated ? 2 - r : 1);
+      const int row = wanted < last ? wanted : last, stored = params.is_gated ? row / 2 + row % 2 * (params.rows / 2) : row;
+      const i64 piece = ((static_cast<i64>(expert) * params.rows + stored) * params.chunks + chunk) * kHalves + half;
       const auto source = reinterpret_cast<const Vector<u32, 8>*>(params.codes)[piece];
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        if constexpr (kBits == 4) {
+      for (int word = 0; word < 2; ++word) {
 #pragma unroll
-          for (int h = 0; h < 2; ++h) {
-            const u32 pair = source.at[2 * word + h] >> 8 * t;
-            packed.at[word] |= ((pair & 0xf) | (pair & 0xf0) << 12) << 4 * (2 * h + r);
+        for (int index = 0; index < 16 / kBits; ++index) {  // of the pair in the word
+          u32& to = packed.at[2 * word + r];
+          if constexpr (kBits == 4) {
+            const u32 pair = source.at[4 * word + index] >> 8 * t;
+            to |= ((pair & 0xf) | (pair & 0xf0) << 12) << 4 * index;
+          } else {
+            const u32 pair = (t < 2 ? source.at[4 * word + 2 * index] : source.at[4 * word + 2 * index + 1]) >> 16 * (t % 2);
+            to |= ((pair & 0xff) | (pair & 0xff00) << 8) << 8 * index;
           }
-        } else {
-          const u32 pair = (t < 2 ? source.at[2 * word] : source.at[2 * word + 1]) >> 16 * (t % 2);
-          packed.at[word] |= ((pair & 0xff) | (pair & 0xff00) << 8) << 8 * r;
         }
       }
     }

@@ -18,6 +18,7 @@ struct MarlinTile {
   static constexpr int kTokens = 8 * kTokenWarps * kWarpTokenTiles;
   static constexpr int kStageChunks = kDepthWarps * kWarpChunks;
   static_assert(kStages >= 2, "one stage is filled while another is read");
+  static_assert(kWarpRowTiles % 2 == 0, "two tiles share 32 rows");
   static_assert(4 % kRowTiles == 0 || kRowTiles % 4 == 0, "a block takes whole panels, or part of one");
 };
 
@@ -56,17 +57,18 @@ class MarlinLoop {
     }
   }
 
-  // Calls put(part, token, row, sum) for this thread's sums. The kDepthWarps parts of a sum are yet to be added.
-  template <class Put>
-  MQ_DEVICE void each_sum(Put put) const {
+  // Writes this thread's sums to [part][token][row / 4]. The kDepthWarps parts of a sum are yet to be added.
+  template <class Sums>
+  MQ_DEVICE void stage_sums(Sums& staged) const {
 #pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) {
+    for (int r = 0; r < kRowTiles; r += 2) {
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int token = first_token() + 8 * t + lane() % 4 * 2 + i % 2;
-          put(depth_warp(), token, 16 * (first_tile() + r) + lane() / 4 + i / 2 * 8, sums_[r][t][i]);
+        for (int i = 0; i < 2; ++i) {
+          const int token = first_token() + 8 * t + lane() % 4 * 2 + i;
+          staged[depth_warp()][token][row_in_block(first_tile() + r, lane()) / 4] = {
+              {sums_[r][t][i], sums_[r][t][i + 2], sums_[r + 1][t][i], sums_[r + 1][t][i + 2]}};
         }
       }
     }

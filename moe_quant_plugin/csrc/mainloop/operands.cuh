@@ -1,5 +1,6 @@
-// The two operands of a GEMM in global memory. ops/params.py packs these structs.
+// The two operands of a GEMM in global memory. kernels.py packs these structs.
 #pragma once
+#include "ptx/arithmetic.cuh"
 #include "ptx/memory.cuh"
 
 namespace mq {
@@ -31,6 +32,17 @@ struct Weights {
     return record < records_per_row ? record : records_per_row - 1;
   }
 
+  // Where a row's scale and bias are, or -1 for padding. Both keep the checkpoint's order: gate rows, then up rows.
+  template <bool kGated>
+  MQ_DEVICE i64 stored_row(int expert, u32 row) const {
+    return row < rows ? static_cast<i64>(expert) * rows + (kGated ? row / 2 + row % 2 * (rows / 2) : row) : -1;
+  }
+
+  template <class T>
+  MQ_DEVICE float bias_of(i64 stored_row) const {
+    return bias && stored_row >= 0 ? widen<T>(bias[stored_row]) : 0.0f;
+  }
+
  private:
   // A block may reach past the last panel. It reads that one again, and drops the results.
   MQ_DEVICE i64 first_of(int expert, u32 tile, int per_row) const {
@@ -39,15 +51,44 @@ struct Weights {
   }
 };
 
-// Rows of 16-bit activations, each on a 16-byte boundary. A slot is one token's use of one expert.
+// The first of a lane's two neighbouring rows in a tile. With an even tile and the next, it has four.
+MQ_DEVICE u32 row_in_block(u32 tile, u32 lane) { return tile / 2 * 32 + lane / 4 * 4 + tile % 2 * 2; }
+
+// Rows of activations, each on a 16-byte boundary. Two FP8 values count as one column here.
+// A slot is one token's use of one expert.
 struct Input {
   const u16* x;
-  i64 stride;
+  u32 row_bytes;
   int columns;  // a multiple of 8
   int lead;     // packed columns before column 0
   u32 slots_per_row;
+  // FP8 rows have a scale for each block of 128 values: [group][row of the group][block].
+  const float* scales;
+  u32 group_rows;
+  u32 scale_group_stride;
+  u32 scale_row_stride;
+  u32 scale_block_stride;
 
-  MQ_DEVICE const u16* row(u32 slot) const { return x + slot / slots_per_row * stride; }
+  MQ_DEVICE u32 row_of(u32 slot) const { return slot / slots_per_row; }
+
+  MQ_DEVICE const u16* at(u32 row, int column) const {
+    return reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(x + column) + static_cast<u64>(row) * row_bytes);
+  }
+
+  MQ_DEVICE const float* first_scale(u32 slot) const {
+    const u64 group = row_of(slot) / group_rows, row = row_of(slot) % group_rows;
+    return scales + group * scale_group_stride + row * scale_row_stride;
+  }
+};
+
+template <class Schedule, class Epilogue>
+struct GemmParams {
+  Weights weights;
+  Input input;
+  u32 row_blocks;
+  int prefetch_chunks;
+  typename Schedule::Params schedule;
+  typename Epilogue::Params epilogue;
 };
 
 // Asks L2 for the first `chunks` of kTiles tiles. That is harmless even if an earlier kernel is still writing them.

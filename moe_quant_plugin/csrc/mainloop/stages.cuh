@@ -66,7 +66,7 @@ class StageLoader {
 #pragma unroll
     for (int turn = 0; turn < RowSpread::kTurns; ++turn) {
       const int token = RowSpread::piece(turn) / 8;
-      rows_[turn] = input.row(slot_of(token < tokens ? token : 0)) + column_;
+      rows_[turn] = input.at(input.row_of(slot_of(token < tokens ? token : 0)), column_);
     }
   }
 

@@ -5,9 +5,17 @@
 namespace mq {
 
 MQ_DEVICE int count_bits(u32 word) { return __popc(word); }
+MQ_DEVICE int count_leading_zeros(u32 word) { return __clz(word); }
 
 // Byte i of the result is byte (selector >> 4 i) & 7 of the eight bytes high:low.
 MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// The same, except that a digit with its fourth bit set fills the byte with the top bit of the one it selects.
+MQ_DEVICE u32 permute_or_spread(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
 
 // (a & mask) ^ b in one instruction. The compiler would spend two when both are constants.
 MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
@@ -17,6 +25,20 @@ MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
 }
 
 MQ_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+MQ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+
+// Unlike fminf and fmaxf, these let a NaN through.
+MQ_DEVICE float smaller(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+MQ_DEVICE float larger(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
 
 // Pair arithmetic rounds to nearest even and keeps subnormals. Before sm90, BF16 has only fma.
 template <class T>
@@ -70,6 +92,13 @@ MQ_DEVICE u32 round_to_pair(float first, float second) {
   return result;
 }
 
+// Two E4M3 bytes, the first in the low one. Sizes above 448 become 448. Needs sm89.
+MQ_DEVICE u32 round_to_e4m3(float first, float second) {
+  u16 result;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(result) : "f"(first), "f"(second));
+  return result;
+}
+
 template <class T>
 MQ_DEVICE float widen(u16 bits) {
   if constexpr (T::kIsBf16) {
@@ -81,7 +110,19 @@ MQ_DEVICE float widen(u16 bits) {
   }
 }
 
-MQ_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+// Good to 2 units in the last place, for sizes from 2^-126 to 2^126.
+MQ_DEVICE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+MQ_DEVICE float sigmoid(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+  return reciprocal(1.0f + power);
+}
+
 MQ_DEVICE float hyperbolic_tangent(float x) { return tanhf(x); }
 MQ_DEVICE float error_function(float x) { return erff(x); }
 

@@ -18,6 +18,10 @@ MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
                : "memory");
 }
 
+MQ_DEVICE void copy_float_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Closes this thread's group of copies, which may be empty.
 MQ_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -60,5 +64,7 @@ MQ_DEVICE int arrive(int* counter) {
 
 // Adds to a counter in shared memory and returns its old value.
 MQ_DEVICE int add_shared(int* counter, int amount) { return atomicAdd(counter, amount); }
+
+MQ_DEVICE void raise_shared(int* largest, int value) { atomicMax(largest, value); }
 
 }  // namespace mq

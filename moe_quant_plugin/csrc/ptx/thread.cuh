@@ -28,6 +28,17 @@ MQ_DEVICE u8* shared_memory() {
 
 MQ_DEVICE void sync_block() { __syncthreads(); }
 
+// A barrier among kThreads of the block's threads, in whole warps.
+template <int kThreads>
+MQ_DEVICE void sync_some() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+MQ_DEVICE void sync_warp() { __syncwarp(); }
+
+// The value of lane `from`. All 32 lanes must call it. With a constant lane, the compiler learns that they agree.
+MQ_DEVICE int from_lane(int value, u32 from) { return __shfl_sync(0xffffffffu, value, from); }
+
 // Bit i is lane i's vote. All 32 lanes must call it.
 MQ_DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
 

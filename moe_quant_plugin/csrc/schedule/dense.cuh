@@ -1,7 +1,8 @@
 // One matrix, and consecutive rows of activations.
 //
-// A schedule tells a block which expert and which slots are its own. Blocks with the same `item` get the same
-// answer and differ in their weight rows.
+// A schedule cuts the work into items, which differ in their expert or their slots. Each goes with every block of rows.
+// A block of the mma.sync kernel constructs the schedule for its one item. The wgmma kernel's producer calls
+// `count_items`, then `each_run`, which answers with visit(expert, tokens, slot_of); slot_of gives -1 for no token.
 #pragma once
 #include "ptx/thread.cuh"
 
@@ -23,6 +24,14 @@ struct Dense {
   }
 
   MQ_DEVICE int slot(int index) const { return first_ + index; }
+
+  static MQ_DEVICE u32 count_items(const Params& params) { return (params.slots + kTokens - 1) / kTokens; }
+
+  template <class Visit>
+  static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
+    const Dense run(params, item, nullptr);
+    visit(0, run.count, [&](int token) { return token < run.count ? run.slot(token) : -1; });
+  }
 
  private:
   int first_;

@@ -1,7 +1,7 @@
 // The slots that the router sent to one expert, wherever their rows lie. See schedule/dense.cuh for the interface.
 //
 // Up to kMaxUnsorted slots, each block finds its own in the router's ids, which saves a launch. Beyond that,
-// kernels/sort.cuh lists them first.
+// and for the wgmma kernel, kernels/sort.cuh lists them first.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "schedule/routing.cuh"
@@ -12,8 +12,7 @@ template <int kTokens, int kThreads>
 struct Indexed {
   struct Params {
     Routing routing;
-    const int* sorted;  // null if unsorted
-    const SlotRun* runs;
+    SlotLists lists;  // null if unsorted
   };
   static constexpr int kMaxUnsorted = 512;
   static constexpr bool kMayExceedTile = true;
@@ -29,7 +28,7 @@ struct Indexed {
   int count;
 
   MQ_DEVICE Indexed(const Params& params, int item, u8* memory) : shared_(*reinterpret_cast<Shared*>(memory)) {
-    if (params.sorted) {
+    if (params.lists.sorted) {
       read_run(params, item);
     } else {
       search(params.routing, item);
@@ -42,14 +41,34 @@ struct Indexed {
   // Whether any expert here serves this slot. Known only when unsorted.
   MQ_DEVICE bool is_served(u32 slot) const { return shared_.served[slot / 32] >> slot % 32 & 1; }
 
+  MQ_DEVICE int count_served(u32 first, u32 slots) const {
+    int served = 0;
+#pragma unroll 1
+    for (u32 word = first / 32; 32 * word < first + slots; ++word) {
+      u32 bits = shared_.served[word];
+      if (32 * word < first) bits &= ~0u << first % 32;
+      if (32 * word + 32 > first + slots) bits &= ~(~0u << (first + slots) % 32);
+      served += count_bits(bits);
+    }
+    return served;
+  }
+
+  static MQ_DEVICE u32 count_items(const Params& params) { return *params.lists.run_count; }
+
+  template <class Visit>
+  static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
+    const SlotRun run = params.lists.runs[item];
+    visit(run.expert, run.count, [&](int token) { return token < run.count ? params.lists.sorted[run.first + token] : -1; });
+  }
+
  private:
   MQ_DEVICE void read_run(const Params& params, int item) {
-    const SlotRun* run = params.runs + item;
+    const SlotRun* run = params.lists.runs + item;
     const int first = load_fresh(&run->first);
     expert = load_fresh(&run->expert);
     count = load_fresh(&run->count);
 #pragma unroll 1
-    for (int i = thread_index(); i < count; i += kThreads) shared_.slots[i] = load_fresh(params.sorted + first + i);
+    for (int i = thread_index(); i < count; i += kThreads) shared_.slots[i] = load_fresh(params.lists.sorted + first + i);
   }
 
   // There is an item for each expert or, if they are fewer, for each slot. Then an expert's first slot takes them all.

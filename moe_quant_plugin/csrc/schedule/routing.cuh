@@ -28,4 +28,11 @@ struct SlotRun {
   int count;
 };
 
+// What kernels/sort.cuh writes.
+struct SlotLists {
+  int* sorted;
+  SlotRun* runs;
+  int* run_count;
+};
+
 }  // namespace mq

@@ -1,5 +1,7 @@
 // What the parts of the simulated GPU ask of each other.
 #pragma once
+#include <vector>
+
 #include "machine.h"
 
 namespace mq::host {
@@ -14,7 +16,34 @@ constexpr unsigned kLauncher = kMaxThreads;
 void restart_fiber(unsigned fiber, void (*entry)());
 void switch_fiber(unsigned from, unsigned to);
 
+// --- threads.cpp
+
+// Stops this thread until another resumes it.
+void suspend();
+void resume(unsigned thread);
+
+// --- barriers.cpp
+
+void reset_barriers();
+// Lands the oldest copy that reports to a barrier, if there is one.
+bool finish_a_transfer();
+
+// --- wgmma.cpp
+
+void reset_wgmma(unsigned threads);
+
 // --- memory.cpp
+
+struct Copy {
+  unsigned char* to;
+  unsigned char bytes[16];
+  unsigned size;
+  unsigned group;
+};
+Copy begin_copy(void* to, const void* bytes, unsigned size);
+void deliver(const Copy& copy);
+// This thread's copies that have not landed. The caller must deliver them.
+std::vector<Copy> take_started_copies();
 
 void reset_shared_memory(unsigned threads);
 void check_copies_at_exit();

@@ -23,6 +23,7 @@ extern Position position;
 // --- threads.cpp
 
 void sync_block();
+void sync_some(unsigned threads);
 
 // Waits for the warp's 32 lanes, then calls `operation` once with each lane's `operands`.
 using WarpOperation = void (*)(void* const* operands_by_lane);
@@ -33,15 +34,40 @@ void across_warp(WarpOperation operation, void* operands);
 void require_shared(const char* what, const void* address, unsigned bytes, unsigned alignment);
 void require_global(const char* what, const void* address, unsigned alignment);
 
-// Takes the 16 bytes now, and leaves poison at `to` until the wait that covers them.
-void start_copy(void* to, const void* bytes);
+// Takes the 4 or 16 bytes now, and leaves poison at `to` until the wait that covers them.
+void start_copy(void* to, const void* bytes, unsigned size);
 void commit_copies();
 void wait_copies(unsigned pending_groups);
+
+// --- barriers.cpp
+
+void init_barrier(void* barrier, unsigned arrivals);
+void arrive_at(void* barrier, unsigned expected_bytes);
+void arrive_after_copies(void* barrier);
+void wait_at(void* barrier, unsigned parity);
+void copy_bulk(void* to, const void* from, unsigned bytes, void* barrier);
+
+// --- wgmma.cpp
+
+struct Wgmma {
+  enum class Type { kF16, kBf16, kE5m2, kE4m3 };
+  Type a_type, b_type;
+  unsigned width;
+  bool adds;
+  float* sums;
+  const unsigned* a;
+  unsigned b;  // an offset in shared memory
+};
+void open_wgmma_group();
+void start_wgmma(const Wgmma& wgmma);
+void commit_wgmma_group();
+void wait_wgmma_groups(unsigned pending_groups);
 
 // --- numbers.cpp
 
 float widen(bool is_bf16, unsigned short bits);
 unsigned round_to_pair(bool is_bf16, float first, float second);
+unsigned round_to_e4m3(float value);
 unsigned multiply_pairs(bool is_bf16, unsigned a, unsigned b);
 unsigned subtract_pairs(bool is_bf16, unsigned a, unsigned b);
 

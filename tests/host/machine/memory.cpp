@@ -19,12 +19,6 @@ constexpr unsigned char kMargin[2] = {0xa5, 0xff};
 
 alignas(1024) unsigned char arena[kMarginBytes + kMaxSharedBytes + kMarginBytes];
 
-struct Copy {
-  unsigned char* to;
-  unsigned char bytes[16];
-  unsigned group;
-};
-
 struct Copies {
   std::vector<Copy> started;
   size_t delivered;
@@ -47,9 +41,9 @@ void require_aligned(const char* what, const void* address, unsigned alignment) 
 // On a GPU the copy may land at any time until the wait, so nothing else may be stored there meanwhile.
 void require_untouched(const Copy& copy) {
   static_assert(kPoison == 0xff);
-  uint64_t now[2];
-  memcpy(now, copy.to, 16);
-  if (~(now[0] & now[1]) && memcmp(now, copy.bytes, 16)) {
+  uint64_t now[2] = {~0ull, ~0ull};
+  memcpy(now, copy.to, copy.size);
+  if (~(now[0] & now[1]) && memcmp(now, copy.bytes, copy.size)) {
     fail("shared memory at offset %td was written while a copy to it was under way", copy.to - position.shared);
   }
 }
@@ -98,14 +92,28 @@ void require_global(const char* what, const void* address, unsigned alignment) {
   require_aligned(what, address, alignment);
 }
 
-void start_copy(void* to, const void* bytes) {
-  require_shared("copy_async", to, 16, 16);
+Copy begin_copy(void* to, const void* bytes, unsigned size) {
+  require_shared("copy_async", to, size, size);
+  Copy copy = {static_cast<unsigned char*>(to), {}, size, copies[position.thread].groups};
+  memcpy(copy.bytes, bytes, size);
+  memset(to, kPoison, size);
+  return copy;
+}
+
+void deliver(const Copy& copy) {
+  require_untouched(copy);
+  memcpy(copy.to, copy.bytes, copy.size);
+}
+
+void start_copy(void* to, const void* bytes, unsigned size) {
+  copies[position.thread].started.push_back(begin_copy(to, bytes, size));
+}
+
+std::vector<Copy> take_started_copies() {
   Copies& mine = copies[position.thread];
-  Copy& copy = mine.started.emplace_back();
-  copy.to = static_cast<unsigned char*>(to);
-  copy.group = mine.groups;
-  memcpy(copy.bytes, bytes, 16);
-  memset(to, kPoison, 16);
+  std::vector<Copy> taken(mine.started.begin() + mine.delivered, mine.started.end());
+  mine.started.resize(mine.delivered);
+  return taken;
 }
 
 void commit_copies() { ++copies[position.thread].groups; }
@@ -115,8 +123,7 @@ void wait_copies(unsigned pending_groups) {
   for (; mine.delivered < mine.started.size(); ++mine.delivered) {
     const Copy& copy = mine.started[mine.delivered];
     if (copy.group + pending_groups >= mine.groups) break;
-    require_untouched(copy);
-    memcpy(copy.to, copy.bytes, 16);
+    deliver(copy);
   }
 }
 

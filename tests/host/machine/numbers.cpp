@@ -90,6 +90,14 @@ float widen(bool is_bf16, unsigned short bits) { return first_of(is_bf16, bits);
 
 unsigned round_to_pair(bool is_bf16, float first, float second) { return narrow_pair(is_bf16, first, second); }
 
+unsigned round_to_e4m3(float value) {
+  if (value != value) return 0x7f;
+  const unsigned sign = to_bits(value) >> 24 & 0x80;
+  const float size = __builtin_fminf(__builtin_fabsf(value), 448);
+  if (size < 0x1p-6f) return sign | (to_bits(size + 0x1p14f) - to_bits(0x1p14f));  // as for FP16's subnormals
+  return sign | round_off(to_bits(size) - ((127 - 7) << 23), 20);
+}
+
 // FP32 has more than twice the digits of either type, so rounding first to it never changes the result.
 unsigned multiply_pairs(bool is_bf16, unsigned a, unsigned b) {
   return narrow_pair(is_bf16, first_of(is_bf16, a) * first_of(is_bf16, b),

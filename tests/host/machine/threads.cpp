@@ -20,7 +20,7 @@ Position position;
 
 namespace {
 
-enum class State { kReady, kAtBarrier, kAtWarpOperation, kFinished };
+enum class State { kReady, kAtBarrier, kAtWarpOperation, kSuspended, kFinished };
 
 struct Warp {
   unsigned lane_order[kLanes];
@@ -35,6 +35,7 @@ unsigned threads, unfinished, at_barrier;
 State states[kMaxThreads];
 Warp warps[kMaxThreads / kLanes];
 unsigned ready[kMaxThreads], ready_count;  // a stack, so that the warp woken last goes on running
+std::vector<unsigned> at_partial_barrier;
 std::minstd_rand randomness;
 char message[512];
 
@@ -59,9 +60,9 @@ void open_barrier_if_full() {
   for (unsigned i = 0; i < count; ++i) wake(order[i], State::kAtBarrier);
 }
 
-// A barrier always opens unless some thread is stuck in a warp operation, so that is the one to name.
 [[noreturn]] void report_deadlock() {
-  const unsigned warp = (std::find(states, states + threads, State::kAtWarpOperation) - states) / kLanes;
+  const unsigned stuck = std::find(states, states + threads, State::kAtWarpOperation) - states, warp = stuck / kLanes;
+  if (stuck == threads) fail("deadlock: every thread that is left waits at a barrier that nothing will open");
   fail("deadlock: only %u lanes of warp %u reached a warp operation; the others left or wait at a barrier",
        warps[warp].arrived, warp);
 }
@@ -69,7 +70,9 @@ void open_barrier_if_full() {
 void run_another_thread() {
   const unsigned self = position.thread;
   if (!unfinished) return switch_fiber(self, kLauncher);
-  if (!ready_count) report_deadlock();
+  while (!ready_count) {
+    if (!finish_a_transfer()) report_deadlock();
+  }
   position.thread = ready[--ready_count];
   switch_fiber(self, position.thread);
 }
@@ -85,6 +88,9 @@ void run_thread() {
 
 void run_block() {
   reset_shared_memory(threads);
+  reset_barriers();
+  reset_wgmma(threads);
+  at_partial_barrier.clear();
   position.has_waited = false;
   for (unsigned thread = 0; thread < threads; ++thread) {
     restart_fiber(thread, run_thread);
@@ -154,6 +160,24 @@ void sync_block() {
   ++at_barrier;
   open_barrier_if_full();
   run_another_thread();
+}
+
+void suspend() {
+  states[position.thread] = State::kSuspended;
+  run_another_thread();
+}
+
+void resume(unsigned thread) {
+  states[thread] = State::kReady;
+  ready[ready_count++] = thread;
+}
+
+void sync_some(unsigned count) {
+  at_partial_barrier.push_back(position.thread);
+  if (at_partial_barrier.size() < count) return suspend();
+  at_partial_barrier.pop_back();
+  for (unsigned thread : at_partial_barrier) resume(thread);
+  at_partial_barrier.clear();
 }
 
 void across_warp(WarpOperation operation, void* operands) {

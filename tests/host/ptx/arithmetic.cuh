@@ -5,6 +5,7 @@
 namespace mq {
 
 MQ_DEVICE int count_bits(u32 word) { return __builtin_popcount(word); }
+MQ_DEVICE int count_leading_zeros(u32 word) { return word ? __builtin_clz(word) : 32; }
 
 MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const auto byte = [&](int i) {
@@ -14,9 +15,21 @@ MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return byte(0) | byte(1) | byte(2) | byte(3);
 }
 
+MQ_DEVICE u32 permute_or_spread(u32 low, u32 high, u32 selector) {
+  u32 bytes = permute_bytes(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    if (selector >> 4 * i & 8) bytes = bytes >> 8 * i & 0x80 ? bytes | 0xffu << 8 * i : bytes & ~(0xffu << 8 * i);
+  }
+  return bytes;
+}
+
 MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
 
 MQ_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+MQ_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+
+MQ_DEVICE float smaller(float a, float b) { return a != a || b != b ? float_from_bits(0x7fffffff) : a < b ? a : b; }
+MQ_DEVICE float larger(float a, float b) { return a != a || b != b ? float_from_bits(0x7fffffff) : a < b ? b : a; }
 
 template <class T>
 MQ_DEVICE u32 multiply_pairs(u32 a, u32 b) {
@@ -38,11 +51,16 @@ MQ_DEVICE u32 round_to_pair(float first, float second) {
   return host::round_to_pair(T::kIsBf16, first, second);
 }
 
+MQ_DEVICE u32 round_to_e4m3(float first, float second) {
+  return host::round_to_e4m3(first) | host::round_to_e4m3(second) << 8;
+}
+
 template <class T>
 MQ_DEVICE float widen(u16 bits) {
   return host::widen(T::kIsBf16, bits);
 }
 
+MQ_DEVICE float reciprocal(float x) { return 1.0f / x; }
 MQ_DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __builtin_expf(-x)); }
 MQ_DEVICE float hyperbolic_tangent(float x) { return __builtin_tanhf(x); }
 MQ_DEVICE float error_function(float x) { return __builtin_erff(x); }

@@ -6,13 +6,18 @@ namespace mq {
 
 MQ_DEVICE void copy_async(void* to, const void* from) {
   host::require_global("copy_async", from, 16);
-  host::start_copy(to, from);
+  host::start_copy(to, from, 16);
 }
 
 MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
   static constexpr u8 kZeros[16] = {};
   if (inside) host::require_global("copy_async_or_zero", from, 16);
-  host::start_copy(to, inside ? from : kZeros);
+  host::start_copy(to, inside ? from : kZeros, 16);
+}
+
+MQ_DEVICE void copy_float_async(float* to, const float* from) {
+  host::require_global("copy_float_async", from, 4);
+  host::start_copy(to, from, 4);
 }
 
 MQ_DEVICE void commit_copies() { host::commit_copies(); }
@@ -51,6 +56,11 @@ MQ_DEVICE int add_shared(int* counter, int amount) {
   const int old = *counter;
   *counter += amount;
   return old;
+}
+
+MQ_DEVICE void raise_shared(int* largest, int value) {
+  host::require_shared("raise_shared", largest, 4, 4);
+  if (value > *largest) *largest = value;
 }
 
 }  // namespace mq

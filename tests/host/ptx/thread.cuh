@@ -24,6 +24,31 @@ MQ_DEVICE u8* shared_memory() { return host::position.shared; }
 
 MQ_DEVICE void sync_block() { host::sync_block(); }
 
+template <int kThreads>
+MQ_DEVICE void sync_some() {
+  host::sync_some(kThreads);
+}
+
+MQ_DEVICE void sync_warp() {
+  host::across_warp([](void* const*) {}, nullptr);
+}
+
+MQ_DEVICE int from_lane(int value, u32 from) {
+  struct Exchange {
+    int offered, received;
+    u32 from;
+  } mine = {value, 0, from};
+  host::across_warp(
+      [](void* const* lanes) {
+        for (int lane = 0; lane < host::kLanes; ++lane) {
+          Exchange& exchange = *static_cast<Exchange*>(lanes[lane]);
+          exchange.received = static_cast<Exchange*>(lanes[exchange.from % host::kLanes])->offered;
+        }
+      },
+      &mine);
+  return mine.received;
+}
+
 MQ_DEVICE u32 ballot(bool vote) {
   u32 word = vote;
   host::across_warp(

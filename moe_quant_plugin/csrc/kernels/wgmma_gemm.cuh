@@ -1,0 +1,79 @@
+// A persistent GEMM on wgmma, made of a weight format, a tile, a schedule and an epilogue.
+//
+// The first warpgroup walks the schedule and loads. The others multiply, and finish their sums straight from registers
+// while the next block's operands arrive.
+#pragma once
+#include "decode/fp4_as_fp8.cuh"
+#include "epilogue/activate_to_fp8.cuh"
+#include "epilogue/combine.cuh"
+#include "epilogue/registers.cuh"
+#include "epilogue/store.cuh"
+#include "mainloop/producer.cuh"
+#include "mainloop/wgmma.cuh"
+#include "schedule/contiguous.cuh"
+#include "schedule/dense.cuh"
+#include "schedule/indexed.cuh"
+#include "schedule/masked.cuh"
+
+namespace mq {
+
+template <class Format, class Tile, template <int, int> class ScheduleOf, class Epilogue>
+struct WgmmaGemm {
+  using Schedule = ScheduleOf<Tile::kTokens, Tile::kProducers>;
+  using Shared = Ring<Format, Tile>;
+  using Loop = WgmmaLoop<Format, Tile>;
+  using Params = GemmParams<Schedule, Epilogue>;
+  static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSharedBytes = sizeof(Shared);
+
+  static MQ_DEVICE void run(const Params& params) {
+    Shared& ring = *reinterpret_cast<Shared*>(shared_memory());
+    ring.init();
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if (from_lane(thread_index(), 0) < Tile::kProducers) {
+      if constexpr (Tile::kWarpgroups == 2) shrink_registers<40>();
+      produce(params, ring);
+    } else {
+      if constexpr (Tile::kWarpgroups == 2) grow_registers<232>();
+      consume(params, ring);
+    }
+  }
+
+ private:
+  // Blocks that run together cover a band of kBand items by some rows, so that they share both operands in L2.
+  static constexpr u32 kBand = 8;
+
+  static MQ_DEVICE void produce(const Params& params, Shared& ring) {
+    Producer<Format, Tile> producer(ring, params.weights, params.input);
+    const u32 items = Schedule::count_items(params.schedule), band_size = kBand * params.row_blocks;
+#pragma unroll 1
+    for (u32 turn = block_x(); turn < items * params.row_blocks; turn += grid_x()) {
+      const u32 first = turn / band_size * kBand, place = turn % band_size;
+      const u32 height = items - first < kBand ? items - first : kBand;
+      Schedule::each_run(params.schedule, first + place % height, [&](int expert, int tokens, auto slot_of) {
+        producer.template feed<Epilogue::kGated>(expert, place / height, tokens, slot_of,
+                                                 Epilogue::routing_weights(params.epilogue));
+      });
+    }
+    producer.finish();
+  }
+
+  static MQ_DEVICE void consume(const Params& params, Shared& ring) {
+    Loop loop(ring);
+#pragma unroll 1
+    for (Queue<2>::Cursor at;; at.advance()) {
+      ring.job_queue.wait_until_filled(at);
+      auto& job = ring.jobs[at.index];
+      const int tokens = from_lane(job.tokens, 0);
+      if (tokens == 0) return;
+      typename Loop::Sums sums = {};
+      loop.run(sums, tokens, (params.weights.chunks + 1) / 2);
+      RegisterResults<Format, Tile> results(sums, job, Loop::first_tile(), tokens);
+      Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.rows);
+      sync_warp();
+      ring.job_queue.release(at.index);
+    }
+  }
+};
+
+}  // namespace mq

@@ -1,0 +1,56 @@
+// Barriers in shared memory, and the copies that report to them. Needs sm90.
+//
+// A barrier's phase ends when all its arrivals have come, and all the bytes that they announced.
+#pragma once
+#include "ptx/memory.cuh"
+
+namespace mq {
+
+struct Barrier {
+  u64 state;
+};
+
+// The block may use it after fence_for_async_units and sync_block.
+MQ_DEVICE void init_barrier(Barrier* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+// Orders ordinary accesses to shared memory, which this thread has made or seen, before those of bulk copies and wgmma.
+MQ_DEVICE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+MQ_DEVICE void arrive_at(Barrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+MQ_DEVICE void arrive_expecting(Barrier* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Arrives once all of this thread's earlier copy_async calls have landed.
+MQ_DEVICE void arrive_after_copies(Barrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Waits until the current phase does not have this parity. The first phase has parity 0.
+MQ_DEVICE void wait_at(Barrier* barrier, u32 parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "again:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;\n"
+      "}" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// Copies from global to shared memory. Both addresses and the size are multiples of 16.
+MQ_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+}  // namespace mq

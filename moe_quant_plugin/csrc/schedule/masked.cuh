@@ -1,0 +1,47 @@
+// Each group has `capacity` rows, of which the first counts[group] are in use. See schedule/dense.cuh for the interface.
+#pragma once
+#include "ptx/thread.cuh"
+
+namespace mq {
+
+template <int kTokens, int kThreads>
+struct Masked {
+  struct Params {
+    const int* counts;
+    u32 groups;
+    int capacity;
+  };
+
+  // Every group's first tile comes before any second one, as far as the fullest group reaches.
+  static MQ_DEVICE u32 count_items(const Params& params) {
+    int most = 0;
+#pragma unroll 1
+    for (u32 group = thread_index() % 32; group < params.groups; group += 32) {
+      const int count = count_of(params, group);
+      if (count > most) most = count;
+    }
+#pragma unroll
+    for (u32 bit = 1; bit < 32; bit *= 2) {
+      const int other = from_lane(most, thread_index() ^ bit);
+      if (other > most) most = other;
+    }
+    return (most + kTokens - 1) / kTokens * params.groups;
+  }
+
+  template <class Visit>
+  static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
+    const int group = item % params.groups, done = item / params.groups * kTokens;
+    const int count = count_of(params, group), first = group * params.capacity + done;
+    if (count <= done) return;
+    const int tokens = count - done < kTokens ? count - done : kTokens;
+    visit(group, tokens, [&](int token) { return token < tokens ? first + token : -1; });
+  }
+
+ private:
+  static MQ_DEVICE int count_of(const Params& params, u32 group) {
+    const int count = params.counts[group];
+    return count < params.capacity ? count : params.capacity;
+  }
+};
+
+}  // namespace mq

@@ -1,0 +1,95 @@
+"""The shapes of a block's share of a GEMM, for each main loop, and what they take of an SM."""
+
+from dataclasses import astuple, dataclass
+
+from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, round_up
+from moe_quant_plugin.runtime.kernel import Card
+
+MAX_UNSORTED_SLOTS = 512  # as in csrc/schedule/indexed.cuh
+_RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
+_REGISTERS_PER_SM = 65536
+_MAX_THREADS_PER_SM = 1536  # the least of any supported card
+_MAX_WGMMA_STAGES = 12
+
+
+@dataclass(frozen=True)
+class MarlinTile:
+    """See csrc/mainloop/marlin.cuh."""
+
+    row_warps: int
+    token_warps: int
+    depth_warps: int
+    warp_row_tiles: int
+    warp_token_tiles: int
+    warp_chunks: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"marlin_{self.rows}x{self.tokens}_" + "_".join(map(str, astuple(self)))
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.token_warps * self.depth_warps
+
+    @property
+    def rows(self) -> int:
+        return TILE_ROWS * self.row_warps * self.warp_row_tiles
+
+    @property
+    def tokens(self) -> int:
+        return 8 * self.token_warps * self.warp_token_tiles
+
+    @property
+    def stage_chunks(self) -> int:
+        return self.depth_warps * self.warp_chunks
+
+    def shared_bytes(self, form: Format, indexed: bool) -> int:
+        chunk = 2 * CHUNK_COLUMNS * self.tokens + self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
+        ring = self.stages * round_up(self.stage_chunks * chunk, 128)
+        sums = 4 * self.depth_warps * self.tokens * (self.rows + 4)
+        schedule = 4 * MAX_UNSORTED_SLOTS + MAX_UNSORTED_SLOTS // 4 if indexed else 0
+        return max(ring, sums) + 8 * (self.rows + self.tokens) + schedule
+
+    def resident_blocks(self, form: Format, indexed: bool, card: Card) -> int:
+        """How many blocks share an SM, if a thread has registers for its sums, its decoded weights and addresses."""
+        fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record
+        registers = round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment), 8)
+        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed) + _RESERVED_SHARED_BYTES)
+        by_registers = _REGISTERS_PER_SM // (self.threads * registers)
+        return max(1, min(by_memory, by_registers, _MAX_THREADS_PER_SM // self.threads))
+
+
+@dataclass(frozen=True)
+class WgmmaTile:
+    """See csrc/mainloop/ring.cuh. A block has an SM to itself, and as many stages as fit."""
+
+    warpgroups: int
+    warp_row_tiles: int
+    tokens: int
+    widths: int
+
+    def __str__(self) -> str:
+        return f"wgmma_{self.rows}x{self.tokens}_{self.warpgroups}_{self.widths}"
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.warpgroups)
+
+    @property
+    def rows(self) -> int:
+        return PANEL_ROWS * self.warpgroups * self.warp_row_tiles
+
+    def stages(self, form: Format, fp8: bool, card: Card) -> int:
+        counts = range(2, _MAX_WGMMA_STAGES + 1)
+        return max((n for n in counts if self.shared_bytes(form, fp8, n) <= card.shared_per_block), default=2)
+
+    def shared_bytes(self, form: Format, fp8: bool, stages: int) -> int:
+        tiles = self.rows // TILE_ROWS
+        records = max(16, tiles * form.record_bytes * (1 if form.group == 2 * CHUNK_COLUMNS else 2))
+        activations = 132 * self.tokens if fp8 else 256 * self.tokens + 16
+        stage = round_up(activations + 2 * tiles * form.tile_bytes + records, 1024)
+        job = 8 * self.rows + 16 * self.tokens + 16
+        return round_up(stages * (stage + 16) + 2 * (job + 16), 1024)
+
+
+Tile = MarlinTile | WgmmaTile

@@ -1,0 +1,94 @@
+// wgmma, a warp at a time. It runs as late as it may, at the wait that covers it, so whatever overwrites its operands
+// or reads its sums before that gets a wrong result.
+#include <cstring>
+#include <deque>
+
+#include "internal.h"
+
+namespace mq::host {
+namespace {
+
+using Type = Wgmma::Type;
+
+struct Pending {
+  std::deque<Wgmma> started;
+  std::deque<unsigned> group_sizes;
+  unsigned uncommitted;
+  bool is_open;
+} pending[kMaxThreads];
+
+float value_at(Type type, const void* values, int index) {
+  if (type == Type::kF16 || type == Type::kBf16) {
+    return widen(type == Type::kBf16, static_cast<const unsigned short*>(values)[index]);
+  }
+  const unsigned byte = static_cast<const unsigned char*>(values)[index];
+  if (type == Type::kE5m2) return widen(false, byte << 8);
+  return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * widen(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
+}
+
+void multiply(Pending* lanes) {
+  using Rows = float __attribute__((vector_size(16 * sizeof(float))));
+  const Wgmma first = lanes[0].started.front();
+  const int per_word = first.a_type == Type::kF16 || first.a_type == Type::kBf16 ? 2 : 4;
+  if (first.b % 1024 > 96 || first.b % 32) fail("wgmma: offset %u is not a step of a tile's first token", first.b);
+  require_shared("wgmma", position.shared + first.b / 128 * 128, 128 * first.width, 128);
+
+  Rows a[32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Wgmma& own = lanes[lane].started.front();
+    if (own.b != first.b || own.width != first.width) fail("wgmma: the lanes of a warp disagree");
+    for (int i = 0; i < 4 * per_word; ++i) {
+      const int word = i / per_word;
+      a[(lane % 4 + word / 2 * 4) * per_word + i % per_word][lane / 4 + word % 2 * 8] = value_at(own.a_type, own.a, i);
+    }
+  }
+  for (unsigned token = 0; token < first.width; ++token) {
+    Rows total = {};
+    for (int half = 0; half < 2; ++half) {
+      const unsigned char* piece = position.shared + ((first.b + 128 * token + 16 * half) ^ token % 8 * 16);
+      for (int k = 0; k < 4 * per_word; ++k) total += a[4 * per_word * half + k] * value_at(first.b_type, piece, k);
+    }
+    for (int row = 0; row < 16; ++row) {
+      float& sum = lanes[row % 8 * 4 + token % 8 / 2].started.front().sums[token / 8 * 4 + row / 8 * 2 + token % 2];
+      sum = first.adds ? sum + total[row] : total[row];
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane].started.pop_front();
+}
+
+void finish_groups(void* const* pending_groups) {
+  Pending* lanes = pending + position.thread / kLanes * kLanes;
+  while (lanes[0].group_sizes.size() > *static_cast<unsigned*>(pending_groups[0])) {
+    for (unsigned i = 0; i < lanes[0].group_sizes.front(); ++i) multiply(lanes);
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane].group_sizes.pop_front();
+  }
+}
+
+}  // namespace
+
+void reset_wgmma(unsigned threads) {
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    pending[thread].started.clear();
+    pending[thread].group_sizes.clear();
+    pending[thread].uncommitted = pending[thread].is_open = 0;
+  }
+}
+
+void open_wgmma_group() { pending[position.thread].is_open = true; }
+
+void start_wgmma(const Wgmma& wgmma) {
+  Pending& mine = pending[position.thread];
+  if (!mine.is_open) fail("wgmma without open_wgmma_group before it");
+  mine.started.push_back(wgmma);
+  ++mine.uncommitted;
+}
+
+void commit_wgmma_group() {
+  Pending& mine = pending[position.thread];
+  mine.group_sizes.push_back(mine.uncommitted);
+  mine.uncommitted = mine.is_open = 0;
+}
+
+void wait_wgmma_groups(unsigned pending_groups) { across_warp(finish_groups, &pending_groups); }
+
+}  // namespace mq::host

@@ -1,0 +1,34 @@
+// The host twin of csrc/ptx/wgmma.cuh.
+#pragma once
+#include "ptx/barriers.cuh"
+
+namespace mq {
+
+MQ_DEVICE u32 describe_tokens(const void* start) { return (static_cast<const u8*>(start) - shared_memory()) >> 4; }
+
+MQ_DEVICE void open_wgmma_group() { host::open_wgmma_group(); }
+MQ_DEVICE void commit_wgmma_group() { host::commit_wgmma_group(); }
+
+template <int kPending>
+MQ_DEVICE void wait_wgmma_groups() {
+  host::wait_wgmma_groups(kPending);
+}
+
+MQ_DEVICE void pin(float&) {}
+MQ_DEVICE void pin(u32&) {}
+
+template <int kRegisters>
+MQ_DEVICE void shrink_registers() {}
+
+template <int kRegisters>
+MQ_DEVICE void grow_registers() {}
+
+template <class Operands, int kWidth, bool kAdds, int kSums>
+MQ_DEVICE void wgmma(float (&sums)[kSums], const u32 (&a)[4], u32 b) {
+  static_assert(kWidth % 16 == 0 && kWidth <= 128 && kWidth <= 2 * kSums);
+  using Type = host::Wgmma::Type;
+  constexpr Type kA = kSame<Operands, F16> ? Type::kF16 : kSame<Operands, BF16> ? Type::kBf16 : Type::kE5m2;
+  host::start_wgmma({kA, kA == Type::kE5m2 ? Type::kE4m3 : kA, kWidth, kAdds, sums, a, 16 * b});
+}
+
+}  // namespace mq
