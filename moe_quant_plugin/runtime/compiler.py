@@ -56,6 +56,7 @@ def options(arch: int) -> list[str]:
     return [
         f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}",  # wgmma exists only in sm_90a
         "--std=c++17",
+        "--device-as-default-execution-space",  # for generic lambdas
         "--ftz=false",  # decoding passes through subnormals
         "--ptxas-options=-v",
         "--no-cache",  # a hit in NVRTC's own cache would skip the assembler, and so its report
