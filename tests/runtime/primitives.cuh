@@ -1,4 +1,4 @@
-// A kernel for each function of csrc/ptx/. test_primitives.py says what they must compute.
+// Kernels for the functions of csrc/ptx/. test_primitives.py says what they must compute.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/mma.cuh"
@@ -40,6 +40,22 @@ struct Bits : Map<Words, Vector<u32, 8>, Bits> {
   }
 };
 
+struct TopBits : Map<Words, Vector<u32, 2>, TopBits> {
+  static MQ_DEVICE Vector<u32, 2> of(Words x) {
+    return {{u32(count_leading_zeros(x.at[3])), permute_or_spread(x.at[0], x.at[1], x.at[2])}};
+  }
+};
+
+struct Extremes : Map<Vector<float, 2>, Vector<u32, 2>, Extremes> {
+  static MQ_DEVICE Vector<u32, 2> of(Vector<float, 2> x) {
+    return {{bits_of(smaller(x.at[0], x.at[1])), bits_of(larger(x.at[0], x.at[1]))}};
+  }
+};
+
+struct RoundToE4m3 : Map<Vector<float, 2>, u16, RoundToE4m3> {
+  static MQ_DEVICE u16 of(Vector<float, 2> x) { return round_to_e4m3(x.at[0], x.at[1]); }
+};
+
 template <class T>
 struct PairArithmetic : Map<Vector<u32, 2>, Vector<u32, 2>, PairArithmetic<T>> {
   static MQ_DEVICE Vector<u32, 2> of(Vector<u32, 2> x) {
@@ -60,11 +76,15 @@ struct Widen : Map<u16, float, Widen<T>> {
 };
 
 struct Functions : Map<float, Vector<float, 4>, Functions> {
-  static MQ_DEVICE Quad of(float x) { return {{sigmoid(x), hyperbolic_tangent(x), error_function(x), x}}; }
+  static MQ_DEVICE Quad of(float x) { return {{sigmoid(x), hyperbolic_tangent(x), error_function(x), reciprocal(x)}}; }
 };
 
 struct Ballot : Map<u32, u32, Ballot> {
   static MQ_DEVICE u32 of(u32 word) { return ballot(word & 1); }
+};
+
+struct FromLane : Map<int, int, FromLane> {
+  static MQ_DEVICE int of(int word) { return from_lane(word, word & 31); }
 };
 
 struct Positions : Probe<u32, Vector<u32, 4>, 40> {
@@ -108,6 +128,27 @@ struct Pipeline : Probe<Words, Words, 64, 3 * 64 * 16> {
       start(p, row + 2);
       p.out[row * 64 + thread_index()] = shared_as<Words>()[row % 3 * 64 + 63 - thread_index()];
     }
+  }
+};
+
+// Two of three warps copy a float each, and then report their mirror's and the largest of all.
+struct SomeWarps : Probe<float, Vector<float, 2>, 96, 65 * 4> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    const u32 i = thread_index();
+    int* largest = shared_as<int>() + 64;
+    if (i == 64) *largest = 0;
+    sync_block();
+    if (i < 64) {
+      copy_float_async(shared_as<float>() + i, p.in + i);
+      commit_copies();
+      wait_copies<0>();
+      sync_warp();
+      raise_shared(largest, bits_of(shared_as<float>()[i ^ 31]));
+      sync_some<64>();
+      p.out[i] = {{shared_as<float>()[63 - i], float_from_bits(*largest)}};
+    }
+    sync_block();
   }
 };
 

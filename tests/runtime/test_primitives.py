@@ -1,4 +1,7 @@
-"""Each function of csrc/ptx/ against torch. Passing on the host and on a GPU shows that the twins are faithful."""
+"""The functions of csrc/ptx/ against torch. Passing on the host and on a GPU shows that the twins are faithful.
+
+Those of barriers.cuh and wgmma.cuh are tested through the kernels that use them.
+"""
 
 import re
 
@@ -65,6 +68,32 @@ def test_bit_operations(device: Device) -> None:
     assert torch.equal(run_map(device, "Bits", words, expected), expected)
 
 
+def test_leading_zeros_and_spread_signs(device: Device) -> None:
+    words = random_words(512, 4)
+    words[:, 3] = (words[:, 3].long() & 0xFFFFFFFF) >> torch.arange(512) % 33
+    digits = words[:, 2:3] >> torch.arange(0, 16, 4) & 15
+    chosen = words.view(torch.int8).gather(1, digits & 7)
+    spread = torch.where(digits < 8, chosen, chosen >> 7).view(torch.int32)
+    zeros = torch.tensor([[32 - (word & 0xFFFFFFFF).bit_length()] for word in words[:, 3].tolist()]).int()
+    expected = torch.cat([zeros, spread], 1)
+    assert torch.equal(run_map(device, "TopBits", words, expected), expected)
+
+
+def test_extremes_let_nan_through(device: Device) -> None:
+    values = torch.cat([torch.linspace(-3, 3, 13), torch.tensor([torch.nan, torch.inf, -torch.inf])])
+    pairs = torch.cartesian_prod(values, values)
+    assert_same_numbers(run_map(device, "Extremes", pairs, pairs), torch.stack([pairs.amin(1), pairs.amax(1)], 1))
+
+
+def test_rounding_to_e4m3_saturates(device: Device) -> None:
+    if device.card.arch < 89:
+        pytest.skip("needs sm89")
+    given = every_value(torch.float16).float().view(-1, 2)
+    expected = given.clamp(-448, 448).to(torch.float8_e4m3fn)
+    got = run_map(device, "RoundToE4m3", given, expected.view(torch.uint8))
+    assert_same_numbers(got.view(expected.dtype).float(), expected.float())
+
+
 @each_type
 def test_pair_arithmetic_rounds_once_and_keeps_subnormals(device: Device, name: str, dtype: torch.dtype) -> None:
     values = every_value(dtype)
@@ -93,7 +122,7 @@ def test_widening_every_value(device: Device, name: str, dtype: torch.dtype) -> 
 
 def test_float_functions(device: Device) -> None:
     x = torch.cat([torch.linspace(-20, 20, 1016), torch.tensor([0, 88, -88, -89, 1e4, -1e4, torch.inf, -torch.inf])])
-    expected = torch.stack([x.sigmoid(), x.tanh(), x.erf(), x], 1)
+    expected = torch.stack([x.sigmoid(), x.tanh(), x.erf(), 1 / x], 1)
     torch.testing.assert_close(run_map(device, "Functions", x, expected), expected, rtol=1e-5, atol=1e-30)
 
 
@@ -101,6 +130,18 @@ def test_ballot(device: Device) -> None:
     words = random_words(512)
     expected = ((words.view(-1, 32) & 1).long() << torch.arange(32)).sum(1).int().repeat_interleave(32)
     assert torch.equal(run_map(device, "Ballot", words, expected), expected)
+
+
+def test_reading_another_lane(device: Device) -> None:
+    words = random_words(16, 32)
+    expected = words.gather(1, words.long() & 31).flatten()
+    assert torch.equal(run_map(device, "FromLane", words.flatten(), expected), expected)
+
+
+def test_barrier_among_some_warps(device: Device) -> None:
+    values = random_words(64).float().abs()
+    expected = torch.stack([values.flip(0), values.max().expand(64)], 1)
+    assert torch.equal(run(device, probe("SomeWarps", 96, 260), values, expected), expected)
 
 
 def test_positions(device: Device) -> None:

@@ -46,9 +46,10 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
         u32 low = 0x3e3c3800, high = 0x46444240;  // 0, 0.5, 1, 1.5 and 2, 3, 4, 6
         if constexpr (!Wide::kScalesSums) {
           // A block of zeros may lie too far down for this. It spoils only entries that it does not use.
-          const u32 power = permute_bytes(exponents, 0, 0x4440 + 2 * step + r) + (kLift - 2 * T::kBias);
-          low += power * 0x04040400;
-          high += power * 0x04040404;
+          constexpr u32 kOne = 2 * T::kBias - kLift;  // the stored exponent that leaves the table as it is
+          const u32 exponent = permute_bytes(exponents, 0, 0x4440 + 2 * step + r);
+          low = multiply_add(exponent, 0x04040400, low - kOne * 0x04040400);
+          high = multiply_add(exponent, 0x04040404, high - kOne * 0x04040404);
         }
         const u32 word = words.at[2 * step + r], sizes = word & 0x77777777;
 #pragma unroll

@@ -3,6 +3,7 @@
 #pragma once
 #include "mainloop/operands.cuh"
 #include "mainloop/ring.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace mq {
 
@@ -10,6 +11,7 @@ template <class Format, class Tile>
 class Producer {
   using Shared = Ring<Format, Tile>;
   static constexpr int kTurns = Tile::kTokens / 16;  // eight threads take a token's 128 bytes
+  static constexpr u32 kNoRow = ~0u;
 
  public:
   MQ_DEVICE Producer(Shared& ring, const Weights& weights, const Input& input)
@@ -19,11 +21,11 @@ class Producer {
   template <bool kGated, class SlotOf>
   MQ_DEVICE void feed(int expert, int row_block, int tokens, SlotOf slot_of, const float* routing_weights) {
     const int slot = thread_index() < Tile::kTokens ? slot_of(thread_index()) : -1;
-    int rows[kTurns];
+    u32 rows[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) rows[turn] = slot_of(16 * turn + thread_index() / 8);
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) rows[turn] = rows[turn] < 0 ? -1 : input_.row_of(rows[turn]);
+    for (int turn = 0; turn < kTurns; ++turn) rows[turn] = rows[turn] == kNoRow ? kNoRow : input_.row_of(rows[turn]);
     describe<kGated>(expert, row_block * Tile::kRows, tokens, slot, routing_weights);
 
     const u32 panel = from_lane(thread_index() / 32, 0), tile = 4 * (row_block * Tile::kPanels + panel);
@@ -108,7 +110,7 @@ class Producer {
     }
   }
 
-  MQ_DEVICE void copy_activations(typename Shared::Stage& stage, const int (&rows)[kTurns], int chunk) const {
+  MQ_DEVICE void copy_activations(typename Shared::Stage& stage, u32 (&rows)[kTurns], int chunk) const {
     const u32 token = thread_index() / 8, piece = thread_index() % 8;
 #pragma unroll
     for (int slab = 0; slab < Shared::kSlabs; ++slab) {
@@ -117,7 +119,8 @@ class Producer {
       u8* to = stage.activations[slab] + token * 128 + (piece ^ token % 8) * 16;
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
-        if (rows[turn] >= 0) copy_async_or_zero(to + turn * 16 * 128, input_.at(rows[turn], column), inside);
+        pin(rows[turn]);  // there are no registers for whole addresses
+        if (rows[turn] != kNoRow) copy_async_or_zero(to + turn * 16 * 128, input_.at(rows[turn], column), inside);
       }
     }
   }

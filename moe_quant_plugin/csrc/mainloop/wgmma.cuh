@@ -36,15 +36,15 @@ class WgmmaLoop {
 
   static MQ_DEVICE u32 first_tile() { return (thread_index() - Tile::kProducers) / 32 * kRowTiles; }
 
-  // Adds the products of the next `stages` stages to the sums, in the narrowest loop that holds these tokens.
+  // Sums the products of the next `stages` stages, in the narrowest loop that holds these tokens.
   template <int kWidth = Tile::kTokens / Tile::kWidths>
-  MQ_DEVICE void run(Sums& sums, int tokens, int stages) {
+  MQ_DEVICE void run(Sums& results, int tokens, int stages) {
     if constexpr (kWidth < Tile::kTokens) {
-      if (tokens > kWidth) return run<kWidth + Tile::kTokens / Tile::kWidths>(sums, tokens, stages);
+      if (tokens > kWidth) return run<kWidth + Tile::kTokens / Tile::kWidths>(results, tokens, stages);
     }
     Fragment fragment;
     Batch batches[2];
-    float unscaled[kWidth / 2] = {};
+    float sums[kRowTiles][kWidth / 2] = {}, unscaled[kWidth / 2] = {};
     u32 previous = 0;
     decode<0>(next_stage(), fragment, batches[0]);
 #pragma unroll 1
@@ -55,6 +55,7 @@ class WgmmaLoop {
       unrolled<kBatches>([&](auto index) {
         constexpr int kBatch = decltype(index)::kValue, kRowTile = kBatch * kBatchSteps / kSteps;
         constexpr int kFirstStep = kBatch * kBatchSteps % kSteps;
+        constexpr bool kEndsRun = kPromotes && (kFirstStep + kBatchSteps) % kRunSteps == 0;
         if constexpr (kPromotes) {
           issue<kWidth, kFirstStep>(unscaled, batches[kBatch % 2], stage);
         } else {
@@ -66,11 +67,13 @@ class WgmmaLoop {
         Vector<float, 2> row_scales = {};
         if constexpr (Format::kScalesSums) row_scales = fragment.scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
         if constexpr (kBatch + 1 < kBatches) {
+          // A branch that the assembler cannot see through keeps it from moving the decoding below the next wait.
+          if (!kEndsRun || current < Tile::kStages + left)
           decode<kBatch + 1>(stage, fragment, batches[(kBatch + 1) % 2]);
         } else if (left > 1) {
           decode<0>(next_stage(), fragment, batches[0]);
         }
-        if constexpr (kPromotes && (kFirstStep + kBatchSteps) % kRunSteps == 0) {
+        if constexpr (kEndsRun) {
           wait_wgmma_groups<0>();
           promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
         }
@@ -80,7 +83,10 @@ class WgmmaLoop {
     wait_wgmma_groups<0>();
     ring_.stage_queue.release(previous);
 #pragma unroll
-    for (int i = 0; i < kRowTiles * kWidth / 2; ++i) pin(sums[i % kRowTiles][i / kRowTiles]);
+    for (int i = 0; i < kRowTiles * kWidth / 2; ++i) {
+      pin(sums[i % kRowTiles][i / kRowTiles]);
+      results[i % kRowTiles][i / kRowTiles] = sums[i % kRowTiles][i / kRowTiles];
+    }
   }
 
  private:
@@ -120,7 +126,7 @@ class WgmmaLoop {
   }
 
   template <int kWidth>
-  static MQ_DEVICE void promote(float (&sums)[Tile::kTokens / 2], float (&unscaled)[kWidth / 2],
+  static MQ_DEVICE void promote(float (&sums)[kWidth / 2], float (&unscaled)[kWidth / 2],
                                 const Vector<float, 2>& row_scales, const Stage& stage) {
 #pragma unroll
     for (int first = 0; first < kWidth / 2; first += 8) {

@@ -24,6 +24,13 @@ MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
   return result;
 }
 
+// a * b + c in one instruction, which the compiler would split to shrink the constants.
+MQ_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 MQ_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 MQ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 

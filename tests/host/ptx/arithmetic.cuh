@@ -25,6 +25,8 @@ MQ_DEVICE u32 permute_or_spread(u32 low, u32 high, u32 selector) {
 
 MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
 
+MQ_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return a * b + c; }
+
 MQ_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 MQ_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 
