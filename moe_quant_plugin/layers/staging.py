@@ -81,9 +81,7 @@ class Staging:
     def _allocate(self, parts: int) -> dict[Role, Tensor]:
         scheme, experts, rows, columns = self.scheme, self.experts, self.rows, self.columns.length
         kind, groups = scheme.weight_type, self._groups.stop - self._groups.start
-        size = ops.code_bytes(
-            kind, rows, columns, gated=self.gated, group_size=scheme.group_size, group_offset=self._group_offset
-        )
+        size = ops.code_bytes(kind, rows, columns, group_size=scheme.group_size, group_offset=self._group_offset)
         storage = torch.zeros(experts * size, dtype=torch.uint8)
         codes = storage[: experts * rows * ceil_div(columns * kind.bits, 8)].view(experts, rows, -1)
         scale_dtype = (scheme.scale_dtype or self.dtype) if kind.is_integer else kind.scale_dtypes[-1]
