@@ -23,6 +23,11 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _fraction(slots_per_row: int) -> int:
+    """Lets a kernel divide by multiplying, which is exact while slots times the divisor stays below 2^31."""
+    return ceil_div(2**31, slots_per_row)
+
+
 def _readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
     """x as rows that a kernel can read, copied only if it must be."""
     if x.dim() != 2:
@@ -39,18 +44,18 @@ def _input(
     """16-bit activations as a GEMM's Input, and the tensor that this points to."""
     layout = packed.layout
     if not layout.gathered:
-        return (x.data_ptr(), 2 * x.stride(0), layout.columns, layout.lead, slots_per_row, *_NO_SCALES), x
+        return (x.data_ptr(), 2 * x.stride(0), layout.columns, layout.lead, _fraction(slots_per_row), *_NO_SCALES), x
     gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
     addresses = x.data_ptr(), _address(packed.columns), gathered.data_ptr()
     params = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
     device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
-    return (gathered.data_ptr(), 2 * layout.depth, layout.depth, 0, 1, *_NO_SCALES), gathered
+    return (gathered.data_ptr(), 2 * layout.depth, layout.depth, 0, _fraction(1), *_NO_SCALES), gathered
 
 
 def _fp8_input(x: Tensor, scales: Tensor, slots_per_row: int) -> Fields:
     """Contiguous FP8 rows, with scales of [rows, blocks] or [groups, rows, blocks]."""
-    strides = (0, *scales.stride())[-3:]
-    return x.data_ptr(), x.shape[-1], x.shape[-1] // 2, 0, slots_per_row, scales.data_ptr(), x.shape[-2], *strides
+    strides, (rows, width) = (0, *scales.stride())[-3:], x.shape[-2:]
+    return x.data_ptr(), width, width // 2, 0, _fraction(slots_per_row), scales.data_ptr(), rows, *strides
 
 
 def _empty_fp8(device: Device, rows: int, columns: int) -> tuple[Tensor, Tensor]:

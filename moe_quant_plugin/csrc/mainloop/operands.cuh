@@ -61,7 +61,7 @@ struct Input {
   u32 row_bytes;
   int columns;  // a multiple of 8
   int lead;     // packed columns before column 0
-  u32 slots_per_row;
+  u32 rows_per_slot;  // times 2^31, rounded up
   // FP8 rows have a scale for each block of 128 values: [group][row of the group][block].
   const float* scales;
   u32 group_rows;
@@ -69,7 +69,7 @@ struct Input {
   u32 scale_row_stride;
   u32 scale_block_stride;
 
-  MQ_DEVICE u32 row_of(u32 slot) const { return slot / slots_per_row; }
+  MQ_DEVICE u32 row_of(u32 slot) const { return static_cast<u64>(slot) * rows_per_slot >> 31; }
 
   MQ_DEVICE const u16* at(u32 row, int column) const {
     return reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(x + column) + static_cast<u64>(row) * row_bytes);

@@ -3,7 +3,6 @@
 #pragma once
 #include "mainloop/operands.cuh"
 #include "mainloop/ring.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace mq {
 
@@ -20,32 +19,35 @@ class Producer {
   // Queues a block of outputs, then its operands. `slot_of` gives a slot, or -1, for any of the tile's tokens.
   template <bool kGated, class SlotOf>
   MQ_DEVICE void feed(int expert, int row_block, int tokens, SlotOf slot_of, const float* routing_weights) {
-    const int slot = thread_index() < Tile::kTokens ? slot_of(thread_index()) : -1;
+    const int slot = own_token() < Tile::kTokens ? slot_of(own_token()) : -1;
+    const u32 row = slot < 0 ? kNoRow : input_.row_of(slot);
     u32 rows[kTurns];
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) rows[turn] = slot_of(16 * turn + thread_index() / 8);
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) rows[turn] = rows[turn] == kNoRow ? kNoRow : input_.row_of(rows[turn]);
+    for (int turn = 0; turn < kTurns; ++turn) rows[turn] = from_lane(row, thread_index() / 8 * 8 + turn);
     describe<kGated>(expert, row_block * Tile::kRows, tokens, slot, routing_weights);
 
     const u32 panel = from_lane(thread_index() / 32, 0), tile = 4 * (row_block * Tile::kPanels + panel);
     const u8* codes = weights_.first_codes<Format>(expert, tile);
     const u8* records = weights_.first_record<Format>(expert, tile);
     const float* token_scale = Format::kScalesTokens && slot >= 0 ? input_.first_scale(slot) : nullptr;
-#pragma unroll 1
-    for (int chunk = 0; chunk < weights_.chunks; chunk += 2) {
+    const auto fill = [&](int chunk, auto chunks) {
       ring_.stage_queue.wait_until_emptied(stage_);
       auto& stage = ring_.stages[stage_.index];
       Barrier* filled = ring_.stage_queue.filled + stage_.index;
-      if (panel < Tile::kPanels && thread_index() % 32 == 0) copy_panel(stage, panel, codes, records, chunk, filled);
+      if (panel < Tile::kPanels && is_elected()) {
+        copy_panel<decltype(chunks)::kValue>(stage, panel, codes, records, chunk, filled);
+      }
       copy_activations(stage, rows, chunk);
       if (token_scale) {
-        copy_float_async(stage.token_scales + Shared::scale_position(thread_index()), token_scale);
+        copy_float_async(stage.token_scales + Shared::scale_position(own_token()), token_scale);
         token_scale += input_.scale_block_stride;
       }
       arrive_after_copies(filled);
       stage_.advance();
-    }
+    };
+#pragma unroll 1
+    for (int chunk = 0; chunk + 1 < weights_.chunks; chunk += 2) fill(chunk, Constant<2>{});
+    if (weights_.chunks % 2) fill(weights_.chunks - 1, Constant<1>{});
   }
 
   MQ_DEVICE void finish() {
@@ -57,6 +59,9 @@ class Producer {
   }
 
  private:
+  // Eight neighbouring threads copy the same tokens, one in each turn. Each of them looks after one of those.
+  static MQ_DEVICE u32 own_token() { return thread_index() % 8 * 16 + thread_index() / 8; }
+
   template <class Write>
   MQ_DEVICE void post(Write write) {
     ring_.job_queue.wait_until_emptied(job_);
@@ -73,27 +78,28 @@ class Producer {
       *to = 1.0f;
     };
     post([&](auto& job) {
-      const u32 thread = thread_index();
+      const u32 thread = thread_index(), token = own_token();
 #pragma unroll 1
       for (u32 i = thread; i < Tile::kRows; i += Tile::kProducers) {
         const i64 row = weights_.stored_row<kGated>(expert, first_row + i);
         copy_or_one(job.scales + i, weights_.row_scales, row);
         job.biases[i] = weights_.bias_of<typename Format::Activation>(row);
       }
-      if (thread < Tile::kTokens) {
-        job.slots[thread] = slot;
-        job.largest[0][thread] = job.largest[1][thread] = 0;
-        copy_or_one(job.routing_weights + thread, routing_weights, slot);
+      if (token < Tile::kTokens) {
+        job.slots[token] = slot;
+        job.largest[0][token] = job.largest[1][token] = 0;
+        copy_or_one(job.routing_weights + token, routing_weights, slot);
       }
       if (thread == 0) job.tokens = tokens, job.first_row = first_row;
     });
   }
 
   // A stage that has only one chunk left takes it twice. The second meets zeros, and so must be finite.
-  MQ_DEVICE void copy_panel(typename Shared::Stage& stage, u32 panel, const u8* codes, const u8* records, int chunk,
+  template <int kChunks>
+  MQ_DEVICE void copy_panel(typename Shared::Stage& stage, u32 panel, const u8* codes, const u8* records, u32 chunk,
                             Barrier* filled) const {
     const auto copy_two = [&](u8* to, const u8* from, u32 bytes) {
-      if (chunk + 1 < weights_.chunks) return copy_bulk(to, from, 2 * bytes, filled);
+      if (kChunks == 2) return copy_bulk(to, from, 2 * bytes, filled);
       copy_bulk(to, from, bytes, filled);
       copy_bulk(to + bytes, from, bytes, filled);
     };
@@ -110,19 +116,18 @@ class Producer {
     }
   }
 
-  MQ_DEVICE void copy_activations(typename Shared::Stage& stage, u32 (&rows)[kTurns], int chunk) const {
+  MQ_DEVICE void copy_activations(typename Shared::Stage& stage, const u32 (&rows)[kTurns], u32 chunk) const {
     const u32 token = thread_index() / 8, piece = thread_index() % 8;
-#pragma unroll
-    for (int slab = 0; slab < Shared::kSlabs; ++slab) {
-      const int column = (chunk / 2 * Shared::kSlabs + slab) * 64 + piece * 8 - input_.lead;
-      const bool inside = static_cast<u32>(column) < input_.columns;
-      u8* to = stage.activations[slab] + token * 128 + (piece ^ token % 8) * 16;
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        pin(rows[turn]);  // there are no registers for whole addresses
-        if (rows[turn] != kNoRow) copy_async_or_zero(to + turn * 16 * 128, input_.at(rows[turn], column), inside);
-      }
-    }
+    u8* to = stage.activations[0] + token * 128 + (piece ^ token % 8) * 16;
+    unrolled<Shared::kSlabs>([&](auto slab) {
+      constexpr int kSlab = decltype(slab)::kValue;
+      const int column = (chunk / 2 * Shared::kSlabs + kSlab) * 64 + piece * 8 - input_.lead;
+      const u32 row_limit = static_cast<u32>(column) < input_.columns ? kNoRow : 0;  // padding meets zeros
+      unrolled<kTurns>([&](auto turn) {
+        constexpr int kTurn = decltype(turn)::kValue, kOffset = (kSlab * Tile::kTokens + 16 * kTurn) * 128;
+        copy_from_row_async<kOffset>(to, input_.x + column, rows[kTurn], input_.row_bytes, row_limit);
+      });
+    });
   }
 
   Shared& ring_;

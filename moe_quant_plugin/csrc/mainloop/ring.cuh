@@ -4,6 +4,13 @@
 
 namespace mq {
 
+// Calls body(Constant<i>) for i from 0 to kCount - 1.
+template <int kCount, class Body>
+MQ_DEVICE void unrolled(Body body) {
+  if constexpr (kCount > 1) unrolled<kCount - 1>(body);
+  body(Constant<kCount - 1>{});
+}
+
 // A block's share of a GEMM: kWarpgroups consumers, whose warps take kWarpRowTiles x 16 rows each, by up to kTokens
 // tokens. The main loop exists in kWidths widths, so that a short run of tokens costs less than a full one.
 template <int kWarpgroups_, int kWarpRowTiles_, int kTokens_, int kWidths_, int kStages_>

@@ -9,13 +9,6 @@
 
 namespace mq {
 
-// Calls body(Constant<i>) for i from 0 to kCount - 1.
-template <int kCount, class Body>
-MQ_DEVICE void unrolled(Body body) {
-  if constexpr (kCount > 1) unrolled<kCount - 1>(body);
-  body(Constant<kCount - 1>{});
-}
-
 template <class Format, class Tile>
 class WgmmaLoop {
   using Shared = Ring<Format, Tile>;
@@ -68,8 +61,7 @@ class WgmmaLoop {
         if constexpr (Format::kScalesSums) row_scales = fragment.scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
         if constexpr (kBatch + 1 < kBatches) {
           // A branch that the assembler cannot see through keeps it from moving the decoding below the next wait.
-          if (!kEndsRun || current < Tile::kStages + left)
-          decode<kBatch + 1>(stage, fragment, batches[(kBatch + 1) % 2]);
+          if (!kEndsRun || current < Tile::kStages + left) decode<kBatch + 1>(stage, fragment, batches[(kBatch + 1) % 2]);
         } else if (left > 1) {
           decode<0>(next_stage(), fragment, batches[0]);
         }

@@ -45,6 +45,13 @@ MQ_DEVICE void wait_at(Barrier* barrier, u32 parity) {
       : "memory");
 }
 
+// True in one lane of the warp, which all must call it. Unlike a test of the lane, it keeps operands in uniform registers.
+MQ_DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
+
 // Copies from global to shared memory. Both addresses and the size are multiples of 16.
 MQ_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

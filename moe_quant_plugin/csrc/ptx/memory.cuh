@@ -18,6 +18,25 @@ MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
                : "memory");
 }
 
+// copy_async_or_zero(to + kOffset, first + row * row_bytes, row < rows). As one statement, it stays three instructions.
+template <int kOffset>
+MQ_DEVICE void copy_from_row_async(u8* to, const void* first, u32 row, u32 row_bytes, u32 rows) {
+  asm volatile(
+      "{\n"
+      ".reg .pred outside;\n"
+      ".reg .b32 low, high;\n"
+      ".reg .b64 from;\n"
+      "setp.ge.u32 outside, %2, %4;\n"
+      "mov.b64 {low, high}, %1;\n"
+      "mad.lo.cc.u32 low, %2, %3, low;\n"
+      "madc.hi.u32 high, %2, %3, high;\n"
+      "mov.b64 from, {low, high};\n"
+      "cp.async.cg.shared.global [%0 + %5], [from], 16, outside;\n"
+      "}" ::"r"(shared_address(to)),
+      "l"(first), "r"(row), "r"(row_bytes), "r"(rows), "n"(kOffset)
+      : "memory");
+}
+
 MQ_DEVICE void copy_float_async(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }

@@ -36,6 +36,7 @@ struct Contiguous {
         const u32 other = from_lane(group, thread_index() ^ bit);
         if (other < group) group = other;
       }
+      group = from_lane(group, 0);
       if (group >= params.groups) return;
       int tokens = 0;
 #pragma unroll

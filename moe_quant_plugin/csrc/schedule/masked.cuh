@@ -25,7 +25,7 @@ struct Masked {
       const int other = from_lane(most, thread_index() ^ bit);
       if (other > most) most = other;
     }
-    return (most + kTokens - 1) / kTokens * params.groups;
+    return (from_lane(most, 0) + kTokens - 1) / kTokens * params.groups;
   }
 
   template <class Visit>

@@ -15,6 +15,8 @@ MQ_DEVICE void arrive_expecting(Barrier* barrier, u32 bytes) { host::arrive_at(b
 MQ_DEVICE void arrive_after_copies(Barrier* barrier) { host::arrive_after_copies(barrier); }
 MQ_DEVICE void wait_at(Barrier* barrier, u32 parity) { host::wait_at(barrier, parity); }
 
+MQ_DEVICE bool is_elected() { return thread_index() % 32 == 0; }
+
 MQ_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier) {
   host::require_global("copy_bulk", from, 16);
   host::copy_bulk(to, from, bytes, barrier);

@@ -15,6 +15,12 @@ MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
   host::start_copy(to, inside ? from : kZeros, 16);
 }
 
+template <int kOffset>
+MQ_DEVICE void copy_from_row_async(u8* to, const void* first, u32 row, u32 row_bytes, u32 rows) {
+  const u8* from = row < rows ? static_cast<const u8*>(first) + static_cast<u64>(row) * row_bytes : nullptr;
+  copy_async_or_zero(to + kOffset, from, row < rows);
+}
+
 MQ_DEVICE void copy_float_async(float* to, const float* from) {
   host::require_global("copy_float_async", from, 4);
   host::start_copy(to, from, 4);
