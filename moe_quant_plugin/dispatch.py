@@ -16,8 +16,13 @@ MARLIN_TILES = (
     MarlinTile(2, 2, 2, 4, 4, 1, 3),
     MarlinTile(4, 2, 1, 4, 8, 1, 4),
 )
-WGMMA_TILES = (WgmmaTile(2, 2, 32, 2), WgmmaTile(2, 1, 64, 2), WgmmaTile(2, 2, 128, 4))
-FP8_TILES = (WgmmaTile(2, 2, 32, 2), WgmmaTile(2, 2, 128, 4))
+WGMMA_TILES = (
+    WgmmaTile(4, 1, 1, 32, 2),
+    WgmmaTile(1, 4, 1, 32, 1),
+    WgmmaTile(2, 2, 1, 64, 1),
+    WgmmaTile(2, 1, 2, 128, 4),
+)
+FP8_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 128, 4))
 
 
 class Gemm(NamedTuple):

@@ -63,25 +63,26 @@ class MarlinTile:
 class WgmmaTile:
     """See csrc/mainloop/ring.cuh. A block has an SM to itself, and as many stages as fit."""
 
-    warpgroups: int
+    row_groups: int
+    depth_groups: int
     warp_row_tiles: int
     tokens: int
     widths: int
 
     def __str__(self) -> str:
-        return f"wgmma_{self.rows}x{self.tokens}_{self.warpgroups}_{self.widths}"
+        return f"wgmma_{self.rows}x{self.tokens}_{self.row_groups}_{self.depth_groups}_{self.widths}"
 
     @property
     def threads(self) -> int:
-        return 128 * (1 + self.warpgroups)
+        return 128 * (1 + self.row_groups * self.depth_groups)
 
     @property
     def rows(self) -> int:
-        return PANEL_ROWS * self.warpgroups * self.warp_row_tiles
+        return PANEL_ROWS * self.row_groups * self.warp_row_tiles
 
     def stages(self, form: Format, fp8: bool, card: Card) -> int:
-        counts = range(2, _MAX_WGMMA_STAGES + 1)
-        return max((n for n in counts if self.shared_bytes(form, fp8, n) <= card.shared_per_block), default=2)
+        counts = range(2 * self.depth_groups, _MAX_WGMMA_STAGES + 1, self.depth_groups)
+        return max((n for n in counts if self.shared_bytes(form, fp8, n) <= card.shared_per_block), default=counts[0])
 
     def shared_bytes(self, form: Format, fp8: bool, stages: int) -> int:
         tiles = self.rows // TILE_ROWS
@@ -89,7 +90,8 @@ class WgmmaTile:
         activations = 132 * self.tokens if fp8 else 256 * self.tokens + 16
         stage = round_up(activations + 2 * tiles * form.tile_bytes + records, 1024)
         job = 8 * self.rows + 16 * self.tokens + 16
-        return round_up(stages * (stage + 16) + 2 * (job + 16), 1024)
+        partial_sums = max(16, 4 * (self.depth_groups - 1) * self.rows * self.tokens)
+        return round_up(stages * (stage + 16) + 2 * (job + 16) + partial_sums, 1024)
 
 
 Tile = MarlinTile | WgmmaTile

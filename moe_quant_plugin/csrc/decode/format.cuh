@@ -34,16 +34,17 @@ struct Format {
     typename Scale::Pair scales[kGroups];
     u32 zeros[kGroups];
 
-    MQ_DEVICE void load(const u8* tile, const u8* record, int lane) {
+    // `codes` is the lane's first 16 bytes of the tile, and g is lane / 4.
+    MQ_DEVICE void load(const u8* codes, const u8* record, u32 g) {
 #pragma unroll
       for (int half = 0; half < Codes::kBits / 4; ++half) {
-        const auto loaded = reinterpret_cast<const Vector<u32, 4>*>(tile)[32 * half + lane];
+        const auto loaded = reinterpret_cast<const Vector<u32, 4>*>(codes)[32 * half];
 #pragma unroll
         for (int i = 0; i < 4; ++i) words[4 * half + i] = loaded.at[i];
       }
-      Scale::load(record, lane / 4, scales);
+      Scale::load(record, g, scales);
       if constexpr (kHasZeros) {
-        load_byte_pairs(record + kScaleBytes, lane / 4, zeros);
+        load_byte_pairs(record + kScaleBytes, g, zeros);
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) zeros[i] = Codes::prepare_zeros(zeros[i]);
       }

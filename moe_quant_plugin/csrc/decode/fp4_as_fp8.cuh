@@ -31,12 +31,12 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
     u32 exponents;
     Vector<float, 2> scales[Wide::kGroups];
 
-    MQ_DEVICE void load(const u8* tile, const u8* record, int lane) {
-      words = reinterpret_cast<const Vector<u32, 4>*>(tile)[lane];
+    MQ_DEVICE void load(const u8* codes, const u8* record, u32 g) {
+      words = *reinterpret_cast<const Vector<u32, 4>*>(codes);
       if constexpr (Wide::kScalesSums) {
-        Wide::Scale::load(record, lane / 4, scales);
+        Wide::Scale::load(record, g, scales);
       } else {
-        exponents = reinterpret_cast<const u32*>(record)[lane / 4];
+        exponents = reinterpret_cast<const u32*>(record)[g];
       }
     }
 

@@ -15,7 +15,7 @@ struct ActivateToFp8 : Activate<kFunction, kGated> {
   template <class, class Results>
   static MQ_DEVICE void finish(const Params& params, Results& results, int rows) {
     constexpr int kValues = Results::kPieceRows >> kGated, kOutputs = Results::kRows >> kGated;
-    static_assert(kOutputs % 128 == 0 && kValues % 2 == 0, "a block has all the values that share a scale");
+    static_assert(kOutputs % 128 == 0, "a block has all the values that share a scale");
     const int width = rows >> kGated, blocks = (width + 127) / 128, column = results.row() >> kGated;
     int* largest = results.job.largest[column % kOutputs / 128];
 
@@ -41,9 +41,9 @@ struct ActivateToFp8 : Activate<kFunction, kGated> {
       u8* to = static_cast<u8*>(params.hidden) + 128 * first_block + fp8_position(column);
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {
-        const u32 bytes = round_to_e4m3(piece.sums.at[i] * inverse, piece.sums.at[i + 1] * inverse);
+        const u32 bytes = round_to_e4m3(piece.sums.at[i] * inverse, piece.sums.at[(i + 1) % kValues] * inverse);
         to[fp8_position(i)] = bytes;
-        to[fp8_position(i + 1)] = bytes >> 8;
+        if (kValues > 1) to[fp8_position(i + 1)] = bytes >> 8;
       }
     });
   }

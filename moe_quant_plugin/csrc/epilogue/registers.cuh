@@ -5,17 +5,17 @@
 
 namespace mq {
 
-template <class Format, class Tile>
+template <class Format, class Tile, int kWidth>
 class RegisterResults {
  public:
   using T = typename Format::Activation;
   using Job = typename Ring<Format, Tile>::Job;
-  using Sums = float[Tile::kWarpRowTiles][Tile::kTokens / 2];
+  using Sums = float[Tile::kWarpRowTiles][kWidth / 2];
   static constexpr int kRows = Tile::kRows, kPieceRows = 2 * Tile::kWarpRowTiles, kThreads = Tile::kConsumers;
 
   Job& job;
 
-  MQ_DEVICE RegisterResults(Sums& sums, Job& job, u32 first_tile, int tokens) : job(job), sums_(sums), tokens_(tokens) {
+  MQ_DEVICE RegisterResults(Sums& sums, Job& job, u32 first_tile) : job(job), sums_(sums) {
     const u32 local = row_in_block(first_tile, thread_index() % 32);
     piece_.row = job.first_row + local;
 #pragma unroll
@@ -32,8 +32,7 @@ class RegisterResults {
   MQ_DEVICE void each_token(Visit visit) {
     Piece<kPieceRows> piece = piece_;
 #pragma unroll
-    for (int first = 0; first < Tile::kTokens; first += 16) {
-      if (first >= tokens_) break;
+    for (int first = 0; first < kWidth; first += 16) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int token = first + j / 2 * 8 + thread_index() % 4 * 2 + j % 2, at = first / 2 + j / 2 * 4 + j % 2;
@@ -58,7 +57,6 @@ class RegisterResults {
 
  private:
   Sums& sums_;
-  const int tokens_;
   Piece<kPieceRows> piece_ = {};
 };
 

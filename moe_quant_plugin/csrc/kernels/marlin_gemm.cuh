@@ -33,10 +33,10 @@ struct MarlinGemm {
     if constexpr (Epilogue::kScheduleMustWait) wait_for_previous_kernel();
     const Schedule work(params.schedule, block_x() / params.row_blocks, shared + kScheduleAt);
     if (work.count > 0) {
-      prefetch_weights<Format, Tile::kRowTiles, kThreads>(weights, work.expert, first_tile, params.prefetch_chunks & 0xffff);
+      prefetch_weights<Format, Tile::kRowTiles, kThreads>(weights, work.expert, first_tile, params.prefetch_chunks);
     }
     if constexpr (!Epilogue::kScheduleMustWait) wait_for_previous_kernel();
-    if (params.prefetch_chunks < 0x10000) release_next_kernel();
+    release_next_kernel();
     Epilogue::template begin<kThreads>(params.epilogue);
 
 #pragma unroll 1
@@ -50,7 +50,6 @@ struct MarlinGemm {
       Loop loop(shared, {weights, params.input, work.expert, first_tile, tokens, slot_of});
       block.template load_factors<Epilogue::kGated>(weights, work.expert, Epilogue::routing_weights(params.epilogue), slot_of);
       loop.run(weights.chunks);
-      release_next_kernel();
 
       sync_block();
       loop.stage_sums(block.sums);

@@ -31,10 +31,10 @@ struct WgmmaGemm {
     wait_for_previous_kernel();
     release_next_kernel();
     if (from_lane(thread_index(), 0) < Tile::kProducers) {
-      if constexpr (Tile::kWarpgroups == 2) shrink_registers<40>();
+      shrink_registers<Tile::kProducerRegisters>();
       produce(params, ring);
     } else {
-      if constexpr (Tile::kWarpgroups == 2) grow_registers<232>();
+      grow_registers<Tile::kConsumerRegisters>();
       consume(params, ring);
     }
   }
@@ -58,6 +58,25 @@ struct WgmmaGemm {
     producer.finish();
   }
 
+  // The depth group with part 0 adds the others' sums to its own, in a fixed order.
+  template <int kSums>
+  static MQ_DEVICE void add_parts(float (&sums)[Tile::kWarpRowTiles][kSums], u32 part, Quad* shared) {
+    constexpr int kQuads = Tile::kWarpRowTiles * kSums / 4, kMembers = 128 * Tile::kRowGroups;
+    const auto each_sum = [&](u32 of_part, auto visit) {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i) {
+        Quad& quad = shared[((of_part - 1) * kQuads + i / 4) * kMembers + Loop::member()];
+        visit(sums[i / kSums][i % kSums], quad.at[i % 4]);
+      }
+    };
+    sync_some<Tile::kConsumers>();  // the last job's have been read
+    if (part > 0) each_sum(part, [](float own, float& passed) { passed = own; });
+    sync_some<Tile::kConsumers>();
+    if (part > 0) return;
+#pragma unroll 1
+    for (u32 other = 1; other < Tile::kDepthGroups; ++other) each_sum(other, [](float& own, float passed) { own += passed; });
+  }
+
   static MQ_DEVICE void consume(const Params& params, Shared& ring) {
     Loop loop(ring);
 #pragma unroll 1
@@ -66,10 +85,12 @@ struct WgmmaGemm {
       auto& job = ring.jobs[at.index];
       const int tokens = from_lane(job.tokens, 0);
       if (tokens == 0) return;
-      typename Loop::Sums sums = {};
-      loop.run(sums, tokens, (params.weights.chunks + 1) / 2);
-      RegisterResults<Format, Tile> results(sums, job, Loop::first_tile(), tokens);
-      Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.rows);
+      loop.run(tokens, (params.weights.chunks + 1) / 2, [&](auto& sums, u32 part) {
+        if constexpr (Tile::kDepthGroups > 1) add_parts(sums, part, ring.partial_sums);
+        if (part > 0) return;
+        RegisterResults<Format, Tile, sizeof sums[0] / 2> results(sums, job, Loop::first_tile());
+        Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.rows);
+      });
       sync_warp();
       ring.job_queue.release(at.index);
     }

@@ -44,13 +44,12 @@ class MarlinLoop {
       wait_copies<Tile::kStages - 2>();
       sync_block();
       loader_.fill(ring_ + filling);
-      const int first = depth_warp() * Tile::kWarpChunks;
-      if (Tile::kStageChunks == 1 || first + Tile::kWarpChunks <= left) {
+      if (left >= Tile::kStageChunks) {
 #pragma unroll
-        for (int i = 0; i < Tile::kWarpChunks; ++i) multiply_chunk(ring_ + reading, first + i);
-      } else if constexpr (Tile::kWarpChunks > 1) {
+        for (int i = 0; i < Tile::kWarpChunks; ++i) multiply_chunk(ring_ + reading, i);
+      } else if constexpr (Tile::kStageChunks > 1) {
 #pragma unroll 1
-        for (int chunk = first; chunk < left; ++chunk) multiply_chunk(ring_ + reading, chunk);
+        for (int i = 0; i < Tile::kWarpChunks && first_chunk() + i < left; ++i) multiply_chunk(ring_ + reading, i);
       }
       filling = reading;
       reading = reading + Loader::kStageBytes == kRingBytes ? 0 : reading + Loader::kStageBytes;
@@ -84,15 +83,23 @@ class MarlinLoop {
   static MQ_DEVICE int first_token() { return warp() / Tile::kRowWarps % Tile::kTokenWarps * kTokenTiles * 8; }
   static MQ_DEVICE int depth_warp() { return Tile::kDepthWarps > 1 ? warp() / (Tile::kRowWarps * Tile::kTokenWarps) : 0; }
 
+  static MQ_DEVICE int first_chunk() { return depth_warp() * Tile::kWarpChunks; }
+  static MQ_DEVICE int first_tile_of_stage() { return first_chunk() * Tile::kRowTiles + first_tile(); }
+
+  // Where the row lies that this lane names to load_matrices, for `step` and the next.
+  static MQ_DEVICE u32 activations_of(int step) {
+    const u32 row = first_chunk() * Tile::kTokens + first_token() + lane() % 8;
+    return row * 128 + ((2 * step + lane() / 8) ^ lane() % 8) * 16;
+  }
+
+  // `chunk` counts from the warp's first.
   MQ_DEVICE void multiply_chunk(const u8* stage, int chunk) {
     Fragment fragments[kRowTiles];
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
-      const int tile = chunk * Tile::kRowTiles + first_tile() + r;
-      fragments[r].load(stage + Loader::kCodesAt + tile * Format::kTileBytes,
-                        stage + Loader::kRecordsAt + tile * Format::kRecordBytes, lane());
+      const int tile = chunk * Tile::kRowTiles + r;
+      fragments[r].load(stage + codes_ + tile * Format::kTileBytes, stage + records_ + tile * Format::kRecordBytes, g_);
     }
-    const u8* row = stage + chunk * Loader::kActivationBytes + (first_token() + lane() % 8) * 128;
 #pragma unroll
     for (int first = 0; first < 4; first += kSteps) {
       u32 a[kRowTiles][kSteps][4];
@@ -106,7 +113,7 @@ class MarlinLoop {
         u32 b[kSteps / 2][4];
 #pragma unroll
         for (int s = 0; s < kSteps; s += 2) {
-          load_matrices(b[s / 2], row + t * 8 * 128 + ((2 * (first + s) + lane() / 8) ^ lane() % 8) * 16);
+          load_matrices(b[s / 2], stage + activations_[(first + s) / 2] + (chunk * Tile::kTokens + 8 * t) * 128);
         }
 #pragma unroll
         for (int r = 0; r < kRowTiles; ++r) accumulate(sums_[r][t], a[r], b, fragments[r], first);
@@ -133,6 +140,10 @@ class MarlinLoop {
 
   u8* const ring_;
   Loader loader_;
+  // This thread's places in a stage.
+  const u32 codes_ = kept(Loader::kCodesAt + first_tile_of_stage() * Format::kTileBytes + 16 * lane());
+  const u32 records_ = kept(Loader::kRecordsAt + first_tile_of_stage() * Format::kRecordBytes), g_ = kept(lane() / 4);
+  const u32 activations_[2] = {kept(activations_of(0)), kept(activations_of(2))};
   float sums_[kRowTiles][kTokenTiles][4] = {};
 };
 

@@ -27,9 +27,9 @@ struct Weights {
   }
 
   template <class Format>
-  MQ_DEVICE int record_of(int chunk) const {
-    const int record = static_cast<u32>(chunk) / Format::kChunksPerRecord;
-    return record < records_per_row ? record : records_per_row - 1;
+  MQ_DEVICE u32 record_of(u32 chunk) const {
+    const u32 record = chunk / Format::kChunksPerRecord, last = records_per_row - 1;
+    return record < last ? record : last;
   }
 
   // Where a row's scale and bias are, or -1 for padding. Both keep the checkpoint's order: gate rows, then up rows.

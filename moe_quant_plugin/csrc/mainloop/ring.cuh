@@ -11,17 +11,25 @@ MQ_DEVICE void unrolled(Body body) {
   body(Constant<kCount - 1>{});
 }
 
-// A block's share of a GEMM: kWarpgroups consumers, whose warps take kWarpRowTiles x 16 rows each, by up to kTokens
-// tokens. The main loop exists in kWidths widths, so that a short run of tokens costs less than a full one.
-template <int kWarpgroups_, int kWarpRowTiles_, int kTokens_, int kWidths_, int kStages_>
+// A block's share of a GEMM. Its consumers are kDepthGroups x kRowGroups warpgroups, whose warps take kWarpRowTiles x 16
+// rows each, by up to kTokens tokens. The depth groups take the stages in turn. The main loop exists in kWidths widths,
+// so that a short run of tokens costs less than a full one.
+template <int kRowGroups_, int kDepthGroups_, int kWarpRowTiles_, int kTokens_, int kWidths_, int kStages_>
 struct WgmmaTile {
-  static constexpr int kWarpgroups = kWarpgroups_, kWarpRowTiles = kWarpRowTiles_, kTokens = kTokens_;
-  static constexpr int kWidths = kWidths_, kStages = kStages_;
-  static constexpr int kProducers = 128, kConsumers = 128 * kWarpgroups;
-  static constexpr int kPanels = kWarpgroups * kWarpRowTiles, kRows = 64 * kPanels;
+  static constexpr int kRowGroups = kRowGroups_, kDepthGroups = kDepthGroups_, kWarpRowTiles = kWarpRowTiles_;
+  static constexpr int kTokens = kTokens_, kWidths = kWidths_, kStages = kStages_;
+  static constexpr int kWarpgroups = kRowGroups * kDepthGroups, kProducers = 128, kConsumers = 128 * kWarpgroups;
+  static constexpr int kPanels = kRowGroups * kWarpRowTiles, kRows = 64 * kPanels;
+
+  // All threads start with equal shares of the SM's registers. The producers then give most of theirs to the consumers.
+  static constexpr int kAllRegisters = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);
+  static constexpr int kConsumerRegisters = (kAllRegisters - (kTokens > 64 ? 32 : 40)) / kWarpgroups / 8 * 8;
+  static constexpr int kProducerRegisters = kAllRegisters - kWarpgroups * kConsumerRegisters;
+
   static_assert(kPanels <= kProducers / 32, "each panel has a producer warp");
   static_assert(kTokens <= kProducers, "each token has a producer thread");
-  static_assert(kWarpRowTiles <= 2 && kStages >= 2);
+  static_assert(kStages % kDepthGroups == 0, "a stage always serves the same depth group");
+  static_assert(kWarpgroups >= 2 && kWarpRowTiles <= 2 && kStages >= 2 * kDepthGroups);
 };
 
 // Buffers that are filled and emptied in turn. Either side keeps its own Cursor.
@@ -33,8 +41,9 @@ struct Queue {
   struct Cursor {
     u32 index = 0, lap = 0;
 
-    MQ_DEVICE void advance() {
-      if (++index == kSize) index = 0, lap ^= 1;
+    // By at most kSize.
+    MQ_DEVICE void advance(u32 places = 1) {
+      if ((index += places) >= kSize) index -= kSize, lap ^= 1;
     }
   };
 
@@ -81,6 +90,7 @@ struct Ring {
 
   Stage stages[Tile::kStages];
   Job jobs[2];
+  Quad partial_sums[kMax<(Tile::kDepthGroups - 1) * Tile::kRows * Tile::kTokens / 4, 1>];
   Queue<Tile::kStages> stage_queue;
   Queue<2> job_queue;
 
@@ -88,7 +98,7 @@ struct Ring {
   static MQ_DEVICE u32 scale_position(u32 token) { return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2; }
 
   MQ_DEVICE void init() {
-    stage_queue.init(Tile::kProducers + Tile::kPanels, Tile::kConsumers / 32);
+    stage_queue.init(Tile::kProducers + Tile::kPanels, 4 * Tile::kRowGroups);
     job_queue.init(2 * Tile::kProducers, Tile::kConsumers / 32);
     fence_for_async_units();
     sync_block();

@@ -17,14 +17,16 @@ struct Spread {
   static MQ_DEVICE u32 piece(int turn) { return kTurns > 1 ? thread_index() + turn * kThreads : thread_index() % kPieces; }
   static MQ_DEVICE int first_chunk() { return kTurns > 1 ? 0 : thread_index() / kPieces; }
 
+  // Thread i's first piece is the stage's piece i. This is how many bytes further on its others go.
+  static MQ_DEVICE u32 distance(int turn, int offset) { return (turn * kThreads + offset * kPieces) * 16; }
+
   // Calls copy(turn, offset) for each of this thread's pieces; it lies in chunk first_chunk() + offset.
   template <class Copy>
-  static MQ_DEVICE void each(int chunks_left, Copy copy) {
-    if (kAbreast * kPieces < kThreads && first_chunk() >= kAbreast) return;
+  static MQ_DEVICE void each(int chunks, Copy copy) {
+    if (kAbreast * kPieces < kThreads && thread_index() >= kAbreast * kPieces) return;
 #pragma unroll
     for (int offset = 0; offset < kChunks; offset += kAbreast) {
-      const bool in_stage = kChunks % kAbreast == 0 || first_chunk() + offset < kChunks;
-      if (in_stage && offset < chunks_left - first_chunk()) {
+      if (offset + kAbreast <= chunks || first_chunk() + offset < chunks) {
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) {
           if (kPieces % kThreads == 0 || piece(turn) < kPieces) copy(turn, offset);
@@ -73,23 +75,11 @@ class StageLoader {
   // Starts copying the next chunks, if any are left, as one group of copies.
   MQ_DEVICE void fill(u8* stage) {
     const int left = weights_.chunks - chunk_;
-    CodeSpread::each(left, [&](int turn, int offset) {
-      u8* to = stage + kCodesAt + (CodeSpread::first_chunk() + offset) * kCodeBytes + CodeSpread::piece(turn) * 16;
-      copy_async(to, codes_[turn] + offset * kChunkStride);
-    });
-    if constexpr (kRecordBytes > 0) {
-      RecordSpread::each(left, [&](int turn, int offset) {
-        const int chunk = RecordSpread::first_chunk() + offset;
-        u8* to = stage + kRecordsAt + chunk * kRecordBytes + RecordSpread::piece(turn) * 16;
-        copy_async(to, records_[turn] + weights_.record_of<Format>(chunk_ + chunk) * 4 * Format::kRecordBytes);
-      });
+    if (left >= Tile::kStageChunks) {
+      copy(stage, Tile::kStageChunks);  // a constant, so that no copy needs a test
+    } else if (Tile::kStageChunks > 1 && left > 0) {
+      copy(stage, left);
     }
-    RowSpread::each(left, [&](int turn, int offset) {
-      const u32 piece = RowSpread::piece(turn), token = piece / 8;
-      u8* to = stage + (RowSpread::first_chunk() + offset) * kActivationBytes + (piece ^ token % 8) * 16;
-      const bool inside = static_cast<u32>(column_ + offset * 64) < input_.columns;  // padding meets zeros
-      if (token < tokens_) copy_async_or_zero(to, rows_[turn] + offset * 64, inside);
-    });
     commit_copies();
 
     chunk_ += Tile::kStageChunks;
@@ -104,8 +94,30 @@ class StageLoader {
   static constexpr int kChunkStride = 4 * Format::kTileBytes;
   using CodeSpread = Spread<kCodeBytes / 16, Tile::kStageChunks, Tile::kThreads>;
   using RecordSpread = Spread<kMax<kRecordBytes / 16, 1>, Tile::kStageChunks, Tile::kThreads>;
+  static_assert(Tile::kThreads % 64 == 0, "a thread's tokens share their permutation");
   using RowSpread = Spread<kActivationBytes / 16, Tile::kStageChunks, Tile::kThreads>;
 
+  MQ_DEVICE void copy(u8* stage, int chunks) const {
+    CodeSpread::each(chunks, [&](int turn, int offset) {
+      copy_async(stage + kCodesAt + first_byte_ + CodeSpread::distance(turn, offset), codes_[turn] + offset * kChunkStride);
+    });
+    if constexpr (kRecordBytes > 0) {
+      RecordSpread::each(chunks, [&](int turn, int offset) {
+        const u32 record = weights_.record_of<Format>(chunk_ + RecordSpread::first_chunk() + offset);
+        copy_async(stage + kRecordsAt + first_byte_ + RecordSpread::distance(turn, offset),
+                   records_[turn] + record * u64{4 * Format::kRecordBytes});
+      });
+    }
+    RowSpread::each(chunks, [&](int turn, int offset) {
+      const bool inside = static_cast<u32>(column_ + offset * 64) < input_.columns;  // padding meets zeros
+      if (RowSpread::piece(turn) / 8 < tokens_) {
+        copy_async_or_zero(stage + permuted_byte_ + RowSpread::distance(turn, offset), rows_[turn] + offset * 64, inside);
+      }
+    });
+  }
+
+  const u32 first_byte_ = kept(16 * thread_index());
+  const u32 permuted_byte_ = kept(16 * (thread_index() ^ thread_index() / 8 % 8));
   const Weights& weights_;
   const Input& input_;
   const u32 tokens_;

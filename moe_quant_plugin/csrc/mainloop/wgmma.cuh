@@ -1,8 +1,8 @@
 // The wgmma main loop, which the consumer warpgroups run. Weights are the A operand, decoded in registers.
 //
 // A stage is multiplied in batches of a few steps of one row tile. While the tensor cores work on a batch, the warps
-// decode the next into a second set of registers. Where scales belong to the sums, a run of steps with one scale
-// starts from zero and is then promoted: scaled, and added to the FP32 totals.
+// decode the next, if they have the registers for both; if not, the other warpgroups fill the gap. Where scales belong
+// to the sums, a batch has one scale, starts from zero and is then promoted: scaled, and added to the FP32 totals.
 #pragma once
 #include "mainloop/ring.cuh"
 #include "ptx/wgmma.cuh"
@@ -13,59 +13,82 @@ template <class Format, class Tile>
 class WgmmaLoop {
   using Shared = Ring<Format, Tile>;
   using Stage = typename Shared::Stage;
-  using Fragment = typename Format::Fragment;
-  static constexpr int kRowTiles = Tile::kWarpRowTiles;
+  using Cursor = typename Queue<Tile::kStages>::Cursor;
+  static constexpr int kRowTiles = Tile::kWarpRowTiles, kDepthGroups = Tile::kDepthGroups;
   static constexpr bool kPromotes = Format::kScalesSums || Format::kScalesTokens;
   static constexpr int kSteps = 128 / Format::kStepColumns, kChunkSteps = kSteps / 2;  // of a stage, and of a chunk
-  static constexpr int kRunSteps = Format::kScalesSums ? Format::kGroup / Format::kStepColumns : kSteps;
-  static constexpr int kBatchSteps = kMin<kRunSteps, kPromotes ? 2 : 4>;
+  static constexpr int kBatchSteps = Format::kScalesSums ? Format::kGroup / Format::kStepColumns : 4;
   static constexpr int kBatches = kRowTiles * kSteps / kBatchSteps;
   using Batch = u32[kBatchSteps][4];
+  using Fragments = typename Format::Fragment[kMax<kBatchSteps / kChunkSteps, 1>];
+
+  template <int kWidth>
+  static constexpr bool kDecodesAhead =
+      Tile::kWarpgroups == 2 && kBatches % 2 == 0 && (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <=
+                               Tile::kConsumerRegisters;
 
  public:
-  using Sums = float[kRowTiles][Tile::kTokens / 2];
-
   MQ_DEVICE explicit WgmmaLoop(Shared& ring) : ring_(ring) {}
 
-  static MQ_DEVICE u32 first_tile() { return (thread_index() - Tile::kProducers) / 32 * kRowTiles; }
+  // This thread's place within its depth group.
+  static MQ_DEVICE u32 member() { return (thread_index() - Tile::kProducers) % (128 * Tile::kRowGroups); }
+  static MQ_DEVICE u32 first_tile() { return member() / 32 * kRowTiles; }
 
-  // Sums the products of the next `stages` stages, in the narrowest loop that holds these tokens.
-  template <int kWidth = Tile::kTokens / Tile::kWidths>
-  MQ_DEVICE void run(Sums& results, int tokens, int stages) {
+  // Multiplies this depth group's share of the next `stages` stages, in the narrowest loop that holds these tokens.
+  // Then calls finish(sums, part), where `part` is the first of the stages that it took.
+  template <int kWidth = Tile::kTokens / Tile::kWidths, class Finish>
+  MQ_DEVICE void run(int tokens, u32 stages, Finish finish) {
     if constexpr (kWidth < Tile::kTokens) {
-      if (tokens > kWidth) return run<kWidth + Tile::kTokens / Tile::kWidths>(results, tokens, stages);
+      if (tokens > kWidth) return run<kWidth + Tile::kTokens / Tile::kWidths>(tokens, stages, finish);
     }
-    Fragment fragment;
-    Batch batches[2];
-    float sums[kRowTiles][kWidth / 2] = {}, unscaled[kWidth / 2] = {};
+    const u32 group = from_lane((thread_index() - Tile::kProducers) / (128 * Tile::kRowGroups), 0);
+    const u32 part = (group + Tile::kStages - first_stage_.index) % kDepthGroups;
+    Cursor first = first_stage_;
+    first.advance(part);
+    first_stage_.lap ^= stages / Tile::kStages % 2;
+    first_stage_.advance(stages % Tile::kStages);
+    float sums[kRowTiles][kWidth / 2] = {};
+    if (kDepthGroups == 1 || part < stages) multiply<kWidth>(sums, first, (stages - part + kDepthGroups - 1) / kDepthGroups);
+    finish(sums, part);
+  }
+
+ private:
+  template <int kWidth>
+  MQ_DEVICE void multiply(float (&sums)[kRowTiles][kWidth / 2], Cursor at, int stages) {
+    constexpr bool kAhead = kDecodesAhead<kWidth>;
+    Fragments fragments;
+    Batch batches[1 + kAhead];
+    float unscaled[kWidth / 2] = {};
     u32 previous = 0;
-    decode<0>(next_stage(), fragment, batches[0]);
+    load<0>(filled(at), fragments);
+    decode<0>(fragments, batches[0]);
 #pragma unroll 1
     for (int left = stages; left > 0; --left) {
-      const u32 current = stage_.index;
+      const u32 current = at.index;
       const Stage& stage = ring_.stages[current];
-      stage_.advance();
+      at.advance(kDepthGroups);
       unrolled<kBatches>([&](auto index) {
-        constexpr int kBatch = decltype(index)::kValue, kRowTile = kBatch * kBatchSteps / kSteps;
-        constexpr int kFirstStep = kBatch * kBatchSteps % kSteps;
-        constexpr bool kEndsRun = kPromotes && (kFirstStep + kBatchSteps) % kRunSteps == 0;
-        if constexpr (kPromotes) {
-          issue<kWidth, kFirstStep>(unscaled, batches[kBatch % 2], stage);
-        } else {
-          issue<kWidth, kFirstStep>(sums[kRowTile], batches[kBatch % 2], stage);
-        }
-        wait_wgmma_groups<1>();
-        if (kBatch == 0 && left < stages) ring_.stage_queue.release(previous);
-
+        constexpr int kBatch = decltype(index)::kValue, kNext = (kBatch + 1) % kBatches;
+        constexpr int kRowTile = kBatch * kBatchSteps / kSteps, kFirstStep = kBatch * kBatchSteps % kSteps;
         Vector<float, 2> row_scales = {};
-        if constexpr (Format::kScalesSums) row_scales = fragment.scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
-        if constexpr (kBatch + 1 < kBatches) {
-          // A branch that the assembler cannot see through keeps it from moving the decoding below the next wait.
-          if (!kEndsRun || current < Tile::kStages + left) decode<kBatch + 1>(stage, fragment, batches[(kBatch + 1) % 2]);
-        } else if (left > 1) {
-          decode<0>(next_stage(), fragment, batches[0]);
+        if constexpr (Format::kScalesSums) row_scales = fragments[0].scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
+        const auto await_next = [&]() -> const Stage& { return kNext > 0 || left == 1 ? stage : filled(at); };
+
+        if constexpr (kAhead) load<kNext>(await_next(), fragments);
+        issue<kWidth, kFirstStep>(kPromotes ? unscaled : sums[kRowTile], batches[kBatch % (1 + kAhead)], stage);
+        const Stage& next = kAhead ? stage : await_next();
+        if constexpr (!kAhead && !kPromotes) load<kNext>(next, fragments);
+        wait_wgmma_groups<kAhead>();
+        if (kBatch == 0 && left < stages) ring_.stage_queue.release(previous);
+        // Always true, but the assembler cannot tell. So it does not move the decoding across a wait.
+        if (current < Tile::kStages + left) {
+          if constexpr (!kAhead && kPromotes) {
+            load<kNext>(next, fragments);
+            promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
+          }
+          decode<kNext>(fragments, batches[kNext % (1 + kAhead)]);
         }
-        if constexpr (kEndsRun) {
+        if constexpr (kPromotes && kAhead) {
           wait_wgmma_groups<0>();
           promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
         }
@@ -75,31 +98,33 @@ class WgmmaLoop {
     wait_wgmma_groups<0>();
     ring_.stage_queue.release(previous);
 #pragma unroll
-    for (int i = 0; i < kRowTiles * kWidth / 2; ++i) {
-      pin(sums[i % kRowTiles][i / kRowTiles]);
-      results[i % kRowTiles][i / kRowTiles] = sums[i % kRowTiles][i / kRowTiles];
-    }
+    for (int i = 0; i < kRowTiles * kWidth / 2; ++i) pin(sums[i % kRowTiles][i / kRowTiles]);
   }
 
- private:
-  MQ_DEVICE const Stage& next_stage() {
-    ring_.stage_queue.wait_until_filled(stage_);
+  MQ_DEVICE const Stage& filled(const Cursor& at) {
+    ring_.stage_queue.wait_until_filled(at);
     fence_for_async_units();  // the activations did not come by a bulk copy
-    return ring_.stages[stage_.index];
+    return ring_.stages[at.index];
   }
 
   template <int kBatch>
-  static MQ_DEVICE void decode(const Stage& stage, Fragment& fragment, Batch& batch) {
-    constexpr int kFirstStep = kBatch * kBatchSteps % kSteps, kChunk = kFirstStep / kChunkSteps;
+  MQ_DEVICE void load(const Stage& stage, Fragments& fragments) const {
+    constexpr int kTile = kBatch * kBatchSteps / kSteps, kFirstStep = kBatch * kBatchSteps % kSteps;
     if constexpr (kFirstStep % kChunkSteps == 0) {
-      const u32 panel = first_tile() / 4, tile = first_tile() % 4 + kBatch * kBatchSteps / kSteps;
-      const u32 record = panel * Shared::kRecords + kChunk / Format::kChunksPerRecord;
-      fragment.load(stage.codes + ((2 * panel + kChunk) * 4 + tile) * Format::kTileBytes,
-                    stage.records + (4 * record + tile) * Format::kRecordBytes, thread_index() % 32);
+#pragma unroll
+      for (int i = 0; i * kChunkSteps < kBatchSteps; ++i) {
+        const int chunk = kFirstStep / kChunkSteps + i, record = chunk / Format::kChunksPerRecord;
+        fragments[i].load(stage.codes + codes_ + (4 * chunk + kTile) * Format::kTileBytes,
+                          stage.records + records_ + (4 * record + kTile) * Format::kRecordBytes, g_);
+      }
     }
+  }
+
+  template <int kBatch>
+  static MQ_DEVICE void decode(const Fragments& fragments, Batch& batch) {
 #pragma unroll
     for (int s = 0; s < kBatchSteps; ++s) {
-      fragment.decode(kFirstStep % kChunkSteps + s, batch[s]);
+      fragments[s / kChunkSteps].decode((kBatch * kBatchSteps + s) % kChunkSteps, batch[s]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) pin(batch[s][i]);
     }
@@ -111,7 +136,7 @@ class WgmmaLoop {
     open_wgmma_group();
     unrolled<kBatchSteps>([&](auto index) {
       constexpr int kStep = kFirstStep + decltype(index)::kValue, kBytes = kStep / 4 * Tile::kTokens * 128 + kStep % 4 * 32;
-      constexpr bool kAdds = !kPromotes || kStep % kRunSteps > 0;
+      constexpr bool kAdds = !kPromotes || kStep > kFirstStep;
       wgmma<typename Format::Operands, kWidth, kAdds>(sums, batch[decltype(index)::kValue], tokens + kBytes / 16);
     });
     commit_wgmma_group();
@@ -138,7 +163,11 @@ class WgmmaLoop {
   }
 
   Shared& ring_;
-  typename Queue<Tile::kStages>::Cursor stage_;
+  Cursor first_stage_;  // of the next job
+  // This thread's places in a stage.
+  const u32 codes_ = kept(first_tile() / 4 * Shared::kCodeBytes + first_tile() % 4 * Format::kTileBytes + member() % 32 * 16);
+  const u32 records_ = kept(first_tile() / 4 * Shared::kRecordBytes + first_tile() % 4 * Format::kRecordBytes);
+  const u32 g_ = kept(member() % 32 / 4);
 };
 
 }  // namespace mq
