@@ -14,7 +14,7 @@ LIMIT = 0.025
 
 _SMALL = {
     "max_model_len": 64,
-    "max_num_seqs": 2,
+    "max_num_seqs": 4,
     "kv_cache_memory_bytes": 1 << 26,
     "gpu_memory_utilization": 0.03,  # Many engines share one card.
     "enable_prefix_caching": False,

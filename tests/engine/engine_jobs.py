@@ -5,8 +5,9 @@ import os
 import sys
 from typing import Any
 
-# Each list is one batch of prompts. Between them they reach the kernels for many rows and for few.
-BATCHES = [[31], [16], [8], [1], [2], [3], [4], [5, 9]]
+# Each list is one batch of prompts. Between them they reach the kernels for many rows and for few. Three
+# requests decode in the CUDA graph for four, whose last row has the expert -1.
+BATCHES = [[31, 30, 29], [31], [16], [8], [1], [2], [3], [4], [5, 9]]
 
 
 def describe_rank(model: Any) -> dict[str, Any]:
@@ -15,12 +16,14 @@ def describe_rank(model: Any) -> dict[str, Any]:
 
     modules = dict(model.named_modules())
     methods = {name: type(m.quant_method) for name, m in modules.items() if getattr(m, "quant_method", None)}
-    experts = [m.moe_config for m in modules.values() if isinstance(m, RoutedExperts)]
+    experts = [m for m in modules.values() if isinstance(m, RoutedExperts)]
+    packed = [m.quant_method.w2 for m in experts if hasattr(m.quant_method, "w2")]
     return {
         "methods": {name: f"{method.__module__}.{method.__name__}" for name, method in methods.items()},
         "kv_scales": [[m._k_scale_float, m._v_scale_float] for m in modules.values() if hasattr(m, "_k_scale_float")],
-        "experts": experts[0].num_local_experts,
-        "expert_width": experts[0].intermediate_size_per_partition,
+        "experts": experts[0].moe_config.num_local_experts,
+        "expert_width": experts[0].moe_config.intermediate_size_per_partition,
+        "rounds_to_fp8": [matrix.layout.rounds_to_fp8 for matrix in packed],
         "traced": any(vars(m).get("compiled") or vars(m).get("aot_compiled_fn") for m in modules.values()),
         "cuda_graphs": compilation_counter.num_cudagraph_captured,
         "devices": sorted({tensor.device.type for tensor in model.parameters() if tensor.numel() > 1}),

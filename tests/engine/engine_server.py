@@ -5,6 +5,7 @@ each job: a line of JSON on its input, answered by the child's exit status on it
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 HANG_SECONDS = 600
+CUDA_ERROR_NOT_INITIALIZED = 3
 
 CPU_MODULES = [
     "moe_quant_plugin.testing.cpu.worker",
@@ -25,7 +27,7 @@ CPU_MODULES = [
     "vllm.entrypoints.common.cli_args",
     "vllm.v1.worker.cpu.standalone_model_runner",
 ]
-CPU_MODELS = [
+MODELS = [
     "Qwen3MoeForCausalLM",
     "MixtralForCausalLM",
     "GptOssForCausalLM",
@@ -45,6 +47,7 @@ class EngineError(Exception):
 def engine_environment(device: str, folder: Path) -> dict[str, str]:
     """For a process that runs vLLM: offline, on one thread, with its hub cache and compile cache in `folder`."""
     environment = os.environ | {
+        "HF_HOME": str(folder / "huggingface"),
         "HF_HUB_CACHE": str(folder / "hub"),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
@@ -100,21 +103,28 @@ def stop_process_group(leader: subprocess.Popen) -> None:
         leader.communicate()
 
 
+def import_models() -> None:
+    """Given a model's class, vLLM need not start another interpreter to inspect it."""
+    from vllm import ModelRegistry
+
+    for name in MODELS:
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 def import_cpu_engine() -> None:
     from moe_quant_plugin.testing import use_cpu_engine
 
     use_cpu_engine()
     for module in CPU_MODULES:
         importlib.import_module(module)
-    from vllm import ModelRegistry
-
-    # Given the class itself, vLLM need not start another interpreter to inspect it.
-    for name in CPU_MODELS:
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    gc.freeze()  # Or half of each job goes to collections that walk these modules.
+    import_models()
 
 
-def run_job(job: str, arguments: dict[str, Any], log: str, result: str) -> int:
+def cuda_has_started() -> bool:
+    return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED
+
+
+def run_job(device: str, job: str, arguments: dict[str, Any], log: str, result: str) -> int:
     import engine_jobs
 
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -122,6 +132,8 @@ def run_job(job: str, arguments: dict[str, Any], log: str, result: str) -> int:
     os.dup2(descriptor, 2)
     signal.alarm(HANG_SECONDS)
     try:
+        if device == "cuda":
+            import_models()
         Path(result).write_text(json.dumps(getattr(engine_jobs, job)(**arguments)))
     except BaseException as error:
         traceback.print_exc()
@@ -135,17 +147,24 @@ def run_job(job: str, arguments: dict[str, Any], log: str, result: str) -> int:
     return 0
 
 
-def serve(device: str) -> None:
+def serve(device: str, bare: bool) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    if device == "cpu":  # With a GPU, importing may start CUDA, which does not survive a fork.
+    if device == "cpu":
         import_cpu_engine()
+    elif not bare:
+        # CUDA does not survive a fork. Should even this import start it, begin again and leave all to the jobs.
+        importlib.import_module("vllm.entrypoints.llm")
+        if cuda_has_started():
+            os.dup2(replies.fileno(), 1)
+            os.execv(sys.executable, [sys.executable, __file__, device, "bare"])
+    gc.freeze()  # Or half of each job goes to collections that walk these modules.
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             replies.close()
-            os._exit(run_job(**json.loads(line)))
+            os._exit(run_job(device, **json.loads(line)))
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(sys.argv[1], bare="bare" in sys.argv[2:])

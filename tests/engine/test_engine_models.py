@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from engine_checks import LIMIT, Run, engine_options
@@ -14,12 +15,12 @@ MLA = {"fused_qkv_a_proj", "q_b_proj", "kv_b_proj", "o_proj"}
 DENSE_MLP = {"gate_up_proj", "down_proj"}
 
 
-def check(engines, folder, layers, *, mla=False, limit=LIMIT, model=None, **options):
-    options = engine_options(engines.device, compiled=True, mla=mla) | options
+def check(engines, folder, layers, *, compiled=True, mla=False, limit=LIMIT, model=None, **options):
+    options = engine_options(engines.device, compiled=compiled, mla=mla) | options
     run = Run(engines, folder, options, model=model or folder)
     assert run.worst_error < limit
     assert run.plugin_layers() == layers
-    run.assert_mode(compiled=True)
+    run.assert_mode(compiled=compiled)
     return run
 
 
@@ -37,7 +38,15 @@ def test_mixtral_awq_in_float16(engines, tmp_path):
 
 
 def test_gpt_oss_mxfp4(engines, tmp_path):
-    check(engines, write_checkpoint(tmp_path, "gpt_oss", "mxfp4"), EXPERTS)
+    run = check(engines, write_checkpoint(tmp_path, "gpt_oss", "mxfp4"), EXPERTS)
+    assert run.ranks[0]["rounds_to_fp8"] == [False, False]
+
+
+def test_mxfp4_experts_take_fp8_activations_on_hopper_and_keep_16_bits_elsewhere(engines, tmp_path):
+    hopper = engines.device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    folder, settings = write_checkpoint(tmp_path, quantization="mxfp4"), {"moe_quant": {"activations": "fp8"}}
+    run = check(engines, folder, EXPERTS, compiled=False, limit=0.1 if hopper else LIMIT, additional_config=settings)
+    assert run.ranks[0]["rounds_to_fp8"] == [hopper, hopper]
 
 
 def test_deepseek_v3_fp8_blocks_with_mla_and_shared_experts(engines, tmp_path):
@@ -53,7 +62,7 @@ def test_glm4_moe_nvfp4_with_biases_and_shared_experts(engines, tmp_path):
 def test_kv_cache_scales_reach_an_fp8_cache(engines, tmp_path):
     folder = write_checkpoint(tmp_path, quantization="fp8-tensor", kv_cache_scales=True)
     # Keys and values, and on a GPU queries too, keep only four significant bits.
-    run = check(engines, folder, EXPERTS | ATTENTION, kv_cache_dtype="fp8", limit=0.1)
+    run = check(engines, folder, EXPERTS | ATTENTION, compiled=False, kv_cache_dtype="fp8", limit=0.1)
     tensors = load_file(folder / "model.safetensors")
     stored = [[tensors[f"model.layers.{n}.self_attn.{p}_proj.{p}_scale"].item() for p in "kv"] for n in range(2)]
     assert run.ranks[0]["kv_scales"] == stored

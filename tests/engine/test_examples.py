@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import loopback_hub
 from engine_checks import command_line, engine_options
 from engine_server import HANG_SECONDS, engine_environment
 from moe_quant_plugin.testing import write_checkpoint
@@ -14,8 +15,8 @@ from moe_quant_plugin.testing import write_checkpoint
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
-def run_python(device, scratch, *arguments):
-    environment = engine_environment(device, scratch)
+def run_python(device, scratch, *arguments, **variables):
+    environment = engine_environment(device, scratch) | variables
     return subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=HANG_SECONDS
     )
@@ -40,10 +41,12 @@ def test_the_demo_makes_a_model_and_says_what_ran(device, tmp_path):
 
 
 @pytest.mark.cpu_engine
-def test_the_demo_takes_a_model_and_a_prompt(device, tmp_path):
-    model = write_checkpoint(tmp_path / "model", "glm4_moe", "awq-int4")
-    done = run_python(device, tmp_path, EXAMPLES / "generate.py", model, "--prompt", "Hi", "--max-tokens", "3")
+def test_the_demo_downloads_a_model_by_name_and_takes_a_prompt(device, tmp_path):
+    model = write_checkpoint(tmp_path / "model", "glm4_moe", "awq-int4", shards=2)
+    with loopback_hub.publishing(model) as variables:
+        arguments = loopback_hub.NAME, "--prompt", "Hi", "--max-tokens", "3"
+        done = run_python(device, tmp_path, EXAMPLES / "generate.py", *arguments, **variables)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
-    assert f"Model: {model}\n" in done.stdout
+    assert f"Model: {loopback_hub.NAME}\n" in done.stdout
     assert "Prompt: Hi\n" in done.stdout
     assert "Generated 3 tokens; 9 quantized layers" in done.stdout

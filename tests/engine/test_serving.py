@@ -25,11 +25,18 @@ def request(port, path, body=None):
         return response.status, response.read().decode()
 
 
+@pytest.fixture
+def port():
+    """Bound but not listening: the server may bind it too, and the system deals it to no other engine meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        yield holder.getsockname()[1]
+
+
 @contextlib.contextmanager
-def serving(folder, device, scratch):
-    """Yields the port of a healthy server."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+def serving(folder, device, port, scratch):
+    """Yields once the server is healthy."""
     vllm = "vllm.entrypoints.cli.main" if device == "cuda" else "moe_quant_plugin.testing.cpu"
     options = engine_options(device, compiled=True) | {"host": HOST, "port": port, "max_logprobs": 256}
     with (scratch / "serve.log").open("w") as log:
@@ -49,17 +56,17 @@ def serving(folder, device, scratch):
             time.sleep(0.5)
         else:
             pytest.fail("the server did not come up")
-        yield port
+        yield
     finally:
         stop_process_group(server)
         print((scratch / "serve.log").read_text()[-8000:])
 
 
-def test_completions(device, tmp_path):
+def test_completions(device, port, tmp_path):
     # Stock vLLM refuses activation order, so no other code than the plugin's can be answering.
     folder = write_checkpoint(tmp_path / "model", quantization="gptq-int4-act-order")
     prompt, logits = expected(folder)
-    with serving(folder, device, tmp_path) as port:
+    with serving(folder, device, port, tmp_path):
         scored = request(port, "/v1/completions", {"prompt": prompt, "max_tokens": 1, "prompt_logprobs": 256})
         sampled = request(port, "/v1/completions", {"prompt": "Hello", "max_tokens": 8, "seed": 1})
     assert (scored[0], sampled[0]) == (200, 200), (scored[1][:500], sampled[1])
