@@ -80,7 +80,8 @@ class Chooser:
             widths += [layer.total_num_kv_heads * size for size in (layer.head_size, layer.v_head_size)]
             self._rewriter.add(modules[0], partial(mimo.split_qkv, modules[0], scheme, slabs, widths))
             scheme = replace(scheme, block_rows=1)
-        return MoeQuantLinearMethod(name, scheme, self._ledger)
+        stored = self._checkpoint.modules[modules[0]] if modules and not self._ledger.is_dummy else {}
+        return MoeQuantLinearMethod(name, scheme, self._ledger, stored)
 
     def _experts(self, layer: Any, name: str) -> MoeQuantMoEMethod | None:
         first = [part for part in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if part]

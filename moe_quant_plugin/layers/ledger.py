@@ -34,12 +34,15 @@ class Ledger:
     def note(self, layer: str, note: str) -> None:
         self._notes.setdefault(note, []).append(layer)
 
+    def note_16bit(self, layer: str) -> None:
+        """For a layer that has no kernel for FP8 activations."""
+        if self.settings.activations == "fp8":
+            self.note(layer, "it keeps 16-bit activations; only MXFP4 experts on sm90 can use FP8")
+
     def record(self, method: object, layer: str, kind: str, scheme: Scheme, *matrices: PackedMatrix) -> None:
         self._key_compile_cache(layer, matrices)
-        rounds = any(matrix.layout.rounds_to_fp8 for matrix in matrices)
+        rounds = all(matrix.layout.rounds_to_fp8 for matrix in matrices)
         self._layers[kind, f"{scheme}{', large calls with FP8 activations' * rounds}"] += 1
-        if self.settings.activations == "fp8" and not rounds:
-            self.note(layer, "it keeps 16-bit activations; only MXFP4 experts on sm90 can use FP8")
         self._bytes += sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors().values())
         for note in dict.fromkeys(note for matrix in matrices for note in matrix.layout.notes):
             self.note(layer, note)

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from moe_quant_plugin import ops
-from moe_quant_plugin.dialects.headers import DAMAGED
+from moe_quant_plugin.dialects.headers import DAMAGED, Module
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, naming
@@ -30,8 +30,9 @@ def _stored_rows(layer: Any, parts: list[int]) -> dict[Any, Span]:
 class MoeQuantLinearMethod(LinearMethodBase):
     weights: ops.PackedMatrix  # once loaded
 
-    def __init__(self, name: str, scheme: Scheme, ledger: Ledger) -> None:
-        self._name, self._scheme, self._ledger = name, scheme, ledger
+    def __init__(self, name: str, scheme: Scheme, ledger: Ledger, stored: Module) -> None:
+        """`stored` has the headers of the layer's first part, if its tensors will be loaded."""
+        self._name, self._scheme, self._ledger, self._stored = name, scheme, ledger, stored
         self._rows: dict[Any, Span] = {}
         ledger.expect(self)
 
@@ -49,7 +50,7 @@ class MoeQuantLinearMethod(LinearMethodBase):
         columns = Span(first, input_size_per_partition, input_size)
         self._parts = list(output_partition_sizes)
         self._matrix = Matrix(Staging(self._scheme, 1, self._parts, columns, params_dtype))
-        self._matrix.register(layer, lambda role: self._loader(layer, role))
+        self._matrix.register(layer, lambda role: self._loader(layer, role), self._stored)
 
     def _loader(self, layer: Any, role: Role | None) -> Callable:
         def load(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
@@ -82,6 +83,7 @@ class MoeQuantLinearMethod(LinearMethodBase):
                 self._check_complete(self._rows or _stored_rows(layer, self._parts))
             self.weights = self._matrix.pack(layer)
             ops.prepare_linear(self.weights)
+        self._ledger.note_16bit(self._name)
         self._ledger.record(self, self._name, "linear", self._scheme, self.weights)
 
     def _check_complete(self, rows: dict[Any, Span]) -> None:

@@ -19,9 +19,14 @@ from moe_quant_plugin.layers.staging import Span, Staging, separate_halves
 from moe_quant_plugin.layouts.columns import ALIGNMENT
 
 _GPT_OSS_UNIT = 32  # its loader splits the experts' width into whole MXFP4 blocks
+_BLOCK_UNIT = 16  # so many gate rows, and up rows, share a block scale in the packed layout
 _PARTS = {"w1": 0, "w3": 1, "w2": 0, "gpt_oss_w13": 0, "gpt_oss_w2": 0, None: 0}
 
 Store = Callable[[Tensor, int, int, bool], None]  # a tensor, its local expert and part, and whether it is already cut
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 class _Projection:
@@ -93,7 +98,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
             raise ValueError(f"{self._name}: this rank has no expert; use no more ranks than there are experts")
         moe, hidden = self.moe, Span(0, hidden_size, hidden_size)
         # Shares of whole units stay on the fast path even where an even split would not.
-        unit = _GPT_OSS_UNIT if self._gpt_oss else ALIGNMENT
+        unit = _GPT_OSS_UNIT if self._gpt_oss else _BLOCK_UNIT if (self._schemes[0].block_rows or 1) > 1 else ALIGNMENT
         share = split_evenly(moe.intermediate_size, moe.tp_rank, moe.tp_size, unit)
         width = share if share.length else Span(0, unit, unit)
         names = [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if name]
@@ -112,7 +117,9 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
 
     def _register(self, layer: Any, projection: _Projection) -> None:
         staging = projection.matrix.staging
-        projection.matrix.register(layer, lambda role: self._loader(layer, projection, partial(projection.store, role)))
+        projection.matrix.register(
+            layer, lambda role: self._loader(layer, projection, partial(projection.store, role)), {}
+        )
         data = torch.zeros((staging.experts, staging.rows) if self.moe.has_bias else (0,), dtype=staging.dtype)
         loader = self._loader(layer, projection, projection.store_bias)
         bias = add_parameter(layer, f"{projection.prefix}bias", data, weight_loader=loader)
@@ -167,6 +174,8 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         self._weight_on_input = bool(layer.apply_router_weight_on_input)
         with naming(self._name):
             ops.prepare_moe(self.w13, self.w2, self._activation)
+        if activations == "16bit":
+            self._ledger.note_16bit(self._name)
         self._ledger.record(self, self._name, "MoE", self._schemes[0], self.w13, self.w2)
 
     def _activation_type(self) -> str:
@@ -174,8 +183,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         setting, device = self._ledger.settings.activations, self._projections[0].matrix.staging.device
         wanted = setting == "fp8" or (setting == "auto" and all(scheme.declares_fp8 for scheme in self._schemes))
         is_mxfp4 = all(scheme.weight_type is ops.WeightType.MXFP4 for scheme in self._schemes)
-        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-        return "fp8" if wanted and is_mxfp4 and is_hopper else "16bit"
+        return "fp8" if wanted and is_mxfp4 and _is_hopper(device) else "16bit"
 
     def _check_complete(self, layer: Any, projection: _Projection) -> None:
         if missing := projection.missing():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_quant_plugin.dialects.headers import Module
 from moe_quant_plugin.dialects.scheme import Role
 from moe_quant_plugin.layers.staging import Staging
 from moe_quant_plugin.ops import PackedMatrix
@@ -44,8 +45,11 @@ class Matrix:
         self.staging, self._prefix = staging, prefix
         self._names: list[str] = []
 
-    def register(self, layer: nn.Module, loader: Callable[[Role | None], Callable]) -> None:
-        """A tensor that is only checked, or that has no role, gets an empty parameter, for loaders to find."""
+    def register(self, layer: nn.Module, loader: Callable[[Role | None], Callable], stored: Module) -> None:
+        """A tensor that is only checked, or that has no role, gets an empty parameter, for loaders to find.
+
+        So does one whose dtype in `stored` is not the staged one, since vLLM would warn of that.
+        """
         scheme = self.staging.scheme
         roles: dict[str, Role | None] = dict.fromkeys(scheme.optional)
         roles |= {suffix: role for role, suffix in scheme.suffixes.items()}
@@ -53,6 +57,8 @@ class Matrix:
             data = self.staging.tensors.get(role) if role else None
             if data is None:
                 data = torch.empty(0, dtype=torch.int32 if role else torch.float32)
+            if suffix in stored and isinstance(dtype := stored[suffix].dtype, torch.dtype) and dtype != data.dtype:
+                data = torch.empty(0, dtype=dtype)
             attributes: dict[str, Any] = {"weight_loader": loader(role)}
             if role is Role.SCALES and data.dtype == torch.float8_e4m3fn:
                 attributes["dummy_weight_value"] = 1.0  # random ones may be negative, and take a slower layout
