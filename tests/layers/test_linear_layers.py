@@ -7,15 +7,12 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from dialects.stored_forms import FORMS, named, write_folder
-from vllm_layers import DEVICE, as_rank, assert_close, engine_config, load_linear, quant_config
+from vllm_layers import DEVICE, ON_THIS_DEVICE, as_rank, assert_close, engine_config, load_linear, quant_config
+
+pytestmark = ON_THIS_DEVICE
 
 BLOCK = "model.layers.0"
 DENSE_FORMS = [name for name in FORMS if name != "mxfp4"]
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def store(folder, form, columns, rows):
@@ -95,19 +92,20 @@ def test_a_layer_that_replicates_parts_by_its_own_rule(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
 def test_the_first_mlp_of_glm_air(tmp_path, form, ranks):
     """10944 is 85.5 groups or blocks wide."""
-    halves, (gate, up) = store(tmp_path / "in", form, 128, {f"{BLOCK}.gate_proj": 10944, f"{BLOCK}.up_proj": 10944})
+    halves, (gate, up) = store(tmp_path / "in", form, 256, {f"{BLOCK}.gate_proj": 10944, f"{BLOCK}.up_proj": 10944})
     (tensors,), (down,) = store(tmp_path / "out", form, 10944, {f"{BLOCK}.down_proj": 64})
-    x, h, total = inputs(128), inputs(10944), 0
+    x, h, total = inputs(256), inputs(10944), 0
     for rank in range(ranks):
         with as_rank(rank, ranks):
             options = dict(bias=False, quant_config=quant_config(tmp_path / "in"), prefix=f"{BLOCK}.gate_up_proj")
-            first = linear.MergedColumnParallelLinear(128, [10944, 10944], **options)
+            first = linear.MergedColumnParallelLinear(256, [10944, 10944], **options)
             options = dict(bias=False, quant_config=quant_config(tmp_path / "out"), prefix=f"{BLOCK}.down_proj")
             second = linear.RowParallelLinear(10944, 64, reduce_results=False, **options)
         mine = torch.cat([gate.chunk(ranks)[rank], up.chunk(ranks)[rank]])
         assert_close(load_linear(first, dict(enumerate(halves)))(x.to(DEVICE))[0], x.double() @ mine.T)
         total += load_linear(second, {None: tensors})(h.chunk(ranks, 1)[rank].to(DEVICE))[0].double()
-        assert first.quant_method.weights.layout.notes == second.quant_method.weights.layout.notes == ()
+        assert not first.quant_method.weights.layout.gathered
+        assert not second.quant_method.weights.layout.notes
     assert_close(total, h.double() @ down.T)
 
 

@@ -11,13 +11,13 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from dialects.stored_forms import E8M0, FORMS, FP8_BLOCKS, Form, mxfp4, write_folder
 from vllm_layers import (
     EXPERTS,
+    ON_THIS_DEVICE,
     as_rank,
     assert_close,
     build_experts,
-    engine_config,
     expected_experts,
     finish,
-    load_experts,
+    over_ranks,
     quant_config,
     random_experts,
     random_routing,
@@ -25,21 +25,7 @@ from vllm_layers import (
     swiglu,
 )
 
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-def over_ranks(folder, ranks, sizes, tensors, x, routing, *, expert_parallel=False, **options):
-    """The sum of the ranks' results, and every note on their layouts."""
-    total, notes = 0, set()
-    for rank in range(ranks):
-        with as_rank(rank, ranks, expert_parallel=expert_parallel, config=engine_config(x.dtype)):
-            layer = build_experts(quant_config(folder), *sizes, **options)
-        total += run_experts(load_experts(layer, tensors), x, routing)
-        notes |= {*layer.quant_method.w13.layout.notes, *layer.quant_method.w2.layout.notes}
-    return total, notes
+pytestmark = ON_THIS_DEVICE
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -100,7 +86,8 @@ def test_activations(tmp_path, name, options, activate):
     names = ("up_proj", "down_proj", None) if name.endswith("no_mul") else ("gate_proj", "down_proj", "up_proj")
     tensors, weights = random_experts(FORMS["modelopt-nvfp4"], 2, 128, 96, names)
     write_folder(tmp_path, FORMS["modelopt-nvfp4"].config, tensors)
-    x, routing = (12 * torch.randn(6, 128)).half(), random_routing(6, 2)  # large enough to meet the limits
+    size = 3 if name.startswith("relu2") else 12  # large enough to meet the limits, while squares must fit FP16
+    x, routing = (size * torch.randn(6, 128)).half(), random_routing(6, 2)
     total, _ = over_ranks(tmp_path, 1, (2, 128, 96), tensors, x, routing, activation=name, ckpt_names=names, **options)
     assert_close(total, expected_experts(x, routing, weights, activate), torch.float16)
 
@@ -159,6 +146,8 @@ MODELS = {
     "kimi-k2": (7168, 2048, "ct-int4"),
     "glm-air": (4096, 1408, "ct-fp8-channel"),
     "minimax-m2": (3072, 1536, "modelopt-nvfp4"),
+    "int4-1536": (4096, 1536, "gptq"),
+    "int4-640": (2048, 640, "awq"),
     "nvfp4-1856": (2688, 1856, "ct-nvfp4"),
     "width-of-no-whole-eights": (256, 208, "fp8-block"),
 }

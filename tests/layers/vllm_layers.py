@@ -5,17 +5,21 @@ import json
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from transformers import PreTrainedConfig
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.linear import RowParallelLinear
 
-from dialects.stored_forms import named
+from dialects.stored_forms import named, write_folder
 from moe_quant_plugin.layers.config import MoeQuantConfig
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_THIS_DEVICE = [pytest.mark.gpu] if DEVICE.type == "cuda" else []
+LINEAR = "model.layers.0.self_attn.o_proj"
 EXPERTS = "model.layers.0.mlp.experts"
 PROJECTIONS = ("gate_proj", "down_proj", "up_proj")
 
@@ -76,6 +80,27 @@ def load_linear(layer, shards):
     return finish(layer)
 
 
+def build_linear(config, rows, columns, prefix=LINEAR):
+    options = dict(bias=False, return_bias=False, reduce_results=False)
+    return RowParallelLinear(columns, rows, quant_config=config, prefix=prefix, **options)
+
+
+def whole_linear(folder, form, tensors, shape, dtype=torch.bfloat16):
+    """A loaded layer on the only rank."""
+    write_folder(folder, form.config, named(LINEAR, tensors))
+    with as_rank(config=engine_config(dtype)):
+        layer = build_linear(quant_config(folder), *shape)
+    return load_linear(layer, {None: tensors})
+
+
+def whole_experts(folder, form, tensors, sizes, config=None, **options):
+    """A loaded layer on the only rank."""
+    write_folder(folder, form.config, tensors)
+    with as_rank(config=config):
+        layer = build_experts(quant_config(folder), *sizes, **options)
+    return load_experts(layer, tensors)
+
+
 def build_experts(config, experts, hidden, width, prefix=EXPERTS, **options):
     runner = FusedMoEFactory(experts, 2, hidden, width, quant_config=config, prefix=prefix, **options)
     return runner.routed_experts
@@ -109,6 +134,17 @@ def run_experts(layer, x, routing):
     return layer.forward_modular(x.to(DEVICE), *(tensor.to(DEVICE) for tensor in routing)).double().cpu()
 
 
+def over_ranks(folder, ranks, sizes, tensors, x, routing, *, expert_parallel=False, **options):
+    """The sum of the ranks' results, and every note on their layouts."""
+    total, notes = 0, set()
+    for rank in range(ranks):
+        with as_rank(rank, ranks, expert_parallel=expert_parallel, config=engine_config(x.dtype)):
+            layer = build_experts(quant_config(folder), *sizes, **options)
+        total += run_experts(load_experts(layer, tensors), x, routing)
+        notes |= {*layer.quant_method.w13.layout.notes, *layer.quant_method.w2.layout.notes}
+    return total, notes
+
+
 def swiglu(gate, up):
     return gate * gate.sigmoid() * up
 
@@ -121,7 +157,7 @@ def expected_experts(x, routing, weights, activate=swiglu, biases=None, on_input
         share = routing[0][tokens, ranks, None].double()
         rows = x[tokens].double() * (share if on_input else 1)
         terms = activate(rows @ gate.T + gate_bias, rows @ up.T + up_bias) @ down.T + down_bias
-        out[tokens] += terms * (1 if on_input else share)
+        out.index_add_(0, tokens, terms * (1 if on_input else share))
     return out
 
 
@@ -130,4 +166,6 @@ def assert_close(got, wanted, dtype=torch.bfloat16):
     got = got.double().cpu()
     assert got.shape == wanted.shape
     size = wanted.abs() + wanted.square().mean(-1, keepdim=True).sqrt()
-    assert float(((got - wanted).abs() / size).max()) < 4 * torch.finfo(dtype).eps
+    errors = torch.where(got == wanted, 0, (got - wanted).abs() / size)
+    worst, limit = float(errors.max()), 4 * torch.finfo(dtype).eps
+    assert worst < limit, f"the worst element is off by {worst:.2g} of its row's size; the limit is {limit:.2g}"
