@@ -91,7 +91,9 @@ class CompressedTensors(Dialect):
     def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         if config.get("transform_config"):
             options.refuse("transforms (transform_config)")
-        if config.get("sparsity_config"):
+        # Older releases of llm-compressor note how many weights happen to be zero, and store them as usual.
+        sparsity = option(config, "sparsity_config", dict, {})
+        if sparsity and (sparsity.get("format") != "dense" or sparsity.get("targets")):
             options.refuse("sparsity (sparsity_config)")
         self._ignored = options.names(config, "ignore")
         self._targets: dict[str, Scheme] = {}

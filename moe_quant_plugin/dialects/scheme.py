@@ -167,7 +167,8 @@ def as_bytes(words: Tensor) -> Tensor:
     """A matrix's bytes, row by row. They are little-endian, so fields packed low first keep their order."""
     if words.element_size() == 1:
         return words.view(torch.uint8)
-    return words.reshape(-1).contiguous().view(torch.uint8).view(len(words), -1)
+    flat = words.contiguous().as_strided((words.numel(),), (1,))  # a lone word is contiguous at any stride
+    return flat.view(torch.uint8).view(len(words), -1)
 
 
 def _squeeze(shape: tuple[int, ...]) -> list[int]:
