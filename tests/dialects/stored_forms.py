@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from matrices import minifloat
+from moe_quant_plugin.dialects.checkpoint import Checkpoint
+from moe_quant_plugin.dialects.headers import Header
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
@@ -179,3 +181,15 @@ def write_folder(folder, config, tensors=None, **model):
     if tensors:
         save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def checkpoint_of(config, tensors=None, side_files=None, **model):
+    """As if it had been read from a folder."""
+    headers = {name: Header(tensor.dtype, tuple(tensor.shape)) for name, tensor in (tensors or {}).items()}
+    return Checkpoint(model | {"quantization_config": config}, (side_files or {}).get, headers)
+
+
+def changed_weights(form, **changes):
+    """A compressed-tensors config with other `weights`."""
+    group = FORMS[form].config["config_groups"]["all"]
+    return FORMS[form].config | {"config_groups": {"all": group | {"weights": group["weights"] | changes}}}
