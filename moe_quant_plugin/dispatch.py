@@ -1,28 +1,50 @@
-"""Which kernels serve a call."""
+"""Which kernels serve a call: of the tiles that the card and the format allow, the one that costs.py ranks first."""
 
 import functools
 from typing import NamedTuple
 
-from moe_quant_plugin import kernels
+from moe_quant_plugin import costs, kernels
 from moe_quant_plugin.kernels import Role
-from moe_quant_plugin.layouts.layout import Layout, ceil_div
+from moe_quant_plugin.layouts.layout import Format, Layout, ceil_div, round_up
 from moe_quant_plugin.runtime.kernel import Card, Kernel
 from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS, MarlinTile, Tile, WgmmaTile
 
-MARLIN_TILES = (
-    MarlinTile(1, 1, 8, 2, 1, 1, 4),
-    MarlinTile(2, 1, 4, 2, 2, 1, 4),
+# Each list runs from few tokens to many, and within those from narrow blocks, which fill the SMs, to wide ones.
+_LINEAR_TILES = (
+    MarlinTile(1, 1, 8, 2, 1, 2, 3),
+    MarlinTile(1, 1, 4, 2, 1, 2, 3),
+    MarlinTile(2, 1, 4, 2, 1, 2, 3),
+    MarlinTile(1, 1, 8, 2, 2, 1, 4),
+    MarlinTile(1, 1, 8, 4, 2, 1, 3),
+    MarlinTile(1, 1, 8, 2, 4, 1, 3),
+)
+_MOE_TILES = (
+    MarlinTile(1, 1, 8, 2, 1, 2, 3),
+    MarlinTile(1, 1, 4, 2, 1, 1, 4),
+    MarlinTile(2, 1, 2, 2, 1, 2, 3),
+    MarlinTile(4, 1, 1, 2, 1, 2, 3),
+    MarlinTile(4, 1, 1, 2, 2, 2, 3),
+)
+_LARGE_MARLIN_TILES = (
     MarlinTile(4, 1, 2, 2, 4, 1, 4),
     MarlinTile(2, 2, 2, 4, 4, 1, 3),
     MarlinTile(4, 2, 1, 4, 8, 1, 4),
 )
-WGMMA_TILES = (
-    WgmmaTile(4, 1, 1, 32, 2),
-    WgmmaTile(1, 4, 1, 32, 1),
+_WGMMA_LINEAR_TILES = (
+    WgmmaTile(1, 4, 1, 32, 2),
+    WgmmaTile(2, 2, 1, 32, 2),
+    WgmmaTile(1, 2, 1, 64, 1),
     WgmmaTile(2, 2, 1, 64, 1),
-    WgmmaTile(2, 1, 2, 128, 4),
+    WgmmaTile(2, 1, 1, 128, 1),
+    WgmmaTile(2, 1, 2, 96, 1),
+    WgmmaTile(2, 1, 2, 128, 1),
 )
-FP8_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 128, 4))
+_WGMMA_MOE_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 96, 3), WgmmaTile(2, 1, 2, 128, 4))
+_FP8_MOE_TILES = (WgmmaTile(2, 1, 2, 32, 2), *_WGMMA_MOE_TILES[1:])
+_GROUPED_TILES = (WgmmaTile(2, 2, 2, 32, 2), WgmmaTile(2, 1, 2, 64, 2), WgmmaTile(2, 1, 2, 128, 1))
+
+_SORT_CYCLES = 7000  # of the two more launches that a sorted call takes
+_ROUND_CYCLES = 2000  # what rounding the activations adds to those
 
 
 class Gemm(NamedTuple):
@@ -42,65 +64,104 @@ class MoePlan(NamedTuple):
     sorts: bool
 
 
+@functools.cache
+def tiles_for(form: Format, role: Role, card: Card) -> tuple[Tile, ...]:
+    if card.arch < 80:
+        raise RuntimeError(f"moe_quant needs a GPU of sm80 (Ampere) or later, and this one is sm{card.arch}.")
+    tiles: tuple[Tile, ...]
+    if role.fp8:
+        tiles = _FP8_MOE_TILES if role.indexed else _GROUPED_TILES
+    elif role.indexed:
+        tiles = _MOE_TILES + (_WGMMA_MOE_TILES if card.arch == 90 else _LARGE_MARLIN_TILES)
+    else:
+        tiles = _LINEAR_TILES + (_WGMMA_LINEAR_TILES if card.arch == 90 else _LARGE_MARLIN_TILES)
+    return tuple(tile for tile in tiles if _fits(tile, form, role, card))
+
+
+def _fits(tile: Tile, form: Format, role: Role, card: Card) -> bool:
+    if isinstance(tile, WgmmaTile) and form.scales_sums and not role.fp8 and not tile.has_registers_to_promote:
+        return False
+    return kernels.gemm(form, tile, role, card).shared_bytes <= card.shared_per_block
+
+
 def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
     kernel = kernels.gemm(layout.format, tile, role, card)
     most_blocks = card.sms if isinstance(tile, WgmmaTile) else 2**31 - 1
-    return Gemm(kernel, role, tile.tokens, ceil_div(layout.rows, tile.rows), most_blocks, min(layout.chunks, 16))
+    prefetch_chunks = min(layout.chunks, 4 if role.indexed else 16)
+    return Gemm(kernel, role, tile.tokens, ceil_div(layout.rows, tile.rows), most_blocks, prefetch_chunks)
 
 
-def _tiles(card: Card, fp8: bool = False) -> tuple[Tile, ...]:
-    return FP8_TILES if fp8 else MARLIN_TILES[:2] + WGMMA_TILES if card.arch == 90 else MARLIN_TILES
+def _rank(layout: Layout, role: Role, card: Card, load: costs.Load) -> dict[Tile, float]:
+    return {tile: costs.cycles(layout, tile, role, card, load) for tile in tiles_for(layout.format, role, card)}
 
 
-def _pick(tiles: tuple[Tile, ...], rows: float) -> Tile:
-    return next((tile for tile in tiles if tile.tokens >= rows), tiles[-1])
+def _coarse(tokens: int) -> int:
+    """Rounds up to five significant bits, so that there are few plans to work out and keep."""
+    return round_up(tokens, 1 << max(0, tokens.bit_length() - 5))
 
 
-@functools.lru_cache(4096)
 def linear_plan(key: str, card: Card, rows: int) -> Gemm:
-    return plan_gemm(Layout.from_key(key), _pick(_tiles(card), rows), kernels.LINEAR, card)
+    return _even_plan(key, kernels.LINEAR, card, 1, _coarse(rows))
 
 
-@functools.lru_cache(4096)
 def grouped_plan(key: str, role: Role, card: Card, groups: int, rows: int) -> Gemm:
     """`rows` is what a group is expected to have."""
-    return plan_gemm(Layout.from_key(key), _pick(FP8_TILES, rows), role, card)
+    return _even_plan(key, role, card, groups, _coarse(max(1, rows)))
 
 
-def _rounds(w13: Layout, w2: Layout, card: Card) -> bool:
-    return card.arch == 90 and w13.rounds_to_fp8 and w2.rounds_to_fp8
+@functools.cache
+def _even_plan(key: str, role: Role, card: Card, groups: int, rows: int) -> Gemm:
+    layout = Layout.from_key(key)
+    cycles = _rank(layout, role, card, costs.dense(rows, groups))
+    return plan_gemm(layout, min(cycles, key=cycles.__getitem__), role, card)
 
 
-@functools.lru_cache(4096)
 def moe_plan(
     w13_key: str, w2_key: str, function: str, card: Card, tokens: int, top_k: int, experts: int, all_experts: int
 ) -> MoePlan:
+    return _moe_plan(w13_key, w2_key, function, card, _coarse(tokens), top_k, experts, all_experts)
+
+
+@functools.cache
+def _moe_plan(
+    w13_key: str, w2_key: str, function: str, card: Card, tokens: int, top_k: int, experts: int, all_experts: int
+) -> MoePlan:
     w13, w2 = Layout.from_key(w13_key), Layout.from_key(w2_key)
-    rows = tokens * top_k / all_experts
-    fp8 = _rounds(w13, w2, card) and rows > 16
-    tile = _pick(_tiles(card, fp8), rows)
-    first, second = kernels.moe_roles(function, w13.gated, fp8)
-    sorts = tokens * top_k > MAX_UNSORTED_SLOTS or isinstance(tile, WgmmaTile)
-    return MoePlan(plan_gemm(w13, tile, first, card), plan_gemm(w2, tile, second, card), sorts)
+    load, best = costs.routed(tokens, top_k, experts, all_experts), None
+    for up, down in _moe_roles(w13, w2, function, card):
+        seconds = _rank(w2, down, card, load)
+        for first, first_cycles in _rank(w13, up, card, load).items():
+            for second, second_cycles in seconds.items():
+                sorts = tokens * top_k > MAX_UNSORTED_SLOTS or WgmmaTile in (type(first), type(second))
+                total = first_cycles + second_cycles + sorts * _SORT_CYCLES + up.fp8 * _ROUND_CYCLES
+                # The sorted lists are cut into runs of one length.
+                if (not sorts or first.tokens == second.tokens) and (best is None or total < best[0]):
+                    best = total, MoePlan(plan_gemm(w13, first, up, card), plan_gemm(w2, second, down, card), sorts)
+    assert best is not None
+    return best[1]
+
+
+def _moe_roles(w13: Layout, w2: Layout, function: str, card: Card) -> list[tuple[Role, Role]]:
+    may_round = card.arch == 90 and w13.rounds_to_fp8 and w2.rounds_to_fp8
+    return [kernels.moe_roles(function, w13.gated, fp8) for fp8 in (False, True)[: 1 + may_round]]
+
+
+def _gemms(layout: Layout, role: Role, card: Card) -> list[Kernel]:
+    return [kernels.gemm(layout.format, tile, role, card) for tile in tiles_for(layout.format, role, card)]
 
 
 def linear_kernels(layout: Layout, card: Card) -> list[Kernel]:
-    gemms = [kernels.gemm(layout.format, tile, kernels.LINEAR, card) for tile in _tiles(card)]
-    return gemms + [kernels.GATHER] * layout.gathered
+    return _gemms(layout, kernels.LINEAR, card) + [kernels.GATHER] * layout.gathered
 
 
 def grouped_kernels(layout: Layout, card: Card) -> list[Kernel]:
-    return [
-        kernels.gemm(layout.format, t, role, card) for role in (kernels.CONTIGUOUS, kernels.MASKED) for t in FP8_TILES
-    ]
+    return _gemms(layout, kernels.CONTIGUOUS, card) + _gemms(layout, kernels.MASKED, card)
 
 
 def moe_kernels(w13: Layout, w2: Layout, function: str, card: Card) -> list[Kernel]:
     found = [kernels.SORT, kernels.SUM[w2.dtype]] + [kernels.GATHER] * (w13.gathered or w2.gathered)
-    for fp8 in {False, _rounds(w13, w2, card)}:
-        found += [kernels.SORT_AND_ROUND[w2.dtype]] * fp8
-        for layout, role in zip((w13, w2), kernels.moe_roles(function, w13.gated, fp8), strict=True):
-            found += [kernels.gemm(layout.format, tile, role, card) for tile in _tiles(card, fp8)]
+    for up, down in _moe_roles(w13, w2, function, card):
+        found += _gemms(w13, up, card) + _gemms(w2, down, card) + [kernels.SORT_AND_ROUND[w2.dtype]] * up.fp8
     return found
 
 

@@ -73,7 +73,7 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
     name = "_".join([str(tile), role.name, *form.words, *["fp8"] * role.fp8])
     dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
     if role.fp8:
-        decode = f"Fp4AsFp8<{dtype}, {scales}>"
+        decode = f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
     else:
         decode = f"Format<{dtype}, {_CODES[form.weight_type]}, {scales}, {str(form.has_zeros).lower()}>"
     match tile:

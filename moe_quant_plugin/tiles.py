@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, round_up
 from moe_quant_plugin.runtime.kernel import Card
 
-MAX_UNSORTED_SLOTS = 512  # as in csrc/schedule/indexed.cuh
+MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
 _RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
 _MAX_THREADS_PER_SM = 1536  # the least of any supported card
@@ -52,7 +52,7 @@ class MarlinTile:
 
     def resident_blocks(self, form: Format, indexed: bool, card: Card) -> int:
         """How many blocks share an SM, if a thread has registers for its sums, its decoded weights and addresses."""
-        fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record
+        fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record + 12 * form.scales_sums
         registers = round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment), 8)
         by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed) + _RESERVED_SHARED_BYTES)
         by_registers = _REGISTERS_PER_SM // (self.threads * registers)
@@ -73,12 +73,25 @@ class WgmmaTile:
         return f"wgmma_{self.rows}x{self.tokens}_{self.row_groups}_{self.depth_groups}_{self.widths}"
 
     @property
+    def warpgroups(self) -> int:
+        return self.row_groups * self.depth_groups
+
+    @property
+    def teams(self) -> int:
+        return min(self.depth_groups, 128 // self.tokens)
+
+    @property
     def threads(self) -> int:
-        return 128 * (1 + self.row_groups * self.depth_groups)
+        return 128 * (1 + self.warpgroups)
 
     @property
     def rows(self) -> int:
         return PANEL_ROWS * self.row_groups * self.warp_row_tiles
+
+    @property
+    def has_registers_to_promote(self) -> bool:
+        """Whether a thread can hold a second set of sums beside 128 columns of 16-bit weights and its addresses."""
+        return (self.warp_row_tiles + 1) * self.tokens // 2 + 56 <= {2: 232, 4: 104}[self.warpgroups]
 
     def stages(self, form: Format, fp8: bool, card: Card) -> int:
         counts = range(2 * self.depth_groups, _MAX_WGMMA_STAGES + 1, self.depth_groups)

@@ -54,6 +54,10 @@ class Format:
         return max(1, CHUNK_COLUMNS // self.group)
 
     @property
+    def scales_sums(self) -> bool:
+        return self.scale_type in (ScaleType.FLOAT, ScaleType.FLOAT_BLOCK)
+
+    @property
     def scale_bytes(self) -> int:
         """The scales' part of a record."""
         rows = 2 if self.scale_type is ScaleType.FLOAT_BLOCK else TILE_ROWS

@@ -18,13 +18,7 @@ _BATCHES = 32  # a batch's few temporary copies then stay under a tenth of the l
 
 
 def code_bytes(
-    weight_type: WeightType,
-    rows: int,
-    columns: int,
-    *,
-    gated: bool = False,
-    group_size: int | None = None,
-    group_offset: int = 0,
+    weight_type: WeightType, rows: int, columns: int, *, group_size: int | None = None, group_offset: int = 0
 ) -> int:
     """The bytes of one expert's packed codes, unless activation order adds padding."""
     groups = (torch.arange(columns, device="cpu")[None] + group_offset) // (group_size or columns)
@@ -38,7 +32,7 @@ def _reuse(old: Tensor | None, experts: int, size: int, device: torch.device) ->
     # A storage much larger than the result would stay allocated, unused.
     if old is None or old.storage_offset() or not 1 <= old.untyped_storage().nbytes() / (experts * size) <= 1.02:
         return torch.empty(experts, size, dtype=torch.uint8, device=device), 0
-    new = torch.empty(0, dtype=torch.uint8, device=device).set_(old.untyped_storage(), 0, (experts, size))
+    new = torch.empty(0, dtype=torch.uint8, device=device).set_(old.untyped_storage(), 0, (experts, size), (size, 1))
     return new, size - old.nbytes // experts
 
 
@@ -62,6 +56,11 @@ def _pack_scales(
     return marlin.pack_records(stored[:, rows], zeros, layout), row_scales
 
 
+def _batches(experts: int, count: int) -> list[slice]:
+    step = max(1, experts // count)
+    return [slice(first, min(first + step, experts)) for first in range(0, experts, step)]
+
+
 def pack_batches(
     read: Reader,
     experts: int,
@@ -73,9 +72,8 @@ def pack_batches(
 ) -> PackedMatrix:
     if experts < 1:
         raise ValueError(f"there must be at least one expert to pack; got {experts}")
-    step = max(1, experts // _BATCHES)
-    batches = [slice(first, min(first + step, experts)) for first in range(0, experts, step)]
-    layout, placement = survey(read, batches, dtype, gated, activations)
+    layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, activations)
+    batches = _batches(experts, _BATCHES * (2 if layout.gathered else 1))  # reordering takes more copies
     device, bits = placement.groups.device, layout.format.weight_type.bits
 
     # Writing in place must not overtake reading: go backwards if experts grow, forwards if they shrink.

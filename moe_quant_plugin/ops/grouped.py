@@ -15,6 +15,8 @@ from moe_quant_plugin.ops.loading import pack_codes
 from moe_quant_plugin.ops.operands import MAX_SLOTS, check_packed, expect
 from moe_quant_plugin.runtime.gpu import gpu
 
+_ALIGNMENT = 128  # of the groups in the contiguous form
+
 _library = torch.library.Library("moe_quant", "FRAGMENT")
 _library.define(
     "grouped_gemm(Tensor(a!) out, Tensor a, Tensor a_scales, Tensor index, bool masked, SymInt expected_rows,"
@@ -111,7 +113,7 @@ def grouped_gemm_contiguous(
     Rows whose id names no group, such as -1, are not written. Any order of rows gives the right result; the fast
     one is by group, with each group starting on a multiple of 128.
     """
-    return _call(a, a_scales, weights, group_ids, False, a.shape[0] if a.dim() else 0, out)
+    return _call(a, a_scales, weights, group_ids, False, _ALIGNMENT, out)
 
 
 def grouped_gemm_masked(

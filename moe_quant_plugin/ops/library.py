@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from moe_quant_plugin.activation import SWIGLU, Activation
 from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
@@ -36,18 +37,24 @@ def _unflatten(layout: str, *tensors: Any) -> PackedMatrix:
     return PackedMatrix(Layout.from_key(layout), *tensors)
 
 
-def _linear(x: Tensor, *arguments: Any) -> Tensor:
-    packed, bias = _unflatten(*arguments[:5]), arguments[5]
+def _run_linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> Tensor:
     check_linear(x, packed, bias)
     return launches.linear(gpu(x.get_device()), x, packed, bias) if x.is_cuda else reference.linear(x, packed, bias)
 
 
-def _moe(x: Tensor, *arguments: Any) -> Tensor:
-    routing = Routing(*arguments[:4])
-    w13, w2 = _unflatten(*arguments[4:9]), _unflatten(*arguments[9:14])
-    experts = Experts(w13, w2, arguments[14], arguments[15], _activation(*arguments[16:]))
+def _run_moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
     check_moe(x, experts, routing)
     return launches.moe(gpu(x.get_device()), x, experts, routing) if x.is_cuda else reference.moe(x, experts, routing)
+
+
+def _linear(x: Tensor, *arguments: Any) -> Tensor:
+    return _run_linear(x, _unflatten(*arguments[:5]), arguments[5])
+
+
+def _moe(x: Tensor, *arguments: Any) -> Tensor:
+    w13, w2 = _unflatten(*arguments[4:9]), _unflatten(*arguments[9:14])
+    experts = Experts(w13, w2, arguments[14], arguments[15], _activation(*arguments[16:]))
+    return _run_moe(x, experts, Routing(*arguments[:4]))
 
 
 for _backend in ("CPU", "CUDA"):
@@ -69,9 +76,16 @@ _linear_op = torch.ops.moe_quant.linear.default
 _moe_op = torch.ops.moe_quant.moe.default
 
 
+def _is_plain_call(x: Tensor) -> bool:
+    """Whether nothing traces this call. It may then skip torch's dispatcher, a third of its host time."""
+    if torch.compiler.is_compiling():
+        return False
+    return type(x) is Tensor and x.is_cuda and not (x.requires_grad or is_in_torch_dispatch_mode())
+
+
 def linear(x: Tensor, weights: PackedMatrix, bias: Tensor | None = None) -> Tensor:
     """`x @ W.T + bias`, for x of shape [..., K]. On a GPU, call `prepare_linear` once first."""
-    return _linear_op(x, *_flatten(weights), bias)
+    return _run_linear(x, weights, bias) if _is_plain_call(x) else _linear_op(x, *_flatten(weights), bias)
 
 
 def moe(
@@ -97,5 +111,7 @@ def moe(
     if topk_weights.dtype in (torch.float16, torch.bfloat16):
         topk_weights = topk_weights.float()
     routing = topk_weights.contiguous(), topk_ids.contiguous(), expert_map, weight_on_input
+    if _is_plain_call(x):
+        return _run_moe(x, Experts(w13, w2, w13_bias, w2_bias, activation), Routing(*routing))
     function = activation.function, activation.limit, activation.alpha, activation.beta
     return _moe_op(x, *routing, *_flatten(w13), *_flatten(w2), w13_bias, w2_bias, *function)

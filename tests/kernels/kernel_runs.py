@@ -10,13 +10,28 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 
+from host import H100
 from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
-from moe_quant_plugin.tiles import WgmmaTile
+from moe_quant_plugin.runtime.kernel import Card
+from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS, MarlinTile, WgmmaTile
 
-TILES = (*dispatch.MARLIN_TILES, *dispatch.WGMMA_TILES)
-SMALL, WGMMA = dispatch.MARLIN_TILES[0], dispatch.WGMMA_TILES[-1]
+A100, RTX_4090 = Card(80, 108, 166912, 167936), Card(89, 128, 101376, 102400)
+_INT4 = Format(ops.WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
+_MXFP4 = Format(ops.WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
+
+
+def _tiles(form, role, *cards):
+    return tuple(dict.fromkeys(tile for card in cards for tile in dispatch.tiles_for(form, role, card)))
+
+
+LINEAR_TILES = _tiles(_INT4, kernels.LINEAR, A100, H100)
+MOE_TILES = _tiles(_INT4, kernels.moe_roles("silu", True, False)[0], A100, H100)
+FP8_MOE_TILES = _tiles(_MXFP4, kernels.moe_roles("silu", True, True)[0], H100)
+GROUPED_TILES = _tiles(_MXFP4, kernels.MASKED, H100)
+SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
 FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
 
@@ -141,7 +156,7 @@ class Layer:
         if tile:
             roles = kernels.moe_roles(function, self.gated, self.activations == "fp8")
             gemms = [dispatch.plan_gemm(w.layout, tile, role, card) for w, role in zip((w13, w2), roles, strict=True)]
-            plan = dispatch.MoePlan(*gemms, sorts or isinstance(tile, WgmmaTile))
+            plan = dispatch.MoePlan(*gemms, sorts or isinstance(tile, WgmmaTile) or ids.numel() > MAX_UNSORTED_SLOTS)
         else:
             known = count if self.expert_map is None else len(self.expert_map)
             plan = dispatch.moe_plan(
@@ -199,3 +214,12 @@ def route(tokens, experts, top_k, seed=0):
     """Routing weights and ids, as a router gives them."""
     weights, ids = randn(tokens, experts, dtype=torch.float32, seed=seed + 7).softmax(-1).topk(top_k)
     return weights / weights.sum(-1, keepdim=True), ids.int()
+
+
+def route_to_each_width(tile):
+    """Top-1 routing that gives experts the fewest and the most tokens of each of a wgmma tile's widths."""
+    step = tile.tokens // tile.widths
+    counts = torch.tensor([count for first in range(0, tile.tokens, step) for count in (first + 1, first + step)])
+    ids = torch.arange(len(counts)).repeat_interleave(counts)
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    return 0.5 + order[:, None] / len(ids), ids[order, None].int()

@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from kernel_runs import FP8_SUM_ERROR, Layer, assert_within, randn, route
+from kernel_runs import FP8_MOE_TILES, FP8_SUM_ERROR, Layer, assert_within, randn, route, route_to_each_width
 from matrices import BF16, FP16, Scheme
-from moe_quant_plugin import dispatch
 from moe_quant_plugin.ops import Activation
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
-LARGE = dispatch.FP8_TILES[-1]
+NARROW = FP8_MOE_TILES[0]
 
 
 class Recording:
@@ -44,7 +43,7 @@ def assert_rounded(rounded, scales, exact, slack):
     assert ((rounded - exact).abs() <= spacing / 2 + slack).all()
 
 
-def check(device, layer, weights, ids, tile=LARGE, x=None):
+def check(device, layer, weights, ids, tile=NARROW, x=None):
     """Holds each step to float64, given the rounded values that the step before it left."""
     (w13, w2), recording = (layer.w13[1], layer.w2[1]), Recording(device)
     x = randn(len(ids), w13.shape[2], dtype=layer.dtype) if x is None else x
@@ -69,13 +68,19 @@ def check(device, layer, weights, ids, tile=LARGE, x=None):
     return actual
 
 
-@pytest.mark.parametrize("tile", dispatch.FP8_TILES, ids=str)
+@pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)
 def test_each_tile_on_sizes_that_fit_no_block(device, tile):
     layer = Layer.random(MXFP4, 3, 320, 160, has_bias=True, activations="fp8")
     weights, ids = route(tile.tokens + 5, 3, 2)
     ids[:, 0] = 1
     ids[3] = -1
     check(device, layer, weights, ids, tile)
+
+
+@pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)
+def test_each_width_of_a_tile(device, tile):
+    weights, ids = route_to_each_width(tile)
+    check(device, Layer.random(MXFP4, int(ids.max()) + 1, 256, 128, activations="fp8"), weights, ids, tile)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +104,8 @@ def test_tiny_and_zero_rows_stay_finite(device):
 
 def test_a_nan_stays_in_its_row(device):
     layer, x = Layer.random(MXFP4, 2, 256, 128, activations="fp8"), randn(20, 256, dtype=BF16)
-    clean = layer.run(device, x, *route(20, 2, 2), tile=LARGE)
+    clean = layer.run(device, x, *route(20, 2, 2), tile=NARROW)
     x[7, 200] = torch.nan
-    out = layer.run(device, x, *route(20, 2, 2), tile=LARGE)
+    out = layer.run(device, x, *route(20, 2, 2), tile=NARROW)
     assert out[7].isnan().all()
     assert torch.equal(out[torch.arange(20) != 7], clean[torch.arange(20) != 7])

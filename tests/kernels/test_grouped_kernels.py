@@ -5,43 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernel_runs import FP8_SUM_ERROR, assert_within, put, require
+from grouped_runs import LARGE, check_contiguous, check_masked, run
+from kernel_runs import GROUPED_TILES
 from matrices import fp8_rows, random_fp4
-from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin import ops
 from moe_quant_plugin.layouts.layout import ScaleType
-from moe_quant_plugin.ops import launches
-from moe_quant_plugin.ops.grouped import check_grouped
 
 each_scale = pytest.mark.parametrize("scale", ["fp32", "e8m0"])
-each_tile = pytest.mark.parametrize("tile", dispatch.FP8_TILES, ids=str)
-LARGE = dispatch.FP8_TILES[-1]
-
-
-def run(device, a, a_scales, weights, index, tile):
-    require(device, tile)
-    role = kernels.MASKED if a.dim() == 3 else kernels.CONTIGUOUS
-    packed, a, index = put(device, weights._packed), device.copy(a), device.copy(index)
-    a_scales = device.copy(a_scales) if a_scales.is_contiguous() else device.copy(a_scales.mT).mT
-    out = device.empty((*a.shape[:-1], packed.layout.rows), torch.bfloat16)
-    check_grouped(out, a, a_scales, index, role, packed)
-    gemm = dispatch.plan_gemm(packed.layout, tile, role, device.card)
-    device.load([gemm.kernel])
-    launches.grouped(device, a, a_scales, packed, index, out, gemm)
-    return out.cpu()
-
-
-def check(out, x, weights, ids):
-    """`ids` has the group of each row of `x`. Other rows must still be poison."""
-    for group, matrix in enumerate(weights):
-        rows = x[ids == group]
-        assert_within(out[ids == group], rows @ matrix.T, FP8_SUM_ERROR * rows.abs() @ matrix.abs().T)
-    assert (out[(ids < 0) | (ids >= len(weights))].view(torch.int16) == -1).all()
-
-
-def check_contiguous(device, ids, scale, rows, columns, tile=LARGE, groups=3):
-    codes, scales, weights = random_fp4(groups, rows, columns, scale)
-    a, a_scales, x = fp8_rows(len(ids), columns)
-    check(run(device, a, a_scales, ops.pack_fp8_fp4(codes, scales), ids, tile), x, weights, ids)
+each_tile = pytest.mark.parametrize("tile", GROUPED_TILES, ids=str)
 
 
 @each_scale
@@ -65,23 +36,17 @@ def test_contiguous_rows_in_any_order(device, order):
 
 
 @each_scale
-def test_more_stages_and_tiles_than_a_block_holds(device, scale):
+@each_tile
+def test_more_stages_and_tiles_than_a_block_holds(device, scale, tile):
     device.card = replace(device.card, sms=2)
-    check_contiguous(device, torch.arange(3).repeat_interleave(128).int(), scale, 264, 128 * 13)
+    check_contiguous(device, torch.arange(3).repeat_interleave(128).int(), scale, 264, 128 * 13, tile)
 
 
 @each_scale
 @each_tile
 @pytest.mark.parametrize("transposed", [False, True], ids=["rows", "columns"])
 def test_masked(device, scale, tile, transposed):
-    capacity = tile.tokens + 9
-    counts = torch.tensor([1, 0, capacity, 17, -3, capacity + 50], dtype=torch.int32)
-    codes, scales, weights = random_fp4(6, 72, 256, scale)
-    a, a_scales, x = (t.unflatten(0, (6, -1)) for t in fp8_rows(6 * capacity, 256))
-    ids = torch.where(torch.arange(capacity) < counts[:, None], torch.arange(6)[:, None], -1)
-    a_scales[ids < 0] = torch.nan
-    a_scales = a_scales.mT.contiguous().mT if transposed else a_scales
-    check(run(device, a, a_scales, ops.pack_fp8_fp4(codes, scales), counts, tile), x, weights, ids)
+    check_masked(device, scale, tile, transposed)
 
 
 @pytest.mark.filterwarnings("ignore:These weights take a slower")

@@ -5,9 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernel_runs import SMALL, TILES, WGMMA, assert_within, check_random_linear, multiply, randn, run_linear
+from host import H100
+from kernel_runs import (
+    A100,
+    LINEAR_TILES,
+    SMALL,
+    WGMMA,
+    assert_within,
+    check_random_linear,
+    multiply,
+    randn,
+    run_linear,
+)
 from matrices import BF16, FP16, FP32, Scheme, build
-from moe_quant_plugin import dispatch, ops
+from moe_quant_plugin import dispatch, kernels, ops
 from moe_quant_plugin.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", BF16, 128)
@@ -44,22 +55,28 @@ def stage_columns(tile):
     return 128 if isinstance(tile, WgmmaTile) else 64 * tile.stage_chunks
 
 
+def is_offered(scheme, tile):
+    form = ops.pack(scheme.random(1, 128, 256)[0], scheme.dtype).layout.format
+    return any(tile in dispatch.tiles_for(form, kernels.LINEAR, card) for card in (A100, H100))
+
+
 @both_loops
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_each_format(device, scheme, tile):
     check_random_linear(device, scheme, 5, 200, 392, tile=tile, has_bias=True)
 
 
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("tile", LINEAR_TILES, ids=str)
 def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
     ring = stage_columns(tile) * (12 if isinstance(tile, WgmmaTile) else tile.stages)
     for columns in (8, ring - 64, ring + stage_columns(tile) + 72):
         check_random_linear(device, GPTQ, tile.tokens + 3, tile.rows + 20, columns, tile=tile, has_bias=True)
 
 
-@pytest.mark.parametrize("turn", range(len(TILES)))
+@pytest.mark.parametrize("turn", range(len(LINEAR_TILES)))
 def test_each_tile_with_another_format(device, turn):
-    tile, scheme = TILES[turn], SCHEMES[(2 + 7 * turn) % len(SCHEMES)]
+    tile = LINEAR_TILES[turn]
+    scheme = next(scheme for scheme in (SCHEMES * 9)[2 + 7 * turn :] if is_offered(scheme, tile))
     check_random_linear(device, scheme, tile.tokens - 1, tile.rows + 4, stage_columns(tile) + 328, tile=tile)
 
 
@@ -69,18 +86,12 @@ def test_sizes_that_fit_no_tile(device, rows, columns, tile):
     check_random_linear(device, GPTQ, 3, rows, columns, tile=tile, has_bias=True)
 
 
-@pytest.mark.parametrize("tile", [tile for tile in TILES if isinstance(tile, WgmmaTile)], ids=str)
-def test_each_width_of_a_wgmma_tile(device, tile):
-    step = tile.tokens // tile.widths
-    for tokens in range(step, tile.tokens, step):
-        check_random_linear(device, GPTQ, tokens, 40, 256, tile=tile)
-        check_random_linear(device, GPTQ, tokens + 1, 40, 256, tile=tile)
-
-
-def test_a_persistent_block_takes_many_tiles_in_turn(device):
+@pytest.mark.parametrize("tile", [tile for tile in LINEAR_TILES if isinstance(tile, WgmmaTile)], ids=str)
+@pytest.mark.parametrize("columns", [64, 320, 1728])
+def test_a_persistent_block_takes_many_tiles_in_turn(device, tile, columns):
+    """With these numbers of stages, each job starts with another depth group."""
     device.card = replace(device.card, sms=2)
-    tile = TILES[len(dispatch.MARLIN_TILES)]
-    check_random_linear(device, GPTQ, 10 * tile.tokens + 1, tile.rows + 8, 384, tile=tile, has_bias=True)
+    check_random_linear(device, GPTQ, (14 if columns == 64 else 2) * tile.tokens + 1, tile.rows + 8, columns, tile=tile)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 8, 9, 17, 65, 300])

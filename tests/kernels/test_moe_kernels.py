@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from kernel_runs import SMALL, TILES, WGMMA, Layer, route
+from kernel_runs import MOE_TILES, SMALL, WGMMA, Layer, route, route_to_each_width
 from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin.ops import Activation
+from moe_quant_plugin.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", BF16, 128)
 AWQ = Scheme("int4", FP16, 64, zeros=True)
@@ -14,12 +15,18 @@ each_schedule = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 
 
 @pytest.mark.parametrize("sorts", [False, True], ids=["unsorted", "sorted"])
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("tile", MOE_TILES, ids=str)
 def test_each_tile_with_more_slots_than_it_holds(device, tile, sorts):
     layer = Layer.random(GPTQ, 3, 264, 264, has_bias=True)
     weights, ids = route(tile.tokens + 5, 3, 2)
     ids[:, 0] = 1
     layer.check(device, weights, ids, tile=tile, sorts=sorts)
+
+
+@pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if isinstance(tile, WgmmaTile)], ids=str)
+def test_each_width_of_a_wgmma_tile(device, tile):
+    weights, ids = route_to_each_width(tile)
+    Layer.random(GPTQ, int(ids.max()) + 1, 136, 72, has_bias=True).check(device, weights, ids, tile=tile)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +46,7 @@ def test_each_format(device, scheme, tile):
     Layer.random(scheme, 5, 200, 136, has_bias=True).check(device, *route(3, 5, 2), tile=tile)
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 2, 7, 128, 129])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 7, 32, 33, 200])
 def test_any_number_of_tokens(device, tokens):
     Layer.random(GPTQ, 9, 256, 256).check(device, *route(tokens, 9, 4))
 
@@ -80,7 +87,9 @@ def test_sizes_that_fit_no_tile(device, hidden, width, plan):
 
 
 @each_schedule
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(40, 3, 2), (9, 90, 9), (2, 64, 64), (56, 20, 9)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [(40, 3, 2), (9, 90, 9), (2, 64, 64), (14, 20, 9), (56, 20, 9)]
+)
 def test_ids_that_name_no_expert_add_nothing(device, tokens, experts, top_k, plan):
     weights, ids = route(tokens, experts, top_k)
     ids.view(-1)[::3] = -1

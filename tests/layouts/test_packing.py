@@ -49,7 +49,7 @@ def test_unpacking_returns_the_stored_weights(scheme, experts, rows, columns, ga
 def test_packing_in_place_gives_the_same_bytes(scheme, rows, columns, gated):
     matrix, _ = scheme.random(3, rows * (1 + gated), columns)
     expected = ops.pack(matrix, scheme.dtype, gated=gated)
-    grouping = dict(gated=gated, group_size=scheme.group, group_offset=scheme.offset)
+    grouping = dict(group_size=scheme.group, group_offset=scheme.offset)
     size = 3 * ops.code_bytes(matrix.weight_type, matrix.rows, columns, **grouping)
     codes = torch.empty(size, dtype=torch.uint8)[: matrix.codes.numel()].view(matrix.codes.shape).copy_(matrix.codes)
     scales = matrix.scales.contiguous()

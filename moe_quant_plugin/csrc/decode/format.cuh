@@ -28,23 +28,35 @@ struct Format {
   // What remains of the shifts; the sums are multiplied by this at the end.
   static constexpr float kRestore = 0.5f * (1 << (Codes::kShift - Scale::kShift - kLift + 1));
 
+  // Where a lane's parts of a tile and its record lie in a stage.
+  struct Places {
+    u32 codes, scales, zeros;
+
+    MQ_DEVICE Places(u32 tile, u32 record) {
+      const u32 lane = thread_index() % 32, g = lane / 4;
+      codes = kept(tile + 16 * lane);
+      scales = kept(record + (kSame<Scale, FloatBlockScale<T>> ? 0 : g * kGroups * Scale::kGroupBytes / 8));
+      zeros = kHasZeros ? kept(record + kScaleBytes + g * kGroups * 2) : 0;
+    }
+  };
+
   // A lane's share of 16 rows by 64 columns.
   struct Fragment {
     u32 words[Codes::kBits];
     typename Scale::Pair scales[kGroups];
     u32 zeros[kGroups];
 
-    // `codes` is the lane's first 16 bytes of the tile, and g is lane / 4.
-    MQ_DEVICE void load(const u8* codes, const u8* record, u32 g) {
+    // `tile` and `record` count on from those at `places`.
+    MQ_DEVICE void load(const u8* stage, const Places& places, int tile, int record) {
 #pragma unroll
       for (int half = 0; half < Codes::kBits / 4; ++half) {
-        const auto loaded = reinterpret_cast<const Vector<u32, 4>*>(codes)[32 * half];
+        const auto loaded = reinterpret_cast<const Vector<u32, 4>*>(stage + places.codes + tile * kTileBytes)[32 * half];
 #pragma unroll
         for (int i = 0; i < 4; ++i) words[4 * half + i] = loaded.at[i];
       }
-      Scale::load(record, g, scales);
+      Scale::load(stage + places.scales + record * kRecordBytes, scales);
       if constexpr (kHasZeros) {
-        load_byte_pairs(record + kScaleBytes, g, zeros);
+        load_byte_pairs(stage + places.zeros + record * kRecordBytes, zeros);
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) zeros[i] = Codes::prepare_zeros(zeros[i]);
       }

@@ -4,7 +4,8 @@
 // of two, so a group's E8M0 scale goes into its table without rounding. FP32 scales multiply the sums.
 //
 // The bytes are those of the Marlin layout, in which a lane's columns are not the ones that an 8-bit MMA gives it.
-// Either operand may make up for that: see fp8_position.
+// Either operand may make up for that: see fp8_position. Weights that do have their signs placed too, as
+// layouts/fp8_fp4.py shows.
 #pragma once
 #include "decode/format.cuh"
 
@@ -15,7 +16,7 @@ MQ_DEVICE constexpr u32 fp8_position(u32 column) {
   return (column & ~31u) | (column & 1) << 4 | (column & 6) << 1 | (column >> 3 & 3);
 }
 
-template <class T, template <class> class ScaleOf, int kGroupColumns>
+template <class T, template <class> class ScaleOf, int kGroupColumns, bool kSignsPlaced>
 struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
   using Wide = Format<T, E2m1, ScaleOf, kGroupColumns, false>;
   using Operands = E5m2ByE4m3;
@@ -31,12 +32,13 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
     u32 exponents;
     Vector<float, 2> scales[Wide::kGroups];
 
-    MQ_DEVICE void load(const u8* codes, const u8* record, u32 g) {
-      words = *reinterpret_cast<const Vector<u32, 4>*>(codes);
+    MQ_DEVICE void load(const u8* stage, const typename Wide::Places& places, int tile, int record) {
+      words = *reinterpret_cast<const Vector<u32, 4>*>(stage + places.codes + tile * Wide::kTileBytes);
+      const u8* part = stage + places.scales + record * Wide::kRecordBytes;
       if constexpr (Wide::kScalesSums) {
-        Wide::Scale::load(record, g, scales);
+        Wide::Scale::load(part, scales);
       } else {
-        exponents = reinterpret_cast<const u32*>(record)[g];
+        exponents = *reinterpret_cast<const u32*>(part);
       }
     }
 
@@ -54,7 +56,7 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
         const u32 word = words.at[2 * step + r], sizes = word & 0x77777777;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const u32 signs = permute_or_spread(word << 4, word, half ? 0xfbea : 0xd9c8);
+          const u32 signs = kSignsPlaced ? word << 4 * half : permute_or_spread(word << 4, word, half ? 0xfbea : 0xd9c8);
           quads[2 * half + r] = and_xor(signs, 0x80808080, permute_or_spread(low, high, sizes >> 16 * half));
         }
       }

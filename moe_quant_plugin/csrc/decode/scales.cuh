@@ -1,7 +1,7 @@
 // Group scales, as layouts/scales.py stores them.
 //
-// `load` gives the scales of a lane's two rows for each of a record's groups. Those that multiply the weights come
-// as a pair of 16-bit floats, times 2^kShift to undo most of the codes' shift. FP32 ones multiply the sums.
+// `load` gives the scales of a lane's two rows for each group, from its part of a record. Those that multiply the
+// weights come as a pair of 16-bit floats, times 2^kShift to undo most of the codes' shift. FP32 ones multiply the sums.
 #pragma once
 #include "ptx/arithmetic.cuh"
 
@@ -11,11 +11,11 @@ enum class Scaled { kNothing, kWeights, kSums };
 
 // A lane's two bytes for each group, in the low bytes of a word's two halves.
 template <int kGroups>
-MQ_DEVICE void load_byte_pairs(const u8* part, int g, u32 (&pairs)[kGroups]) {
+MQ_DEVICE void load_byte_pairs(const u8* part, u32 (&pairs)[kGroups]) {
   if constexpr (kGroups == 1) {
-    pairs[0] = permute_bytes(reinterpret_cast<const u16*>(part)[g], 0, 0x4140);
+    pairs[0] = permute_bytes(*reinterpret_cast<const u16*>(part), 0, 0x4140);
   } else {
-    const auto words = reinterpret_cast<const Vector<u32, kGroups / 2>*>(part)[g];
+    const auto words = *reinterpret_cast<const Vector<u32, kGroups / 2>*>(part);
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) pairs[i] = permute_bytes(words.at[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
   }
@@ -28,7 +28,7 @@ struct NoScale {
   static constexpr int kGroupBytes = 0, kShift = 0;
 
   template <int kGroups>
-  static MQ_DEVICE void load(const u8*, int, Pair (&)[kGroups]) {}
+  static MQ_DEVICE void load(const u8*, Pair (&)[kGroups]) {}
 };
 
 template <class T>
@@ -38,8 +38,8 @@ struct HalfScale {
   static constexpr int kGroupBytes = 32, kShift = 0;
 
   template <int kGroups>
-  static MQ_DEVICE void load(const u8* record, int g, Pair (&pairs)[kGroups]) {
-    const auto words = reinterpret_cast<const Vector<u32, kGroups>*>(record)[g];
+  static MQ_DEVICE void load(const u8* part, Pair (&pairs)[kGroups]) {
+    const auto words = *reinterpret_cast<const Vector<u32, kGroups>*>(part);
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) pairs[i] = words.at[i];
   }
@@ -53,8 +53,8 @@ struct E4m3Scale {
   static constexpr int kGroupBytes = 16, kShift = T::kIsBf16 ? 118 : 7;
 
   template <int kGroups>
-  static MQ_DEVICE void load(const u8* record, int g, Pair (&pairs)[kGroups]) {
-    load_byte_pairs(record, g, pairs);
+  static MQ_DEVICE void load(const u8* part, Pair (&pairs)[kGroups]) {
+    load_byte_pairs(part, pairs);
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       // As for codes, placing the bits loses 2^(bias - 7). BF16 cannot make up that and the shift in one step.
@@ -72,8 +72,8 @@ struct ExponentScale {
   static constexpr int kGroupBytes = 16, kShift = T::kBias;
 
   template <int kGroups>
-  static MQ_DEVICE void load(const u8* record, int g, Pair (&pairs)[kGroups]) {
-    load_byte_pairs(record, g, pairs);
+  static MQ_DEVICE void load(const u8* part, Pair (&pairs)[kGroups]) {
+    load_byte_pairs(part, pairs);
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) pairs[i] <<= T::kMantissaBits;
   }
@@ -86,20 +86,15 @@ struct FloatScale {
   static constexpr int kGroupBytes = 64, kShift = 0;
 
   template <int kGroups>
-  static MQ_DEVICE void load(const u8* record, int g, Pair (&pairs)[kGroups]) {
+  static MQ_DEVICE void load(const u8* part, Pair (&pairs)[kGroups]) {
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i) pairs[i] = reinterpret_cast<const Pair*>(record)[g * kGroups + i];
+    for (int i = 0; i < kGroups; ++i) pairs[i] = reinterpret_cast<const Pair*>(part)[i];
   }
 };
 
 template <class T>
 struct FloatBlockScale : FloatScale<T> {
-  static constexpr int kGroupBytes = 8;
-
-  template <int kGroups>
-  static MQ_DEVICE void load(const u8* record, int, Vector<float, 2> (&pairs)[kGroups]) {
-    FloatScale<T>::load(record, 0, pairs);
-  }
+  static constexpr int kGroupBytes = 8;  // for all lanes
 };
 
 }  // namespace mq

@@ -12,7 +12,7 @@ MQ_DEVICE int larger_size(int a, int b) { return a < b ? b : a; }
 template <u32 kFirst, u32 kLast>
 MQ_DEVICE int largest_across_lanes(int size) {
 #pragma unroll
-  for (u32 bit = kFirst; bit <= kLast; bit *= 2) size = larger_size(size, from_lane(size, thread_index() ^ bit));
+  for (u32 bit = kFirst; bit <= kLast; bit *= 2) size = larger_size(size, from_partner(size, bit));
   return size;
 }
 

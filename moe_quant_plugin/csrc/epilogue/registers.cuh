@@ -2,6 +2,7 @@
 #pragma once
 #include "epilogue/epilogue.cuh"
 #include "mainloop/ring.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace mq {
 
@@ -15,8 +16,9 @@ class RegisterResults {
 
   Job& job;
 
-  MQ_DEVICE RegisterResults(Sums& sums, Job& job, u32 first_tile) : job(job), sums_(sums) {
-    const u32 local = row_in_block(first_tile, thread_index() % 32);
+  MQ_DEVICE RegisterResults(Sums& sums, Job& job) : job(job), sums_(sums) {
+    pin(thread_);  // or what follows from it would be worked out early, and take registers from the main loop
+    const u32 local = row_in_block(Tile::first_tile(thread_), thread_ % 32);
     piece_.row = job.first_row + local;
 #pragma unroll
     for (int i = 0; i < kPieceRows; ++i) {
@@ -35,7 +37,7 @@ class RegisterResults {
     for (int first = 0; first < kWidth; first += 16) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int token = first + j / 2 * 8 + thread_index() % 4 * 2 + j % 2, at = first / 2 + j / 2 * 4 + j % 2;
+        const int token = first + j / 2 * 8 + thread_ % 4 * 2 + j % 2, at = first / 2 + j / 2 * 4 + j % 2;
         piece.slot = job.slots[token];
         piece.routing_weight = job.routing_weights[token];
 #pragma unroll
@@ -57,6 +59,7 @@ class RegisterResults {
 
  private:
   Sums& sums_;
+  u32 thread_ = thread_index();
   Piece<kPieceRows> piece_ = {};
 };
 

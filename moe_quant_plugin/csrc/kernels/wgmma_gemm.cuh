@@ -41,7 +41,8 @@ struct WgmmaGemm {
 
  private:
   // Blocks that run together cover a band of kBand items by some rows, so that they share both operands in L2.
-  static constexpr u32 kBand = 8;
+  // With a prime, a block seldom meets the same place in each band, and so gets both long and short items.
+  static constexpr u32 kBand = 13;
 
   static MQ_DEVICE void produce(const Params& params, Shared& ring) {
     Producer<Format, Tile> producer(ring, params.weights, params.input);
@@ -65,7 +66,7 @@ struct WgmmaGemm {
     const auto each_sum = [&](u32 of_part, auto visit) {
 #pragma unroll
       for (int i = 0; i < 4 * kQuads; ++i) {
-        Quad& quad = shared[((of_part - 1) * kQuads + i / 4) * kMembers + Loop::member()];
+        Quad& quad = shared[((of_part - 1) * kQuads + i / 4) * kMembers + Tile::member(thread_index())];
         visit(sums[i / kSums][i % kSums], quad.at[i % 4]);
       }
     };
@@ -80,7 +81,8 @@ struct WgmmaGemm {
   static MQ_DEVICE void consume(const Params& params, Shared& ring) {
     Loop loop(ring);
 #pragma unroll 1
-    for (Queue<2>::Cursor at;; at.advance()) {
+    for (u32 done = 0;; ++done) {
+      const Queue<2>::Cursor at = {done % 2, done / 2 % 2};
       ring.job_queue.wait_until_filled(at);
       auto& job = ring.jobs[at.index];
       const int tokens = from_lane(job.tokens, 0);
@@ -88,10 +90,9 @@ struct WgmmaGemm {
       loop.run(tokens, (params.weights.chunks + 1) / 2, [&](auto& sums, u32 part) {
         if constexpr (Tile::kDepthGroups > 1) add_parts(sums, part, ring.partial_sums);
         if (part > 0) return;
-        RegisterResults<Format, Tile, sizeof sums[0] / 2> results(sums, job, Loop::first_tile());
+        RegisterResults<Format, Tile, sizeof sums[0] / 2> results(sums, job);
         Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.rows);
       });
-      sync_warp();
       ring.job_queue.release(at.index);
     }
   }

@@ -84,7 +84,7 @@ class MarlinLoop {
   static MQ_DEVICE int depth_warp() { return Tile::kDepthWarps > 1 ? warp() / (Tile::kRowWarps * Tile::kTokenWarps) : 0; }
 
   static MQ_DEVICE int first_chunk() { return depth_warp() * Tile::kWarpChunks; }
-  static MQ_DEVICE int first_tile_of_stage() { return first_chunk() * Tile::kRowTiles + first_tile(); }
+  static MQ_DEVICE u32 first_tile_of_stage() { return first_chunk() * Tile::kRowTiles + first_tile(); }
 
   // Where the row lies that this lane names to load_matrices, for `step` and the next.
   static MQ_DEVICE u32 activations_of(int step) {
@@ -98,7 +98,7 @@ class MarlinLoop {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
       const int tile = chunk * Tile::kRowTiles + r;
-      fragments[r].load(stage + codes_ + tile * Format::kTileBytes, stage + records_ + tile * Format::kRecordBytes, g_);
+      fragments[r].load(stage, weights_, tile, tile);
     }
 #pragma unroll
     for (int first = 0; first < 4; first += kSteps) {
@@ -141,8 +141,8 @@ class MarlinLoop {
   u8* const ring_;
   Loader loader_;
   // This thread's places in a stage.
-  const u32 codes_ = kept(Loader::kCodesAt + first_tile_of_stage() * Format::kTileBytes + 16 * lane());
-  const u32 records_ = kept(Loader::kRecordsAt + first_tile_of_stage() * Format::kRecordBytes), g_ = kept(lane() / 4);
+  const typename Format::Places weights_ = {Loader::kCodesAt + first_tile_of_stage() * Format::kTileBytes,
+                                            Loader::kRecordsAt + first_tile_of_stage() * Format::kRecordBytes};
   const u32 activations_[2] = {kept(activations_of(0)), kept(activations_of(2))};
   float sums_[kRowTiles][kTokenTiles][4] = {};
 };

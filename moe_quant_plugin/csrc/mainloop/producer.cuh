@@ -9,7 +9,9 @@ namespace mq {
 template <class Format, class Tile>
 class Producer {
   using Shared = Ring<Format, Tile>;
-  static constexpr int kTurns = Tile::kTokens / 16;  // eight threads take a token's 128 bytes
+  static constexpr int kTeams = Tile::kTeams, kAbreast = Tile::kTeamThreads / 8;  // eight threads take a token's 128 bytes
+  static constexpr int kTurns = Tile::kTokens / kAbreast;
+  static constexpr int kWarpPanels = kMax<Tile::kPanels / (Tile::kTeamThreads / 32), 1>;
   static constexpr u32 kNoRow = ~0u;
 
  public:
@@ -26,28 +28,46 @@ class Producer {
     for (int turn = 0; turn < kTurns; ++turn) rows[turn] = from_lane(row, thread_index() / 8 * 8 + turn);
     describe<kGated>(expert, row_block * Tile::kRows, tokens, slot, routing_weights);
 
-    const u32 panel = from_lane(thread_index() / 32, 0), tile = 4 * (row_block * Tile::kPanels + panel);
-    const u8* codes = weights_.first_codes<Format>(expert, tile);
-    const u8* records = weights_.first_record<Format>(expert, tile);
-    const float* token_scale = Format::kScalesTokens && slot >= 0 ? input_.first_scale(slot) : nullptr;
+    const u32 warp = from_lane(thread_index() / 32, 0), panel = warp % (Tile::kTeamThreads / 32) * kWarpPanels;
+    const u32 first = stage_.template distance_to<kTeams>(warp / (Tile::kTeamThreads / 32));
+    const u8 *codes[kWarpPanels], *records[kWarpPanels];
+#pragma unroll
+    for (int i = 0; i < kWarpPanels; ++i) {
+      codes[i] = weights_.first_codes<Format>(expert, 4 * (row_block * Tile::kPanels + panel + i));
+      records[i] = weights_.first_record<Format>(expert, 4 * (row_block * Tile::kPanels + panel + i));
+    }
+    const float* token_scale = nullptr;
+    if (Format::kScalesTokens && slot >= 0) token_scale = input_.first_scale(slot) + u64{first} * input_.scale_block_stride;
+    auto at = stage_;
+    at.advance(first);
     const auto fill = [&](int chunk, auto chunks) {
-      ring_.stage_queue.wait_until_emptied(stage_);
-      auto& stage = ring_.stages[stage_.index];
-      Barrier* filled = ring_.stage_queue.filled + stage_.index;
+      ring_.stage_queue.wait_until_emptied(at);
+      auto& stage = ring_.stages[at.index];
+      Barrier* filled = ring_.stage_queue.filled + at.index;
       if (panel < Tile::kPanels && is_elected()) {
-        copy_panel<decltype(chunks)::kValue>(stage, panel, codes, records, chunk, filled);
+        arrive_expecting(filled, kWarpPanels * (Shared::kCodeBytes + Shared::kRecordBytes));
+#pragma unroll
+        for (int i = 0; i < kWarpPanels; ++i) {
+          copy_panel<decltype(chunks)::kValue>(stage, panel + i, codes[i], records[i], chunk, filled);
+        }
       }
       copy_activations(stage, rows, chunk);
       if (token_scale) {
         copy_float_async(stage.token_scales + Shared::scale_position(own_token()), token_scale);
-        token_scale += input_.scale_block_stride;
+        token_scale += u64{kTeams} * input_.scale_block_stride;
       }
       arrive_after_copies(filled);
-      stage_.advance();
+      at.advance(kTeams);
     };
+    int chunk = 2 * first;
 #pragma unroll 1
-    for (int chunk = 0; chunk + 1 < weights_.chunks; chunk += 2) fill(chunk, Constant<2>{});
-    if (weights_.chunks % 2) fill(weights_.chunks - 1, Constant<1>{});
+    for (; chunk + 1 < weights_.chunks; chunk += 2 * kTeams) fill(chunk, Constant<2>{});
+    if (chunk < weights_.chunks) fill(chunk, Constant<1>{});
+    if constexpr (kTeams == 1) {
+      stage_ = at;
+    } else {
+      stage_.skip((weights_.chunks + 1) / 2);
+    }
   }
 
   MQ_DEVICE void finish() {
@@ -60,7 +80,7 @@ class Producer {
 
  private:
   // Eight neighbouring threads copy the same tokens, one in each turn. Each of them looks after one of those.
-  static MQ_DEVICE u32 own_token() { return thread_index() % 8 * 16 + thread_index() / 8; }
+  static MQ_DEVICE u32 own_token() { return thread_index() % 8 * kAbreast + thread_index() / 8 % kAbreast; }
 
   template <class Write>
   MQ_DEVICE void post(Write write) {
@@ -85,7 +105,7 @@ class Producer {
         copy_or_one(job.scales + i, weights_.row_scales, row);
         job.biases[i] = weights_.bias_of<typename Format::Activation>(row);
       }
-      if (token < Tile::kTokens) {
+      if (thread < Tile::kTeamThreads && token < Tile::kTokens) {
         job.slots[token] = slot;
         job.largest[0][token] = job.largest[1][token] = 0;
         copy_or_one(job.routing_weights + token, routing_weights, slot);
@@ -103,7 +123,6 @@ class Producer {
       copy_bulk(to, from, bytes, filled);
       copy_bulk(to + bytes, from, bytes, filled);
     };
-    arrive_expecting(filled, Shared::kCodeBytes + Shared::kRecordBytes);
     copy_two(stage.codes + panel * Shared::kCodeBytes, codes + chunk * 4 * Format::kTileBytes, 4 * Format::kTileBytes);
     if constexpr (Shared::kRecordBytes > 0) {
       u8* to = stage.records + panel * Shared::kRecordBytes;
@@ -117,15 +136,17 @@ class Producer {
   }
 
   MQ_DEVICE void copy_activations(typename Shared::Stage& stage, const u32 (&rows)[kTurns], u32 chunk) const {
-    const u32 token = thread_index() / 8, piece = thread_index() % 8;
-    u8* to = stage.activations[0] + token * 128 + (piece ^ token % 8) * 16;
+    const u32 token = thread_index() / 8 % kAbreast, piece = thread_index() % 8;
+    const auto place = [&](u32 token) { return stage.activations[0] + token * 128 + (piece ^ token % 8) * 16; };
+    u8* const to[2] = {place(token), place(token + kAbreast)};  // two turns later, the permutation is the same again
     unrolled<Shared::kSlabs>([&](auto slab) {
       constexpr int kSlab = decltype(slab)::kValue;
       const int column = (chunk / 2 * Shared::kSlabs + kSlab) * 64 + piece * 8 - input_.lead;
       const u32 row_limit = static_cast<u32>(column) < input_.columns ? kNoRow : 0;  // padding meets zeros
       unrolled<kTurns>([&](auto turn) {
-        constexpr int kTurn = decltype(turn)::kValue, kOffset = (kSlab * Tile::kTokens + 16 * kTurn) * 128;
-        copy_from_row_async<kOffset>(to, input_.x + column, rows[kTurn], input_.row_bytes, row_limit);
+        constexpr int kTurn = decltype(turn)::kValue, kOdd = kAbreast % 8 ? kTurn % 2 : 0;
+        constexpr int kOffset = (kSlab * Tile::kTokens + kAbreast * (kTurn - kOdd)) * 128;
+        copy_from_row_async<kOffset>(to[kOdd], input_.x + column, rows[kTurn], input_.row_bytes, row_limit);
       });
     });
   }

@@ -21,14 +21,19 @@ struct WgmmaTile {
   static constexpr int kWarpgroups = kRowGroups * kDepthGroups, kProducers = 128, kConsumers = 128 * kWarpgroups;
   static constexpr int kPanels = kRowGroups * kWarpRowTiles, kRows = 64 * kPanels;
 
+  // Small stages come faster than one team of producers can start them, so several take turns. A team has a thread a token.
+  static constexpr int kTeams = kMin<kDepthGroups, kProducers / kTokens>, kTeamThreads = kProducers / kTeams;
+
   // All threads start with equal shares of the SM's registers. The producers then give most of theirs to the consumers.
   static constexpr int kAllRegisters = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);
-  static constexpr int kConsumerRegisters = (kAllRegisters - (kTokens > 64 ? 32 : 40)) / kWarpgroups / 8 * 8;
+  static constexpr int kConsumerRegisters = (kAllRegisters - 40) / kWarpgroups / 8 * 8;
   static constexpr int kProducerRegisters = kAllRegisters - kWarpgroups * kConsumerRegisters;
 
-  static_assert(kPanels <= kProducers / 32, "each panel has a producer warp");
-  static_assert(kTokens <= kProducers, "each token has a producer thread");
-  static_assert(kStages % kDepthGroups == 0, "a stage always serves the same depth group");
+  // A consumer's place within its depth group, and the first of its row tiles.
+  static MQ_DEVICE u32 member(u32 thread) { return (thread - kProducers) % (128 * kRowGroups); }
+  static MQ_DEVICE u32 first_tile(u32 thread) { return member(thread) / 32 * kWarpRowTiles; }
+
+  static_assert(kStages % kDepthGroups == 0 && kDepthGroups % kTeams == 0, "a stage keeps its team and its depth group");
   static_assert(kWarpgroups >= 2 && kWarpRowTiles <= 2 && kStages >= 2 * kDepthGroups);
 };
 
@@ -45,6 +50,17 @@ struct Queue {
     MQ_DEVICE void advance(u32 places = 1) {
       if ((index += places) >= kSize) index -= kSize, lap ^= 1;
     }
+
+    MQ_DEVICE void skip(u32 places) {
+      lap ^= places / kSize % 2;
+      advance(places % kSize);
+    }
+
+    // If kTakers take the buffers in turn, how many places on the next one of `taker` is.
+    template <u32 kTakers>
+    MQ_DEVICE u32 distance_to(u32 taker) const {
+      return (taker + kSize - index) % kTakers;
+    }
   };
 
   MQ_DEVICE void init(u32 fillers, u32 emptiers) {
@@ -58,7 +74,8 @@ struct Queue {
 
   // For a whole warp, which must have finished with the buffer.
   MQ_DEVICE void release(u32 index) {
-    if (thread_index() % 32 == 0) arrive_at(emptied + index);
+    sync_warp();
+    if (is_elected()) arrive_at(emptied + index);
   }
 };
 
@@ -98,7 +115,7 @@ struct Ring {
   static MQ_DEVICE u32 scale_position(u32 token) { return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2; }
 
   MQ_DEVICE void init() {
-    stage_queue.init(Tile::kProducers + Tile::kPanels, 4 * Tile::kRowGroups);
+    stage_queue.init(Tile::kTeamThreads + kMin<Tile::kPanels, Tile::kTeamThreads / 32>, 4 * Tile::kRowGroups);
     job_queue.init(2 * Tile::kProducers, Tile::kConsumers / 32);
     fence_for_async_units();
     sync_block();

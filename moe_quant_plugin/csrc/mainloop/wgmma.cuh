@@ -30,10 +30,6 @@ class WgmmaLoop {
  public:
   MQ_DEVICE explicit WgmmaLoop(Shared& ring) : ring_(ring) {}
 
-  // This thread's place within its depth group.
-  static MQ_DEVICE u32 member() { return (thread_index() - Tile::kProducers) % (128 * Tile::kRowGroups); }
-  static MQ_DEVICE u32 first_tile() { return member() / 32 * kRowTiles; }
-
   // Multiplies this depth group's share of the next `stages` stages, in the narrowest loop that holds these tokens.
   // Then calls finish(sums, part), where `part` is the first of the stages that it took.
   template <int kWidth = Tile::kTokens / Tile::kWidths, class Finish>
@@ -42,23 +38,26 @@ class WgmmaLoop {
       if (tokens > kWidth) return run<kWidth + Tile::kTokens / Tile::kWidths>(tokens, stages, finish);
     }
     const u32 group = from_lane((thread_index() - Tile::kProducers) / (128 * Tile::kRowGroups), 0);
-    const u32 part = (group + Tile::kStages - first_stage_.index) % kDepthGroups;
+    const u32 part = first_stage_.template distance_to<kDepthGroups>(group);
     Cursor first = first_stage_;
     first.advance(part);
-    first_stage_.lap ^= stages / Tile::kStages % 2;
-    first_stage_.advance(stages % Tile::kStages);
+    first_stage_.skip(stages);
     float sums[kRowTiles][kWidth / 2] = {};
     if (kDepthGroups == 1 || part < stages) multiply<kWidth>(sums, first, (stages - part + kDepthGroups - 1) / kDepthGroups);
     finish(sums, part);
   }
 
  private:
+  static MQ_DEVICE u32 first_tile() { return Tile::first_tile(thread_index()); }
+
   template <int kWidth>
   MQ_DEVICE void multiply(float (&sums)[kRowTiles][kWidth / 2], Cursor at, int stages) {
     constexpr bool kAhead = kDecodesAhead<kWidth>;
     Fragments fragments;
     Batch batches[1 + kAhead];
     float unscaled[kWidth / 2] = {};
+    // Only then is a stage still being read when the next one begins.
+    constexpr bool kLags = kAhead && !kPromotes;
     u32 previous = 0;
     load<0>(filled(at), fragments);
     decode<0>(fragments, batches[0]);
@@ -79,7 +78,7 @@ class WgmmaLoop {
         const Stage& next = kAhead ? stage : await_next();
         if constexpr (!kAhead && !kPromotes) load<kNext>(next, fragments);
         wait_wgmma_groups<kAhead>();
-        if (kBatch == 0 && left < stages) ring_.stage_queue.release(previous);
+        if (kLags && kBatch == 0 && left < stages) ring_.stage_queue.release(previous);
         // Always true, but the assembler cannot tell. So it does not move the decoding across a wait.
         if (current < Tile::kStages + left) {
           if constexpr (!kAhead && kPromotes) {
@@ -93,10 +92,13 @@ class WgmmaLoop {
           promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
         }
       });
+      if constexpr (!kLags) ring_.stage_queue.release(current);
       previous = current;
     }
-    wait_wgmma_groups<0>();
-    ring_.stage_queue.release(previous);
+    if constexpr (kLags) {
+      wait_wgmma_groups<0>();
+      ring_.stage_queue.release(previous);
+    }
 #pragma unroll
     for (int i = 0; i < kRowTiles * kWidth / 2; ++i) pin(sums[i % kRowTiles][i / kRowTiles]);
   }
@@ -114,8 +116,7 @@ class WgmmaLoop {
 #pragma unroll
       for (int i = 0; i * kChunkSteps < kBatchSteps; ++i) {
         const int chunk = kFirstStep / kChunkSteps + i, record = chunk / Format::kChunksPerRecord;
-        fragments[i].load(stage.codes + codes_ + (4 * chunk + kTile) * Format::kTileBytes,
-                          stage.records + records_ + (4 * record + kTile) * Format::kRecordBytes, g_);
+        fragments[i].load(stage.codes, weights_, 4 * chunk + kTile, 4 * record + kTile);
       }
     }
   }
@@ -143,13 +144,14 @@ class WgmmaLoop {
   }
 
   template <int kWidth>
-  static MQ_DEVICE void promote(float (&sums)[kWidth / 2], float (&unscaled)[kWidth / 2],
-                                const Vector<float, 2>& row_scales, const Stage& stage) {
+  MQ_DEVICE void promote(float (&sums)[kWidth / 2], float (&unscaled)[kWidth / 2], const Vector<float, 2>& row_scales,
+                         const Stage& stage) const {
+    const u32 quad = weights_.codes / 16 % 4;  // the lane % 4, from a register that is in use anyway
 #pragma unroll
     for (int first = 0; first < kWidth / 2; first += 8) {
       Quad token_scales = {};
       if constexpr (Format::kScalesTokens) {
-        token_scales = reinterpret_cast<const Quad*>(stage.token_scales)[first / 2 + thread_index() % 4];
+        token_scales = reinterpret_cast<const Quad*>(stage.token_scales)[first / 2 + quad];
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -164,10 +166,10 @@ class WgmmaLoop {
 
   Shared& ring_;
   Cursor first_stage_;  // of the next job
-  // This thread's places in a stage.
-  const u32 codes_ = kept(first_tile() / 4 * Shared::kCodeBytes + first_tile() % 4 * Format::kTileBytes + member() % 32 * 16);
-  const u32 records_ = kept(first_tile() / 4 * Shared::kRecordBytes + first_tile() % 4 * Format::kRecordBytes);
-  const u32 g_ = kept(member() % 32 / 4);
+  // Counted from a stage's codes, which its records follow.
+  const typename Format::Places weights_ = {
+      first_tile() / 4 * Shared::kCodeBytes + first_tile() % 4 * Format::kTileBytes,
+      Tile::kPanels * Shared::kCodeBytes + first_tile() / 4 * Shared::kRecordBytes + first_tile() % 4 * Format::kRecordBytes};
 };
 
 }  // namespace mq

@@ -39,6 +39,9 @@ MQ_DEVICE void sync_warp() { __syncwarp(); }
 // The value of lane `from`. All 32 lanes must call it. With a constant lane, the compiler learns that they agree.
 MQ_DEVICE int from_lane(int value, u32 from) { return __shfl_sync(0xffffffffu, value, from); }
 
+// The value of the lane that differs from this one in `bits`.
+MQ_DEVICE int from_partner(int value, u32 bits) { return __shfl_xor_sync(0xffffffffu, value, bits); }
+
 // The value, computed once. The compiler would otherwise save a register by working it out again in every round of a loop.
 MQ_DEVICE u32 kept(u32 value) { return from_lane(value, thread_index()); }
 

@@ -33,7 +33,7 @@ struct Contiguous {
       }
 #pragma unroll
       for (u32 bit = 1; bit < 32; bit *= 2) {
-        const u32 other = from_lane(group, thread_index() ^ bit);
+        const u32 other = from_partner(group, bit);
         if (other < group) group = other;
       }
       group = from_lane(group, 0);

@@ -14,7 +14,7 @@ struct Indexed {
     Routing routing;
     SlotLists lists;  // null if unsorted
   };
-  static constexpr int kMaxUnsorted = 512;
+  static constexpr int kMaxUnsorted = 128;
   static constexpr bool kMayExceedTile = true;
 
   struct Shared {

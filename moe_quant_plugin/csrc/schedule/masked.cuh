@@ -22,7 +22,7 @@ struct Masked {
     }
 #pragma unroll
     for (u32 bit = 1; bit < 32; bit *= 2) {
-      const int other = from_lane(most, thread_index() ^ bit);
+      const int other = from_partner(most, bit);
       if (other > most) most = other;
     }
     return (from_lane(most, 0) + kTokens - 1) / kTokens * params.groups;

@@ -49,6 +49,8 @@ MQ_DEVICE int from_lane(int value, u32 from) {
   return mine.received;
 }
 
+MQ_DEVICE int from_partner(int value, u32 bits) { return from_lane(value, thread_index() ^ bits); }
+
 MQ_DEVICE u32 kept(u32 value) { return value; }
 
 MQ_DEVICE u32 ballot(bool vote) {

@@ -1,0 +1,78 @@
+"""An estimate of how long a GEMM takes with a given tile. It only has to rank tiles.
+
+It counts the cycles of the busiest SM. Reading the weights is left out: every tile reads them once, and where that is
+the limit, the tile with the least other work is still the best. The constants were fitted to timings on an H200.
+"""
+
+import math
+
+from moe_quant_plugin.kernels import Role
+from moe_quant_plugin.layouts.layout import PANEL_ROWS, Format, Layout, ceil_div, round_up
+from moe_quant_plugin.runtime.kernel import Card
+from moe_quant_plugin.tiles import MarlinTile, Tile, WgmmaTile
+
+Load = tuple[tuple[float, int], ...]  # how many matrices are expected to get how many tokens
+
+# Cycles of one of an SM's four schedulers.
+_DECODE = 47.0  # 16 rows by 64 columns of 4-bit integers
+_MMA = 25.0  # those by 8 tokens
+_MARLIN_STAGE = 52.0  # a warp's copies and barrier
+_MARLIN_BLOCK = 490.0  # a warp's start and finish
+_MARLIN_LATENCY = 2300.0  # of a block's first loads and last stores
+_MARLIN_STALLS = 1.0  # what a lone warp waits for each cycle that it works
+_WGMMA_DECODE = 64.0
+_WGMMA_TOKEN = 3.0  # 64 rows by 128 columns by one token
+_WGMMA_STALLS = 3.6
+_WGMMA_OUTPUT = 4.6  # 64 rows of one token
+_WGMMA_JOB = 1900.0
+_WGMMA_START = 3300.0
+_FILL = 400.0  # a team of producers starting a stage
+_FILL_TOKEN = 3.0
+
+
+def dense(tokens: int, groups: int = 1) -> Load:
+    return ((groups, tokens),)
+
+
+def routed(tokens: int, top_k: int, experts: int, all_experts: int) -> Load:
+    """With even odds for all experts, of which `experts` are here. Five counts stand for their distribution."""
+    share = min(1.0, top_k / all_experts)
+    used = 1 - (1 - share) ** tokens
+    mean = tokens * share / used
+    spread = math.sqrt(max(0.0, mean - 1) * (1 - share))
+    return tuple((experts * used / 5, max(1, round(mean + spread * z))) for z in (-1.3, -0.5, 0, 0.5, 1.3))
+
+
+def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> float:
+    items = sum(matrices * ceil_div(tokens, tile.tokens) for matrices, tokens in load)
+    blocks = math.ceil(items * ceil_div(layout.rows, tile.rows) / card.sms - 1e-6)
+    if isinstance(tile, MarlinTile):
+        return _marlin_cycles(layout, tile, role, card, blocks)
+    total = 0.0
+    for matrices, tokens in load:
+        full, rest = divmod(tokens, tile.tokens)
+        total += matrices * full * _wgmma_job_cycles(layout, tile, role, tile.tokens)
+        total += matrices * (rest > 0) * _wgmma_job_cycles(layout, tile, role, rest)
+    return _WGMMA_START + blocks * total / items
+
+
+def _decoding(form: Format, role: Role) -> float:
+    """Instructions, relative to those for 4-bit integers."""
+    return 0.8 if role.fp8 else 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
+
+
+def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: int) -> float:
+    chunk = tile.warp_row_tiles * (_DECODE * _decoding(layout.format, role) + _MMA * tile.warp_token_tiles)
+    stages = ceil_div(layout.chunks, tile.stage_chunks)
+    warp = _MARLIN_BLOCK + stages * (_MARLIN_STAGE + tile.warp_chunks * chunk)
+    rounds = ceil_div(blocks, tile.resident_blocks(layout.format, role.indexed, card))
+    return blocks * tile.threads / 128 * warp + rounds * (_MARLIN_LATENCY + _MARLIN_STALLS * warp)
+
+
+def _wgmma_job_cycles(layout: Layout, tile: WgmmaTile, role: Role, tokens: int) -> float:
+    width, panels = round_up(tokens, tile.tokens // tile.widths), tile.rows // PANEL_ROWS
+    decoding = 2 * _WGMMA_DECODE * _decoding(layout.format, role)
+    multiplying = _WGMMA_TOKEN * width * (0.8 if role.fp8 else 1.3 if layout.format.scales_sums else 1.0)
+    consuming = panels * (decoding * (1 + _WGMMA_STALLS / (tile.warpgroups * tile.warp_row_tiles)) + multiplying)
+    producing = _FILL / tile.teams + _FILL_TOKEN * tile.tokens
+    return _WGMMA_JOB + ceil_div(layout.chunks, 2) * max(consuming, producing) + _WGMMA_OUTPUT * panels * width

@@ -1,0 +1,61 @@
+"""Whatever the card, the sizes and the routing, a plan can run, and on kernels that loading has made ready."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from host import H100
+from kernel_runs import A100, RTX_4090
+from moe_quant_plugin import dispatch
+from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType, ceil_div
+from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.runtime.kernel import Card
+from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS
+
+INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
+MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
+BULKIEST = Format(WeightType.INT8, torch.float16, ScaleType.FLOAT, 16, True)
+cards, formats = st.sampled_from([A100, RTX_4090, H100]), st.sampled_from([INT4, MXFP4, BULKIEST])
+sizes = st.integers(0, 15).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
+
+
+def layout(form, rows, columns, gated=False):
+    chunks = ceil_div(columns, 64)
+    return Layout(form, rows, columns, gated, chunks, chunks, 0, False, form is MXFP4)
+
+
+@settings(max_examples=100)
+@given(cards, formats, sizes, sizes, sizes)
+def test_linear_plans(card, form, rows, columns, tokens):
+    weights = layout(form, rows, columns)
+    kernel = dispatch.linear_plan(weights.key, card, tokens).kernel
+    assert kernel in dispatch.linear_kernels(weights, card)
+    assert kernel.shared_bytes <= card.shared_per_block
+
+
+@settings(max_examples=100)
+@given(cards, formats, sizes, sizes, sizes, st.integers(1, 64), st.integers(1, 512), st.integers(1, 8))
+def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
+    w13, w2 = layout(form, 2 * width, hidden, gated=True), layout(form, hidden, width)
+    first, second, sorts = dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, top_k, experts, experts * ranks)
+    assert {first.kernel, second.kernel} <= set(dispatch.moe_kernels(w13, w2, "silu", card))
+    assert max(first.kernel.shared_bytes, second.kernel.shared_bytes) <= card.shared_per_block
+    if sorts:
+        assert first.tokens == second.tokens
+    else:
+        assert tokens * top_k <= MAX_UNSORTED_SLOTS
+        assert "wgmma" not in first.kernel.name + second.kernel.name
+
+
+def test_hopper_decodes_in_two_launches_and_prefills_on_wgmma_with_fp8():
+    keys = layout(MXFP4, 3072, 3072, gated=True).key, layout(MXFP4, 3072, 1536).key
+    assert not dispatch.moe_plan(*keys, "silu", H100, 2, 8, 64, 64).sorts
+    prefill = dispatch.moe_plan(*keys, "silu", H100, 4096, 8, 64, 64)
+    assert prefill.first.role.fp8
+    assert "wgmma" in prefill.first.kernel.name
+
+
+def test_an_older_card_is_refused():
+    with pytest.raises(RuntimeError, match=r"needs a GPU of sm80.*this one is sm75"):
+        dispatch.linear_kernels(layout(INT4, 64, 64), Card(75, 40, 65536, 65536))

@@ -1,0 +1,84 @@
+"""A small case of each kernel, run again under AddressSanitizer on the host and under compute-sanitizer on a GPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from grouped_runs import check_contiguous, check_masked
+from host import run_sanitized
+from kernel_runs import FP8_MOE_TILES, GROUPED_TILES, SMALL, WGMMA, Layer, check_random_linear, route
+from matrices import BF16, Scheme
+from moe_quant_plugin.layouts import marlin
+from moe_quant_plugin.ops import launches
+from moe_quant_plugin.tiles import WgmmaTile
+
+GPTQ = Scheme("int4", BF16, 128)
+CASES = f"{__file__}::test_small_case"
+
+
+def moe(scheme, **plan):
+    def run(device):
+        weights, ids = route(9, 3, 2)
+        ids[2] = -1
+        Layer.random(scheme, 3, 200, 136, has_bias=True).check(device, weights, ids, **plan)
+
+    return run
+
+
+def rounded_moe(device):
+    layer = Layer.random(Scheme("mxfp4", BF16, 32), 3, 320, 160, activations="fp8")
+    x = layer.w13[1].new_ones(9, 320, dtype=BF16)
+    assert layer.run(device, x, *route(9, 3, 2), tile=FP8_MOE_TILES[0]).isfinite().all()
+
+
+def repack(device):
+    layer = Layer.random(GPTQ, 2, 192, 40)
+    codes, layout = layer.w13[0].codes, layer.pack()[0].layout
+    assert launches.repack(device, device.copy(codes), layout).cpu().equal(marlin.pack_codes(codes, layout))
+
+
+SMALL_CASES = {
+    "marlin linear": lambda device: check_random_linear(device, GPTQ, 11, 70, 1352, tile=SMALL, has_bias=True),
+    "wgmma linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 1992, tile=WgmmaTile(1, 4, 1, 32, 2)),
+    "unsorted moe": moe(Scheme("int4", BF16, 128, shuffled=True), tile=SMALL),
+    "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
+    "wgmma moe": moe(GPTQ, tile=WGMMA),
+    "rounded moe": rounded_moe,
+    "contiguous": lambda device: check_contiguous(device, route(40, 3, 1)[1][:, 0], "e8m0", 70, 256, GROUPED_TILES[0]),
+    "masked": lambda device: check_masked(device, "fp32", GROUPED_TILES[0]),
+    "repack": repack,
+}
+
+
+@pytest.mark.parametrize("case", SMALL_CASES)
+def test_small_case(device, case):
+    SMALL_CASES[case](device)
+
+
+def test_under_address_sanitizer():
+    result = run_sanitized(CASES, "-m", "not gpu")
+    assert result.returncode == 0, result.stdout
+    assert f"{len(SMALL_CASES)} passed" in result.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_under_compute_sanitizer(tool):
+    ours = "regex=marlin_|wgmma_|sort_slots|sort_and_round|sum_terms|gather_columns|repack_"
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    result = subprocess.run(
+        [*command, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", CASES],
+        cwd=Path(__file__).parents[2],
+        env=environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[:20000]
+    assert " passed" in result.stdout
