@@ -15,17 +15,17 @@ Load = tuple[tuple[float, int], ...]  # how many matrices are expected to get ho
 
 # Cycles of one of an SM's four schedulers.
 _DECODE = 47.0  # 16 rows by 64 columns of 4-bit integers
-_MMA = 25.0  # those by 8 tokens
-_MARLIN_STAGE = 52.0  # a warp's copies and barrier
-_MARLIN_BLOCK = 490.0  # a warp's start and finish
-_MARLIN_LATENCY = 2300.0  # of a block's first loads and last stores
-_MARLIN_STALLS = 1.0  # what a lone warp waits for each cycle that it works
-_WGMMA_DECODE = 64.0
-_WGMMA_TOKEN = 3.0  # 64 rows by 128 columns by one token
-_WGMMA_STALLS = 3.6
-_WGMMA_OUTPUT = 4.6  # 64 rows of one token
-_WGMMA_JOB = 1900.0
-_WGMMA_START = 3300.0
+_MMA = 23.0  # those by 8 tokens
+_MARLIN_STAGE = 44.0  # a warp's copies and barrier
+_MARLIN_BLOCK = 520.0  # a warp's start and finish
+_MARLIN_LATENCY = 2100.0  # of a block's first loads and last stores
+_MARLIN_STALLS = 1.2  # what a lone warp waits for each cycle that it works
+_WGMMA_DECODE = 74.0
+_WGMMA_TOKEN = 3.1  # 64 rows by 128 columns by one token
+_WGMMA_STALLS = 2.0
+_WGMMA_OUTPUT = 2.2  # 64 rows of one token
+_WGMMA_JOB = 2400.0
+_WGMMA_START = 2800.0
 _FILL = 400.0  # a team of producers starting a stage
 _FILL_TOKEN = 3.0
 
@@ -58,7 +58,7 @@ def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> fl
 
 def _decoding(form: Format, role: Role) -> float:
     """Instructions, relative to those for 4-bit integers."""
-    return 0.8 if role.fp8 else 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
+    return 0.95 if role.fp8 else 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
 
 
 def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: int) -> float:

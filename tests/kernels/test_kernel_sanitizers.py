@@ -14,6 +14,7 @@ from kernel_runs import FP8_MOE_TILES, GROUPED_TILES, SMALL, WGMMA, Layer, check
 from matrices import BF16, Scheme
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import launches
+from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", BF16, 128)
@@ -55,7 +56,10 @@ SMALL_CASES = {
 
 
 @pytest.mark.parametrize("case", SMALL_CASES)
-def test_small_case(device, case):
+def test_small_case(device, case, monkeypatch):
+    if os.environ.get("MOE_QUANT_TEST_SANITIZER") == "racecheck":  # see csrc/mainloop/ring.cuh
+        options = compiler.options
+        monkeypatch.setattr(compiler, "options", lambda arch: [*options(arch), "-DMQ_RELEASING_LANES=32"])
     SMALL_CASES[case](device)
 
 
@@ -72,6 +76,7 @@ def test_under_compute_sanitizer(tool):
     ours = "regex=marlin_|wgmma_|sort_slots|sort_and_round|sum_terms|gather_columns|repack_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["MOE_QUANT_TEST_SANITIZER"] = tool
     result = subprocess.run(
         [*command, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", CASES],
         cwd=Path(__file__).parents[2],

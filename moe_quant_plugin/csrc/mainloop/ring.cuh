@@ -37,6 +37,12 @@ struct WgmmaTile {
   static_assert(kWarpgroups >= 2 && kWarpRowTiles <= 2 && kStages >= 2 * kDepthGroups);
 };
 
+// One lane releases a buffer for its warp. compute-sanitizer's racecheck does not follow a warp barrier into an
+// mbarrier, and would report the other 31, so its test builds with 32.
+#ifndef MQ_RELEASING_LANES
+#define MQ_RELEASING_LANES 1
+#endif
+
 // Buffers that are filled and emptied in turn. Either side keeps its own Cursor.
 template <int kSize>
 struct Queue {
@@ -63,10 +69,10 @@ struct Queue {
     }
   };
 
-  MQ_DEVICE void init(u32 fillers, u32 emptiers) {
+  MQ_DEVICE void init(u32 fillers, u32 emptying_warps) {
     if (thread_index() >= kSize) return;
     init_barrier(filled + thread_index(), fillers);
-    init_barrier(emptied + thread_index(), emptiers);
+    init_barrier(emptied + thread_index(), emptying_warps * MQ_RELEASING_LANES);
   }
 
   MQ_DEVICE void wait_until_filled(const Cursor& at) { wait_at(filled + at.index, at.lap); }
@@ -75,7 +81,7 @@ struct Queue {
   // For a whole warp, which must have finished with the buffer.
   MQ_DEVICE void release(u32 index) {
     sync_warp();
-    if (is_elected()) arrive_at(emptied + index);
+    if (MQ_RELEASING_LANES == 32 || is_elected()) arrive_at(emptied + index);
   }
 };
 

@@ -17,7 +17,12 @@ class WgmmaLoop {
   static constexpr int kRowTiles = Tile::kWarpRowTiles, kDepthGroups = Tile::kDepthGroups;
   static constexpr bool kPromotes = Format::kScalesSums || Format::kScalesTokens;
   static constexpr int kSteps = 128 / Format::kStepColumns, kChunkSteps = kSteps / 2;  // of a stage, and of a chunk
-  static constexpr int kBatchSteps = Format::kScalesSums ? Format::kGroup / Format::kStepColumns : 4;
+  // Four warpgroups do not decode ahead. They wait less often with a whole stage as their batch, if that fits.
+  static constexpr bool kTakesWholeStages =
+      Tile::kWarpgroups == 4 &&
+      kRowTiles * Tile::kTokens / 2 + 4 * kSteps + sizeof(typename Format::Fragment) / 2 + 24 <= Tile::kConsumerRegisters;
+  static constexpr int kBatchSteps =
+      Format::kScalesSums ? Format::kGroup / Format::kStepColumns : kTakesWholeStages ? kSteps : 4;
   static constexpr int kBatches = kRowTiles * kSteps / kBatchSteps;
   using Batch = u32[kBatchSteps][4];
   using Fragments = typename Format::Fragment[kMax<kBatchSteps / kChunkSteps, 1>];
