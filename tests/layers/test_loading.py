@@ -99,7 +99,9 @@ def test_only_the_packed_weights_stay_and_they_are_no_larger(tmp_path, form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["mxfp4", "mxfp4-interleaved", "gptq", "awq", "fp8-block", "modelopt-nvfp4"])
+@pytest.mark.parametrize(
+    "form", ["mxfp4", "mxfp4-interleaved", "gptq", "awq", "fp8-block", "modelopt-nvfp4", "gptq-desc-act"]
+)
 def test_repacking_takes_at_most_a_tenth_of_a_large_layer(tmp_path, form):
     activation = "swigluoai" if form.endswith("-interleaved") else "silu"
     layer = dummy_experts(tmp_path, FORMS[form.removesuffix("-interleaved")], (256, 4096, 1024), activation=activation)
