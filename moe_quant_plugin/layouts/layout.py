@@ -95,32 +95,27 @@ class Layout:
     gathered: bool  # packed columns are in the order of `PackedMatrix.columns`
     rounds_to_fp8: bool = False  # large calls on Hopper round their activations
     notes: tuple[str, ...] = field(default=(), compare=False)  # why it takes a slower path, if it does
+    rounds_to_int8: bool = False  # large calls round their activations
+    fp32_sums: bool = False  # even on Turing
     key: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        sizes: tuple[int, ...] = (
-            self.rows,
-            self.columns,
-            self.gated,
-            self.chunks,
-            self.records,
-            self.lead,
-            self.gathered,
-        )
-        sizes += (self.rounds_to_fp8,)
-        object.__setattr__(self, "key", ":".join([*self.format.words, *(str(int(size)) for size in sizes)]))
+        sizes = self.rows, self.columns, self.gated, self.chunks, self.records, self.lead, self.gathered
+        options = self.rounds_to_fp8, self.rounds_to_int8, self.fp32_sums
+        object.__setattr__(self, "key", ":".join([*self.format.words, *(str(int(n)) for n in sizes + options)]))
 
     @staticmethod
     @functools.cache
     def from_key(key: str) -> "Layout":
         try:
-            weights, dtype, scales, group, zeros, *sizes = key.split(":")
-            rows, columns, gated, chunks, records, lead, gathered, fp8 = map(int, sizes)
+            weights, dtype, scales, group, zeros, *numbers = key.split(":")
+            rows, columns, gated, chunks, records, lead, gathered, fp8, int8, fp32 = map(int, numbers)
             scale_type = ScaleType[scales.upper()]
             form = Format(WeightType(weights), ACTIVATION_DTYPES[dtype], scale_type, int(group[1:]), zeros == "zeros")
         except (KeyError, ValueError):
             raise ValueError(f"{key!r} is not a layout; pass the `layout.key` of what ops.pack returned") from None
-        return Layout(form, rows, columns, bool(gated), chunks, records, lead, bool(gathered), bool(fp8))
+        sizes = rows, columns, bool(gated), chunks, records, lead, bool(gathered)
+        return Layout(form, *sizes, rounds_to_fp8=bool(fp8), rounds_to_int8=bool(int8), fp32_sums=bool(fp32))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -67,12 +67,13 @@ def pack_batches(
     dtype: torch.dtype,
     gated: bool,
     activations: str,
+    accumulation: str,
     reuse: tuple[Tensor | None, Tensor | None],
     pack_codes: CodePacker,
 ) -> PackedMatrix:
     if experts < 1:
         raise ValueError(f"there must be at least one expert to pack; got {experts}")
-    layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, activations)
+    layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, activations, accumulation)
     batches = _batches(experts, _BATCHES * (2 if layout.gathered else 1))  # reordering takes more copies
     device, bits = placement.groups.device, layout.format.weight_type.bits
 

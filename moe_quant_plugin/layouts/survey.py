@@ -13,6 +13,7 @@ from moe_quant_plugin.quantized import QuantizedMatrix, WeightType
 
 Reader = Callable[[slice], QuantizedMatrix]
 
+_MAX_INT8_DEPTH = 2**17  # products are below 2^14
 _REMEDY = "the checkpoint is damaged, so download or quantize it again"
 _FAULTS = {
     "scales": "a group scale is not finite",
@@ -63,10 +64,12 @@ def _signature(matrix: QuantizedMatrix) -> tuple:
 
 
 def survey(
-    read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool, activations: str
+    read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool, activations: str, accumulation: str
 ) -> tuple[Layout, Placement]:
-    if activations not in ("16bit", "fp8"):
-        raise ValueError(f'activations must be "16bit" or "fp8"; got {activations!r}')
+    if activations not in ("16bit", "fp8", "int8"):
+        raise ValueError(f'activations must be "16bit", "fp8" or "int8"; got {activations!r}')
+    if accumulation not in ("auto", "fp32"):
+        raise ValueError(f'accumulation must be "auto" or "fp32"; got {accumulation!r}')
     if dtype not in ACTIVATION_DTYPES.values():
         raise ValueError(f"activations of {dtype} are not supported; use float16 or bfloat16")
     signatures, findings, column_groups = set(), [], []
@@ -106,13 +109,14 @@ def survey(
     if placement.sources is not None:
         notes.append("its columns are in activation order or unaligned, so each call gathers the activations first")
     refusal = _why_not_fp8(form, placement, found) if activations == "fp8" else None
+    refusal = why_not_int8(form, placement.depth) if activations == "int8" else refusal
     if refusal:
         notes.append(f"it keeps 16-bit activations, since {refusal}")
-    rounds = activations == "fp8" and not refusal
+    rounded = None if refusal else activations
     records = 0 if scale_type is ScaleType.NONE else placement.groups.shape[1] // form.groups_per_record
     chunks, gathered = placement.depth // CHUNK_COLUMNS, placement.sources is not None
     sizes = matrix.rows, matrix.columns, gated, chunks, records, placement.lead, gathered
-    return Layout(form, *sizes, rounds, tuple(notes)), placement
+    return Layout(form, *sizes, rounded == "fp8", tuple(notes), rounded == "int8", accumulation == "fp32"), placement
 
 
 def _why_not_fp8(form: Format, placement: Placement, found: set[str]) -> str | None:
@@ -122,6 +126,16 @@ def _why_not_fp8(form: Format, placement: Placement, found: set[str]) -> str | N
         return "the exponents in a row span more than the conversion to FP8 holds exactly"
     if form.group != 32 or placement.lead or placement.sources is not None:
         return "its slice cuts a group of 32 columns"
+    return None
+
+
+def why_not_int8(form: Format, depth: int) -> str | None:
+    if form.weight_type is not WeightType.INT4:
+        return "only INT4 weights take INT8 ones"
+    if form.group < 32:
+        return "its groups, or what its slice leaves of them, are under the 32 columns of an integer MMA"
+    if depth > _MAX_INT8_DEPTH:
+        return f"more than {_MAX_INT8_DEPTH} columns could overflow the integer sums"
     return None
 
 

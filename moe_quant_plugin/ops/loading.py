@@ -21,15 +21,24 @@ def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
 
 
 def pack(
-    matrix: QuantizedMatrix, dtype: torch.dtype, *, gated: bool = False, activations: str = "16bit"
+    matrix: QuantizedMatrix,
+    dtype: torch.dtype,
+    *,
+    gated: bool = False,
+    activations: str = "16bit",
+    accumulation: str = "auto",
 ) -> PackedMatrix:
     """Pack a matrix, on its device, for activations of `dtype`.
 
-    `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`. With
-    `activations="fp8"` on both of its MXFP4 matrices, `moe` rounds activations to FP8 on Hopper where that is faster.
-    If the matrix cannot have that, `layout.rounds_to_fp8` is false and `layout.notes` says why.
+    `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`.
+
+    `activations` allows rounding them where that is faster: "int8" for INT4 weights, or "fp8" for MXFP4 experts on
+    Hopper. `moe` needs it on both matrices. If this one cannot have it, `layout.notes` says why.
+    `accumulation="fp32"` keeps Turing from adding short runs of products in FP16.
     """
-    return pack_experts(matrix.select, matrix.experts, dtype, gated=gated, activations=activations)
+    return pack_experts(
+        matrix.select, matrix.experts, dtype, gated=gated, activations=activations, accumulation=accumulation
+    )
 
 
 @torch.no_grad()
@@ -40,6 +49,7 @@ def pack_experts(
     *,
     gated: bool = False,
     activations: str = "16bit",
+    accumulation: str = "auto",
     reuse_codes: Tensor | None = None,
     reuse_scales: Tensor | None = None,
 ) -> PackedMatrix:
@@ -49,7 +59,7 @@ def pack_experts(
     are the tensors, experts first, that it reads codes and scales from. Their storage is overwritten with the
     result if it has the result's size; see `code_bytes`.
     """
-    return pack_batches(read, experts, dtype, gated, activations, (reuse_codes, reuse_scales), pack_codes)
+    return pack_batches(read, experts, dtype, gated, activations, accumulation, (reuse_codes, reuse_scales), pack_codes)
 
 
 def prepare_linear(weights: PackedMatrix) -> None:

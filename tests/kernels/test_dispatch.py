@@ -56,6 +56,14 @@ def test_hopper_decodes_in_two_launches_and_prefills_on_wgmma_with_fp8():
     assert "wgmma" in prefill.first.kernel.name
 
 
-def test_an_older_card_is_refused():
-    with pytest.raises(RuntimeError, match=r"needs a GPU of sm80.*this one is sm75"):
-        dispatch.linear_kernels(layout(INT4, 64, 64), Card(75, 40, 65536, 65536))
+@pytest.mark.parametrize(
+    ("arch", "form", "message"),
+    [
+        (70, INT4, r"needs a GPU of sm75.*this one is sm70"),
+        (75, INT4, r"bfloat16 activations do not run on sm75.*--dtype float16"),
+        (75, MXFP4, r"MXFP4 weights do not run on sm75.*Use a GPTQ"),
+    ],
+)
+def test_what_a_card_cannot_run_is_refused(arch, form, message):
+    with pytest.raises(ValueError, match=message):
+        dispatch.linear_kernels(layout(form, 64, 64), Card(arch, 40, 65536, 65536))
