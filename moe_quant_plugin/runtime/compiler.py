@@ -51,8 +51,14 @@ class Compiled:
         )
 
 
-def options(arch: int) -> list[str]:
-    """NVRTC's options for an architecture, which is 90 for compute capability 9.0."""
+def options(arch: int, runs_on: int | None = None) -> list[str]:
+    """NVRTC's options for an architecture, which is 90 for compute capability 9.0.
+
+    With `runs_on`, the PTX is still that of `arch`, and it is assembled for that newer GPU.
+    """
+    # The assembler warns that its target is given twice, and takes the last. nvJitLink could assemble the PTX too,
+    # but only as relocatable code, which differs from a native build's in more than the architecture.
+    retarget = [] if runs_on in (None, arch) else [f"--ptxas-options=--gpu-name=sm_{runs_on}"]
     return [
         f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}",  # wgmma exists only in sm_90a
         "--std=c++17",
@@ -60,6 +66,7 @@ def options(arch: int) -> list[str]:
         "--ftz=false",  # decoding passes through subnormals
         "--ptxas-options=-v",
         "--no-cache",  # a hit in NVRTC's own cache would skip the assembler, and so its report
+        *retarget,
     ]
 
 
@@ -76,12 +83,12 @@ def compiler_version() -> str:
     return f"{major}.{minor}+{os.path.getsize(path) if path else 0}"
 
 
-def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
+def compile_kernel(kernel: Kernel, arch: int, runs_on: int | None = None) -> Compiled:
     """Compiles one kernel, without the cache."""
-    return _compile(kernel, included_headers(kernel.source()), arch)
+    return _compile(kernel, included_headers(kernel.source()), arch, runs_on)
 
 
-def compile_all(kernels: Iterable[Kernel], arch: int) -> dict[str, Compiled]:
+def compile_all(kernels: Iterable[Kernel], arch: int, runs_on: int | None = None) -> dict[str, Compiled]:
     """Each kernel's machine code by its name: from the cache, or else compiled in parallel and stored there."""
     unique = {kernel.name: kernel for kernel in kernels}
     compiler_version()  # loads NVRTC before the threads need it
@@ -90,24 +97,24 @@ def compile_all(kernels: Iterable[Kernel], arch: int) -> dict[str, Compiled]:
     # NVRTC releases the GIL and compiles separate programs side by side.
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="nvrtc")
     try:
-        results = {name: pool.submit(_compile_through_cache, unique[name], arch) for name in order}
+        results = {name: pool.submit(_compile_through_cache, unique[name], arch, runs_on) for name in order}
         return {name: results[name].result() for name in unique}
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile_through_cache(kernel: Kernel, arch: int) -> Compiled:
+def _compile_through_cache(kernel: Kernel, arch: int, runs_on: int | None) -> Compiled:
     headers = included_headers(kernel.source())
-    key = cache.make_key(kernel.source(), headers, options(arch), compiler_version())
+    key = cache.make_key(kernel.source(), headers, options(arch, runs_on), compiler_version())
     if (entry := cache.read(key)) is not None:
         log, _, cubin = entry.partition(b"\0")
         return Compiled(cubin, log.decode())
-    compiled = _compile(kernel, headers, arch)
+    compiled = _compile(kernel, headers, arch, runs_on)
     cache.write(key, compiled.log.encode() + b"\0" + compiled.cubin)
     return compiled
 
 
-def _compile(kernel: Kernel, headers: dict[str, str], arch: int) -> Compiled:
+def _compile(kernel: Kernel, headers: dict[str, str], arch: int, runs_on: int | None) -> Compiled:
     version = compiler_version().partition("+")[0]
     (supported,) = _checked(nvrtc.nvrtcGetSupportedArchs())
     if arch not in supported:
@@ -116,7 +123,7 @@ def _compile(kernel: Kernel, headers: dict[str, str], arch: int) -> Compiled:
             "Use one of those cards or, for a newer one, upgrade nvidia-cuda-nvrtc."
         )
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    flags = [option.encode() for option in options(arch)]
+    flags = [option.encode() for option in options(arch, runs_on)]
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(kernel.source().encode(), f"{kernel.name}.cu".encode(), len(names), texts, names)
     )

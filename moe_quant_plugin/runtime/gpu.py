@@ -1,15 +1,19 @@
 """Loads kernels on a GPU and launches them on torch's current stream."""
 
 import contextlib
+import copy
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import addressof, byref, c_char_p, c_void_p
 
 import torch
 
-from moe_quant_plugin.runtime import driver
+from moe_quant_plugin.runtime import driver, emulation
 from moe_quant_plugin.runtime.compiler import compile_all
 from moe_quant_plugin.runtime.kernel import Card, Kernel
+
+logger = logging.getLogger(__name__)
 
 
 class Gpu:
@@ -18,7 +22,9 @@ class Gpu:
     Any thread may call any method, whichever device is current there. Get one from `gpu`.
     """
 
-    def __init__(self, index: int, cuda: driver.Driver, current_stream: Callable[[int], int]) -> None:
+    def __init__(
+        self, index: int, cuda: driver.Driver, current_stream: Callable[[int], int], emulate: int | None = None
+    ) -> None:
         self.index = index
         self._cuda = cuda
         self._current_stream = current_stream
@@ -29,13 +35,15 @@ class Gpu:
         def attribute(which: int) -> int:
             return cuda.get_int("cuDeviceGetAttribute", which, device)
 
-        self.card = Card(
+        self.real_card = Card(
             arch=10 * attribute(driver.COMPUTE_CAPABILITY_MAJOR) + attribute(driver.COMPUTE_CAPABILITY_MINOR),
             sms=attribute(driver.MULTIPROCESSOR_COUNT),
             shared_per_block=attribute(driver.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
             shared_per_sm=attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
         )
+        self.card = self.real_card if emulate is None else emulation.emulated_card(self.real_card, emulate)
         self._attributes = addressof(driver.EARLY_START)
+        # Code for an older card does not wait for the previous kernel, so it must not start early on any GPU.
         self._attribute_count = 1 if self.card.arch >= 90 else 0
         self._functions: dict[str, c_void_p] = {}  # by name, since hashing a Kernel is slow
         self._loading = threading.Lock()
@@ -49,7 +57,7 @@ class Gpu:
         for kernel in missing:
             require_fit(kernel, self.card)
         with self._loading:
-            compiled = compile_all(missing, self.card.arch)
+            compiled = compile_all(missing, self.card.arch, self.real_card.arch)
             with self._made_current():
                 for kernel in missing:
                     if kernel.name not in self._functions:
@@ -79,6 +87,12 @@ class Gpu:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self._torch_device)  # parsed faster by keyword
 
+    def without_early_start(self) -> "Gpu":
+        """This device and its loaded kernels, with each launch waiting for the last to end, as before sm90."""
+        twin = copy.copy(self)
+        twin._attribute_count = 0
+        return twin
+
     def _load_function(self, kernel: Kernel, cubin: bytes) -> c_void_p:
         # Modules stay loaded for the life of the process, as captured graphs refer to them.
         module = self._cuda.get_handle("cuModuleLoadData", cubin)
@@ -104,19 +118,33 @@ class Gpu:
             self._cuda.get_handle("cuCtxPopCurrent_v2")
 
 
-_gpus: dict[int, Gpu] = {}
+_gpus: dict[int | tuple[int, int], Gpu] = {}
 _first_use = threading.Lock()
 
 
-def gpu(index: int) -> Gpu:
-    """The one `Device` for torch's cuda:`index`."""
-    if index not in _gpus:
+def gpu(index: int, emulate: int | None = None) -> Gpu:
+    """The one `Device` for torch's cuda:`index`, which emulates an older card if MOE_QUANT_EMULATE names one.
+
+    `emulate`, such as 75, gives another device on the same GPU instead, with kernels of its own.
+    """
+    key = index if emulate is None else (index, emulate)
+    if key not in _gpus:
         with _first_use:
-            if index not in _gpus:
-                cuda = driver.Driver()
-                torch.cuda.init()
-                _gpus[index] = Gpu(index, cuda, torch._C._cuda_getCurrentRawStream)
-    return _gpus[index]
+            if key not in _gpus:
+                _gpus[key] = _open(index, emulate)
+    return _gpus[key]
+
+
+def _open(index: int, emulate: int | None) -> Gpu:
+    if emulate is None and (emulate := emulation.requested_arch()):
+        logger.warning("%s is set, so cuda:%d runs the kernels for sm%d.", emulation.VARIABLE, index, emulate)
+    cuda = driver.Driver()
+    return Gpu(index, cuda, _torch_streams(), emulate)
+
+
+def _torch_streams() -> Callable[[int], int]:
+    torch.cuda.init()
+    return torch._C._cuda_getCurrentRawStream
 
 
 def require_fit(kernel: Kernel, card: Card) -> None:

@@ -59,6 +59,18 @@ def test_a_log_without_a_report_does_not_pass_for_no_spills() -> None:
         _ = Compiled(b"", "").resources
 
 
+@pytest.mark.parametrize("arch", [75, 80, 86, 89])
+def test_an_emulated_build_is_the_older_cards_code_for_the_newer_gpu(tmp_path: Path, arch: int) -> None:
+    header = tmp_path / "only.cuh"
+    header.write_text(f'#include "{STEP.header}"\nstatic_assert(__CUDA_ARCH__ == {arch}0, "another card");')
+    kernel = replace(STEP, header=str(header))
+    compiled = compile_kernel(kernel, arch, runs_on=90)
+    assert compiled.cubin.startswith(b"\x7fELF")
+    assert "entry function 'probe_Step' for 'sm_90'" in compiled.log
+    with pytest.raises(CompileError, match="another card"):
+        compile_kernel(kernel, 90)
+
+
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
 def test_primitives_assemble_for_each_target(arch: int) -> None:
     kernels = [probe("Pipeline", 64, 3072), probe("Product<BF16, 64>"), probe("PairArithmetic<BF16>", 256), STEP]

@@ -48,9 +48,9 @@ def compilations(monkeypatch: pytest.MonkeyPatch) -> list[str]:
     """The name of each kernel that reaches NVRTC."""
     names, compile_one = [], compiler._compile
 
-    def counted(kernel: Kernel, headers: dict[str, str], arch: int) -> compiler.Compiled:
+    def counted(kernel: Kernel, headers: dict[str, str], *target: int) -> compiler.Compiled:
         names.append(kernel.name)
-        return compile_one(kernel, headers, arch)
+        return compile_one(kernel, headers, *target)
 
     monkeypatch.setattr(compiler, "_compile", counted)
     return names
@@ -148,12 +148,19 @@ def test_a_change_misses_the_cache(
     elif change == "nested header":
         (tmp_path / "inner.cuh").write_text("constexpr int kValue = 2;")
     elif change == "options":
-        monkeypatch.setattr(compiler, "options", lambda arch: [*options(arch), "-lineinfo"])
+        monkeypatch.setattr(compiler, "options", lambda *target: [*options(*target), "-lineinfo"])
     elif change == "compiler":
         monkeypatch.setattr(compiler, "compiler_version", lambda: "13.99+1")
     after = build(kernel, 80 if change == "target" else 90)
     assert len(compilations) == 2
     assert (after.cubin == before.cubin) == (change == "compiler")
+
+
+def test_an_emulated_build_has_an_entry_of_its_own(kernel: Kernel, compilations: list[str]) -> None:
+    targets = [(75,), (90,), (75, 90), (75, 89), (80, 90)]
+    assert len({compiler.compile_all([kernel], *target)["write"].cubin for target in targets * 2}) == len(targets)
+    assert compiler.compile_all([kernel], 90, 90)["write"] == build(kernel)
+    assert len(compilations) == len(targets)
 
 
 def test_where_the_cache_lies(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from host import H100
+from moe_quant_plugin import dispatch
+from moe_quant_plugin.runtime import emulation
+from moe_quant_plugin.runtime import gpu as launcher
 from moe_quant_plugin.runtime.driver import Driver, DriverError
 from moe_quant_plugin.runtime.gpu import Gpu, gpu
 from moe_quant_plugin.runtime.kernel import Card
@@ -35,8 +39,8 @@ def cuda(tmp_path_factory: pytest.TempPathFactory) -> Driver:
     return driver
 
 
-def open_gpu(cuda: Driver, index: int = 0) -> Gpu:
-    device = Gpu(index, cuda, lambda asked: STREAM + asked)
+def open_gpu(cuda: Driver, index: int = 0, emulate: int | None = None) -> Gpu:
+    device = Gpu(index, cuda, lambda asked: STREAM + asked, emulate)
     device.load([REVERSE])
     return device
 
@@ -107,6 +111,56 @@ def test_an_error_without_a_name_gives_its_number(cuda: Driver) -> None:
 def test_a_missing_driver_says_what_to_do(tmp_path: Path) -> None:
     with pytest.raises(DriverError, match=r"Cannot load the NVIDIA driver.*Install it"):
         Driver(str(tmp_path / "libcuda.so.1"))
+
+
+@pytest.mark.parametrize("arch", emulation.SHARED_BYTES)
+def test_an_emulated_card_has_its_own_limits_and_never_starts_early(cuda: Driver, arch: int) -> None:
+    device = open_gpu(cuda, emulate=arch)
+    assert (device.card, device.real_card) == (replace(dispatch.ARCHITECTURES[arch].card, sms=H100.sms), H100)
+    assert not launch(cuda, device)["starts_early"]
+    with pytest.raises(ValueError, match=f"needs 200000 bytes.*sm{arch}"):
+        device.load([probe("Reverse<200000>", 128, 200000)])
+
+
+def test_emulation_never_offers_more_than_the_real_card_has(cuda: Driver) -> None:
+    assert open_gpu(cuda, 1, emulate=80).card == Card(80, 82, 101376, 102400)
+    with pytest.raises(ValueError, match=r"sm86 GPU cannot run code for sm89.*unset MOE_QUANT_EMULATE"):
+        open_gpu(cuda, 1, emulate=89)
+    with pytest.raises(ValueError, match=r"Cannot emulate 70.*75, 80, 86, 89"):
+        open_gpu(cuda, 1, emulate=70)
+
+
+def test_a_twin_without_early_start_shares_the_kernels(cuda: Driver) -> None:
+    device = open_gpu(cuda)
+    assert not launch(cuda, device.without_early_start())["starts_early"]
+    assert launch(cuda, device)["starts_early"]
+
+
+@pytest.fixture
+def unopened(cuda: Driver, monkeypatch: pytest.MonkeyPatch) -> None:
+    """`gpu` as in a new process, on the fake driver."""
+    monkeypatch.setattr(launcher, "_gpus", {})
+    monkeypatch.setattr(launcher, "_torch_streams", lambda: lambda _: STREAM)
+    monkeypatch.setattr(launcher.driver, "Driver", lambda: cuda)
+
+
+@pytest.mark.usefixtures("unopened")
+@pytest.mark.parametrize(("value", "arch"), [("", 90), ("sm75", 75), ("sm89", 89)])
+def test_the_environment_chooses_the_default_device_only(
+    monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture, value: str, arch: int
+) -> None:
+    monkeypatch.setenv("MOE_QUANT_EMULATE", value)
+    assert (gpu(0, emulate=80).card.arch, gpu(0).card.arch) == (80, arch)
+    assert gpu(0) is gpu(0) and gpu(0, emulate=80) is gpu(0, emulate=80)
+    assert [value in message for message in caplog.messages] == [True] * bool(value)
+
+
+@pytest.mark.usefixtures("unopened")
+@pytest.mark.parametrize("value", ["75", "sm_75", "sm70", "sm90", "turing"])
+def test_a_bad_value_lists_the_good_ones(monkeypatch: pytest.MonkeyPatch, value: str) -> None:
+    monkeypatch.setenv("MOE_QUANT_EMULATE", value)
+    with pytest.raises(ValueError, match=f"MOE_QUANT_EMULATE is '{value}'.*sm75, sm80, sm86, sm89"):
+        gpu(0)
 
 
 def step_twice(words: torch.Tensor) -> None:
