@@ -1,28 +1,29 @@
 """The settings that users give as `--additional-config '{"moe_quant": {...}}'`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 NAME = "moe_quant"
 
-_ACTIVATIONS = ("auto", "16bit", "fp8")
+CHOICES = {"activations": ("auto", "16bit", "int8", "fp8"), "accumulation": ("auto", "fp32")}
 
 
 @dataclass(frozen=True)
 class Settings:
     activations: str = "auto"
+    accumulation: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.activations not in _ACTIVATIONS:
-            fault = "has no kernels in this release" if self.activations == "int8" else "is not a known value"
-            raise ValueError(f"{NAME} setting activations={self.activations!r} {fault}; use auto, 16bit or fp8")
+        for key, choices in CHOICES.items():
+            if (value := getattr(self, key)) not in choices:
+                known = f"{', '.join(choices[:-1])} or {choices[-1]}"
+                raise ValueError(f"{NAME} setting {key}={value!r} is not a known value; use {known}")
 
 
 def read_settings(additional_config: object) -> Settings:
     given = additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}
     if not isinstance(given, dict):
         raise ValueError(f'the {NAME} settings must be an object such as {{"activations": "auto"}}; got {given!r}')
-    known = [field.name for field in fields(Settings)]
     for key in given:
-        if key not in known:
-            raise ValueError(f"unknown {NAME} setting {key!r}; the settings are: {', '.join(known)}")
+        if key not in CHOICES:
+            raise ValueError(f"unknown {NAME} setting {key!r}; the settings are: {', '.join(CHOICES)}")
     return Settings(**given)

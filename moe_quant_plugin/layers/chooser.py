@@ -21,9 +21,8 @@ from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.linear import MoeQuantLinearMethod
 from moe_quant_plugin.layers.lookup import Lookup
 from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
-from moe_quant_plugin.layers.rewrite import Rewriter, Weights
-
-_EXPANDED = "vLLM computes this module itself, so it is dequantized as it loads"
+from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, is_read_by_attention
+from moe_quant_plugin.layers.rewrite import Rewriter, Weights, within_range
 
 
 class Chooser:
@@ -39,7 +38,7 @@ class Chooser:
 
     @cached_property
     def _ledger(self) -> Ledger:
-        """Building the first layer is our first sight of the engine's settings."""
+        """Building the first layer is our first sight of the engine's settings and card, before any weight is read."""
         config = get_current_vllm_config()
         features.check_engine(config)
         return Ledger(config, self._checkpoint.dialect.name)
@@ -62,17 +61,17 @@ class Chooser:
         if scheme is None:
             return None
         modules = self.lookup.modules(name, config.packed_modules_mapping)
-        reads_weight = name.endswith(".wo_a")  # DeepSeek-V4's attention multiplies by it in a kernel of its own
-        if reads_weight and self._ledger.settings.activations != "16bit" and hasattr(config, "native_method"):
-            self._ledger.note(name, "it is part of vLLM's attention kernel, which rounds its activations to FP8")
+        reads_weight = is_read_by_attention(name)
+        if reads_weight and self._ledger.policy.settings.activations != "16bit" and hasattr(config, "native_method"):
+            self._ledger.summary.note(name, IN_ATTENTION)
             return config.native_method(layer, name)
-        dtype = getattr(layer, "params_dtype", self._ledger.dtype)
+        dtype = getattr(layer, "params_dtype", self._ledger.policy.dtype)
         if reads_weight or dtype == torch.float32:
             if not modules and not self._ledger.is_dummy:
                 raise ValueError(f"{name} must be dequantized, which needs safetensors; convert the checkpoint")
             for module in modules:
                 self._rewriter.expand(module, dtype)
-            self._ledger.note(name, _EXPANDED)
+            self._ledger.summary.note(name, EXPANDED)
             return None
         self._served.update(modules)
         if modules and (slabs := mimo.count_slabs(self._checkpoint.model, modules[0], scheme)):
@@ -101,6 +100,6 @@ class Chooser:
 
     def rewrite(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors as the layers, all built by now, can take them."""
-        for module in self._rewriter.expand_unserved(self._served, self._ledger.dtype):
-            self._ledger.note(module, _EXPANDED)
-        return self._rewriter(weights)
+        for module in self._rewriter.expand_unserved(self._served, self._ledger.policy.dtype):
+            self._ledger.summary.note(module, EXPANDED)
+        return within_range(self._rewriter(weights), self._ledger.policy.dtype)

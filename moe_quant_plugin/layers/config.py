@@ -34,7 +34,9 @@ class MoeQuantConfig(QuantizationConfig):
 
     @classmethod
     def get_min_capability(cls) -> int:
-        return 80
+        from moe_quant_plugin.dispatch import ARCHITECTURES
+
+        return min(ARCHITECTURES)
 
     @staticmethod
     def get_config_filenames() -> list[str]:

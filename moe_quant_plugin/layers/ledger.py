@@ -3,12 +3,14 @@
 import hashlib
 import os
 import weakref
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.logger import init_logger
 
 from moe_quant_plugin.dialects.scheme import Scheme
+from moe_quant_plugin.layers.policy import Policy, current_arch
+from moe_quant_plugin.layers.summary import Summary
 from moe_quant_plugin.ops import PackedMatrix
 from moe_quant_plugin.settings import NAME, read_settings
 
@@ -18,37 +20,30 @@ _MARK = f"-{NAME}_layouts_"
 
 class Ledger:
     def __init__(self, vllm_config: Any, dialect: str) -> None:
-        self.settings, self.dtype = read_settings(vllm_config.additional_config), vllm_config.model_config.dtype
+        arch = current_arch(vllm_config.device_config.device_type)
+        self.policy = Policy(arch, vllm_config.model_config.dtype, read_settings(vllm_config.additional_config))
+        self.summary = Summary(self.policy)
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self._dialect, self._compilation = dialect, vllm_config.compilation_config
         self._chosen_cache_dir = self._compilation.cache_dir
         self._mark = ""
         self._pending: weakref.WeakSet = weakref.WeakSet()
-        self._layers: Counter[tuple[str, str]] = Counter()
-        self._notes: dict[str, list[str]] = {}
         self._bytes = 0
 
     def expect(self, method: object) -> None:
         self._pending.add(method)
 
-    def note(self, layer: str, note: str) -> None:
-        self._notes.setdefault(note, []).append(layer)
-
-    def note_16bit(self, layer: str) -> None:
-        """For a layer that has no kernel for FP8 activations."""
-        if self.settings.activations == "fp8":
-            self.note(layer, "it keeps 16-bit activations; only MXFP4 experts on sm90 can use FP8")
-
-    def record(self, method: object, layer: str, kind: str, scheme: Scheme, *matrices: PackedMatrix) -> None:
+    def record(self, method: object, layer: str, kind: str, schemes: Sequence[Scheme], *matrices: PackedMatrix) -> None:
         self._key_compile_cache(layer, matrices)
-        rounds = all(matrix.layout.rounds_to_fp8 for matrix in matrices)
-        self._layers[kind, f"{scheme}{', large calls with FP8 activations' * rounds}"] += 1
+        self.summary.add(layer, kind, schemes, [matrix.layout for matrix in matrices])
         self._bytes += sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors().values())
-        for note in dict.fromkeys(note for matrix in matrices for note in matrix.layout.notes):
-            self.note(layer, note)
         self._pending.discard(method)
         if not self._pending:
-            _logger.info("%s", self._summary(matrices[0]))
+            heading = (
+                f"{NAME}: {self._dialect} checkpoint on {self.policy.card}, {matrices[0].layout.format.dtype_name} "
+                f"activations, {self._bytes / 2**20:,.1f} MiB of packed weights on this rank"
+            )
+            _logger.info("%s", "\n  ".join([heading, *self.summary.lines()]))
 
     def _key_compile_cache(self, layer: str, matrices: tuple[PackedMatrix, ...]) -> None:
         """A traced graph holds each layout as a constant, and layouts depend on the weights, which vLLM does not hash.
@@ -63,15 +58,3 @@ class Ledger:
         self._mark = _MARK + digest
         if self._chosen_cache_dir:  # vLLM uses a folder that the user chose with no hash at all
             self._compilation.cache_dir = os.path.join(self._chosen_cache_dir, f"{NAME}_{digest}")
-
-    def _summary(self, matrix: PackedMatrix) -> str:
-        engine = "CUDA kernels" if matrix.codes.is_cuda else "the plain-torch reference"
-        lines = [
-            f"{NAME}: {self._dialect} checkpoint on {engine}, {matrix.layout.format.dtype_name} activations, "
-            f"{self._bytes / 2**20:,.1f} MiB of packed weights on this rank"
-        ]
-        for (kind, scheme), count in self._layers.items():
-            lines.append(f"{count} {kind} layer{'s' * (count > 1)}: {scheme}")
-        for note, layers in self._notes.items():
-            lines.append(f"{layers[0]}{f' and {len(layers) - 1} more' if layers[1:] else ''}: {note}")
-        return "\n  ".join(lines)

@@ -34,6 +34,8 @@ class MoeQuantLinearMethod(LinearMethodBase):
         """`stored` has the headers of the layer's first part, if its tensors will be loaded."""
         self._name, self._scheme, self._ledger, self._stored = name, scheme, ledger, stored
         self._rows: dict[Any, Span] = {}
+        with naming(name):
+            ledger.policy.admit(scheme)
         ledger.expect(self)
 
     def create_weights(
@@ -81,10 +83,11 @@ class MoeQuantLinearMethod(LinearMethodBase):
             self._matrix.check_open()
             if not self._ledger.is_dummy:
                 self._check_complete(self._rows or _stored_rows(layer, self._parts))
-            self.weights = self._matrix.pack(layer)
+            policy = self._ledger.policy
+            activations, _ = policy.activations("linear", [self._scheme])
+            self.weights = self._matrix.pack(layer, activations, policy.settings.accumulation)
             ops.prepare_linear(self.weights)
-        self._ledger.note_16bit(self._name)
-        self._ledger.record(self, self._name, "linear", self._scheme, self.weights)
+        self._ledger.record(self, self._name, "linear", [self._scheme], self.weights)
 
     def _check_complete(self, rows: dict[Any, Span]) -> None:
         shards = list(rows)

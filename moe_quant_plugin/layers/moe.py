@@ -14,19 +14,12 @@ from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.activations import activation_of
 from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, add_parameter, naming, remove_parameter
-from moe_quant_plugin.layers.slices import split_evenly
+from moe_quant_plugin.layers.slices import expert_share
 from moe_quant_plugin.layers.staging import Span, Staging, separate_halves
-from moe_quant_plugin.layouts.columns import ALIGNMENT
 
-_GPT_OSS_UNIT = 32  # its loader splits the experts' width into whole MXFP4 blocks
-_BLOCK_UNIT = 16  # so many gate rows, and up rows, share a block scale in the packed layout
 _PARTS = {"w1": 0, "w3": 1, "w2": 0, "gpt_oss_w13": 0, "gpt_oss_w2": 0, None: 0}
 
 Store = Callable[[Tensor, int, int, bool], None]  # a tensor, its local expert and part, and whether it is already cut
-
-
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 class _Projection:
@@ -75,6 +68,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._name, self._schemes, self._ledger, self._gpt_oss = name, schemes, ledger, gpt_oss
         with naming(name):
+            ledger.policy.admit(*schemes)
             self._activation = activation_of(moe)
         ledger.expect(self)
 
@@ -97,10 +91,8 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         if not num_experts:
             raise ValueError(f"{self._name}: this rank has no expert; use no more ranks than there are experts")
         moe, hidden = self.moe, Span(0, hidden_size, hidden_size)
-        # Shares of whole units stay on the fast path even where an even split would not.
-        unit = _GPT_OSS_UNIT if self._gpt_oss else _BLOCK_UNIT if (self._schemes[0].block_rows or 1) > 1 else ALIGNMENT
-        share = split_evenly(moe.intermediate_size, moe.tp_rank, moe.tp_size, unit)
-        width = share if share.length else Span(0, unit, unit)
+        place = moe.intermediate_size, moe.tp_rank, moe.tp_size
+        share, width = expert_share(self._schemes[0], *place, gpt_oss=self._gpt_oss)
         names = [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if name]
         rows, parts = share, [width.length] * len(names)
         if self._gpt_oss:
@@ -153,14 +145,15 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         return load
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed, biases, activations = [], [], self._activation_type()
+        packed, biases, policy = [], [], self._ledger.policy
+        activations, _ = policy.activations("MoE", self._schemes)
         for projection in self._projections:
             with naming(self._name):
                 projection.matrix.check_open()
             if not self._ledger.is_dummy:
                 self._check_complete(layer, projection)
             with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
-                packed.append(projection.matrix.pack(layer, activations))
+                packed.append(projection.matrix.pack(layer, activations, policy.settings.accumulation))
             if projection.bias is None:
                 remove_parameter(layer, f"{projection.prefix}bias")
             elif projection.matrix.staging.interleaved:
@@ -174,16 +167,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         self._weight_on_input = bool(layer.apply_router_weight_on_input)
         with naming(self._name):
             ops.prepare_moe(self.w13, self.w2, self._activation)
-        if activations == "16bit":
-            self._ledger.note_16bit(self._name)
-        self._ledger.record(self, self._name, "MoE", self._schemes[0], self.w13, self.w2)
-
-    def _activation_type(self) -> str:
-        """FP8 where it is wanted and there is a kernel for it."""
-        setting, device = self._ledger.settings.activations, self._projections[0].matrix.staging.device
-        wanted = setting == "fp8" or (setting == "auto" and all(scheme.declares_fp8 for scheme in self._schemes))
-        is_mxfp4 = all(scheme.weight_type is ops.WeightType.MXFP4 for scheme in self._schemes)
-        return "fp8" if wanted and is_mxfp4 and _is_hopper(device) else "16bit"
+        self._ledger.record(self, self._name, "MoE", self._schemes, self.w13, self.w2)
 
     def _check_complete(self, layer: Any, projection: _Projection) -> None:
         if missing := projection.missing():

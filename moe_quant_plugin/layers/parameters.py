@@ -71,9 +71,9 @@ class Matrix:
         if not self.staging.tensors:
             raise ValueError("moe_quant does not support reloading weights; restart the engine to load others")
 
-    def pack(self, layer: nn.Module, activations: str = "16bit") -> PackedMatrix:
+    def pack(self, layer: nn.Module, activations: str, accumulation: str) -> PackedMatrix:
         self.check_open()
-        packed = self.staging.pack(activations)
+        packed = self.staging.pack(activations, accumulation)
         for name in self._names:
             remove_parameter(layer, name)
         tensors = packed.tensors().items()

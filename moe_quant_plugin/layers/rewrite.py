@@ -1,5 +1,6 @@
 """Changes to the stream of tensors, for the few modules that no layer of ours can take as they are stored."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -15,7 +16,7 @@ from moe_quant_plugin.layers.staging import Span, Staging
 Weights = Iterable[tuple[str, Tensor]]
 Rule = Callable[[dict[str, Tensor]], Weights]  # from a module's tensors, by suffix, to what vLLM should see
 
-_OFTEN_PLAIN_IN_VLLM = (*ROUTERS, "embed_tokens", "lm_head")
+OFTEN_PLAIN_IN_VLLM = (*ROUTERS, "embed_tokens", "lm_head")
 _ROWS_AT_ONCE = 4096
 
 
@@ -33,6 +34,20 @@ def expand(module: str, scheme: Scheme, dtype: torch.dtype, tensors: dict[str, T
             if not weight[span.indices].isfinite().all():
                 raise ValueError(f"a weight or its scale is not finite; {DAMAGED}")
     return [(f"{module}.weight", weight)]
+
+
+def within_range(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Refuse a BF16 weight or bias that an FP16 model would turn into infinity. Scales are never cast like that."""
+    for name, tensor in weights:
+        is_narrowed = dtype == torch.float16 and tensor.dtype == torch.bfloat16 and tensor.numel()
+        if is_narrowed and split_name(name)[1] in ("weight", "bias"):
+            largest = max(abs(float(end)) for end in tensor.aminmax())
+            if torch.finfo(dtype).max < largest < math.inf:
+                raise ValueError(
+                    f"{name} holds a value of size {largest:.3g}, which float16 cannot; "
+                    "serve this model with --dtype bfloat16, on a card of sm80 or later"
+                )
+        yield name, tensor
 
 
 class Rewriter:
@@ -56,7 +71,7 @@ class Rewriter:
         """Most models build their routers and embedding plain without asking, and would drop the scales."""
         unserved = (name for name in self._checkpoint.modules if name not in served and name not in self._rules)
         return [
-            name for name in unserved if name.rpartition(".")[2] in _OFTEN_PLAIN_IN_VLLM and self.expand(name, dtype)
+            name for name in unserved if name.rpartition(".")[2] in OFTEN_PLAIN_IN_VLLM and self.expand(name, dtype)
         ]
 
     def __call__(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:

@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layers.staging import Span
+from moe_quant_plugin.layouts.columns import ALIGNMENT
 from moe_quant_plugin.layouts.layout import ceil_div
+
+_GPT_OSS_UNIT = 32  # its loader splits the experts' width into whole MXFP4 blocks
+_BLOCK_UNIT = 16  # so many gate rows, and up rows, share a block scale in the packed layout
 
 
 def split_evenly(total: int, rank: int, ranks: int, unit: int) -> Span:
@@ -14,6 +19,14 @@ def split_evenly(total: int, rank: int, ranks: int, unit: int) -> Span:
     share = ceil_div(total, ranks * unit) * unit
     start = min(rank * share, total)
     return Span(start, min(share, total - start), total)
+
+
+def expert_share(first: Scheme, total: int, rank: int, ranks: int, *, gpt_oss: bool) -> tuple[Span, Span]:
+    """A rank's share of the experts' width, and what it stages: the same, or one unit of zeros if it has none."""
+    # Shares of whole units stay on the fast path even where an even split would not.
+    unit = _GPT_OSS_UNIT if gpt_oss else _BLOCK_UNIT if (first.block_rows or 1) > 1 else ALIGNMENT
+    share = split_evenly(total, rank, ranks, unit)
+    return share, share if share.length else Span(0, unit, unit)
 
 
 def _rows_taken(layer: Any, shard: Any, first: int, length: int) -> Span:

@@ -193,7 +193,7 @@ class Staging:
             row_scales=None if factors is None else self._by_row(factors),
         )
 
-    def pack(self, activations: str) -> ops.PackedMatrix:
+    def pack(self, activations: str, accumulation: str) -> ops.PackedMatrix:
         """Pack in place, and let go of the staged tensors."""
         self._settle_order()
         codes, scales = self.tensors[Role.CODES], self.tensors[Role.SCALES]
@@ -203,6 +203,7 @@ class Staging:
             self.dtype,
             gated=self.gated,
             activations=activations,
+            accumulation=accumulation,
             reuse_codes=codes,
             reuse_scales=scales,
         )

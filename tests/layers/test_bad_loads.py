@@ -143,9 +143,9 @@ def test_weights_cannot_be_reloaded(tmp_path):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"activation": "auto"}, "unknown moe_quant setting 'activation'; the settings are: activations"),
-        ({"activations": "fp4"}, "activations='fp4' is not a known value; use auto, 16bit or fp8"),
-        ({"activations": "int8"}, "activations='int8' has no kernels"),
+        ({"activation": "auto"}, "unknown moe_quant setting 'activation'; the settings are: activations, accumulation"),
+        ({"activations": "fp4"}, "activations='fp4' is not a known value; use auto, 16bit, int8 or fp8"),
+        ({"accumulation": "fp16"}, "accumulation='fp16' is not a known value; use auto or fp32"),
         ("fp8", "the moe_quant settings must be an object"),
     ],
 )

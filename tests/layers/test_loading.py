@@ -11,7 +11,6 @@ from vllm.model_executor.model_loader.weight_utils import initialize_single_dumm
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
 from dialects.stored_forms import FORMS, FP8_BLOCKS, Form, mxfp4, named, write_folder
-from moe_quant_plugin.layers import moe
 from moe_quant_plugin.runtime import gpu
 from vllm_layers import (
     DEVICE,
@@ -42,18 +41,8 @@ MXFP4_UNDER_FP8 = Form(FP8_BLOCKS | {"store_dtype": "mxfp4"}, mxfp4)
 
 
 @pytest.fixture
-def log(caplog):
-    """vLLM's loggers do not pass their records on to the root."""
-    logger = logging.getLogger("vllm")
-    logger.addHandler(caplog.handler)
-    caplog.set_level(logging.INFO, "vllm")
-    yield caplog
-    logger.removeHandler(caplog.handler)
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    monkeypatch.setattr(moe, "_is_hopper", lambda device: True)
+def hopper(card):
+    card(90)
 
 
 def dummy_experts(folder, form, sizes, **options):
@@ -170,7 +159,7 @@ def test_one_summary_names_the_schemes_and_every_slower_layer(tmp_path, log):
     (summary,) = {record.getMessage() for record in log.records if record.name == "vllm.moe_quant"}
     assert "GPTQ checkpoint" in summary
     assert "1 MoE layer: INT4 in groups of 128 with zero points in activation order" in summary
-    assert f"{LINEAR} and 1 more: its columns are in activation order" in summary
+    assert f"{LINEAR}, {EXPERTS}: its columns are in activation order" in summary
 
 
 @pytest.mark.parametrize("form", ["gptq-asym", "ct-int4-asym", "fp8-block-e8m0"])

@@ -85,10 +85,10 @@ def build_linear(config, rows, columns, prefix=LINEAR):
     return RowParallelLinear(columns, rows, quant_config=config, prefix=prefix, **options)
 
 
-def whole_linear(folder, form, tensors, shape, dtype=torch.bfloat16):
+def whole_linear(folder, form, tensors, shape, dtype=torch.bfloat16, **settings):
     """A loaded layer on the only rank."""
     write_folder(folder, form.config, named(LINEAR, tensors))
-    with as_rank(config=engine_config(dtype)):
+    with as_rank(config=engine_config(dtype, **settings)):
         layer = build_linear(quant_config(folder), *shape)
     return load_linear(layer, {None: tensors})
 

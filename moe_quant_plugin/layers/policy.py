@@ -1,0 +1,88 @@
+"""What a card and the settings decide for each layer. Loading and `moe-quant inspect` both ask here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from moe_quant_plugin import dispatch
+from moe_quant_plugin.dialects.scheme import Scheme
+from moe_quant_plugin.layouts.layout import Layout
+from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.runtime.gpu import gpu
+from moe_quant_plugin.settings import Settings
+
+EXPANDED = "vLLM computes this module itself, so it is dequantized as it loads"
+IN_ATTENTION = "it is part of vLLM's attention kernel, which rounds its activations to FP8"
+
+
+def current_arch(device_type: str) -> int | None:
+    """The compute capability that kernels are built for, which may be an emulated one. None without a GPU."""
+    return gpu(torch.cuda.current_device()).card.arch if device_type == "cuda" else None
+
+
+def is_read_by_attention(layer: str) -> bool:
+    """DeepSeek-V4's attention multiplies by this weight in a kernel of its own."""
+    return layer.endswith(".wo_a")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """An `arch` of None stands for the plain-torch reference. A card that cannot run `dtype` is refused at once."""
+
+    arch: int | None
+    dtype: torch.dtype
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        if self.arch is not None:
+            dispatch.require_support(self.arch, WeightType.INT4, self.dtype)  # a type that every card takes
+
+    def admit(self, *schemes: Scheme) -> None:
+        if self.arch is not None:
+            for scheme in schemes:
+                dispatch.require_support(self.arch, scheme.weight_type, self.dtype)
+
+    @property
+    def _has_wgmma(self) -> bool:
+        return self.arch is not None and dispatch.architecture(self.arch).has_wgmma
+
+    def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[str, list[str]]:
+        """The activation type to pack a layer for, and why that is not the one that was wanted, if so."""
+        setting = self.settings.activations
+        if setting in ("16bit", "int8"):
+            return setting, []  # packing notes the matrices that cannot have INT8
+        is_mxfp4_moe = kind == "MoE" and all(scheme.weight_type is WeightType.MXFP4 for scheme in schemes)
+        if setting == "auto" and not (is_mxfp4_moe and all(scheme.declares_fp8 for scheme in schemes)):
+            return "16bit", []
+        if is_mxfp4_moe and self._has_wgmma:
+            return "fp8", []
+        return "16bit", ["it keeps 16-bit activations, since only MXFP4 experts on sm90 can use FP8"]
+
+    def rounding(self, layouts: Sequence[Layout]) -> str | None:
+        """The 8-bit type that a layer's large calls may round their activations to."""
+        if self.arch is not None and all(layout.rounds_to_int8 for layout in layouts):
+            return "INT8"
+        return "FP8" if all(layout.rounds_to_fp8 for layout in layouts) else None
+
+    @property
+    def kernel(self) -> str:
+        return "the reference" if self.arch is None else "Marlin and wgmma" if self._has_wgmma else "Marlin"
+
+    @property
+    def card(self) -> str:
+        if self.arch is None:
+            return "the plain-torch reference"
+        return f"sm{self.arch} ({dispatch.architecture(self.arch).name})"
+
+    @property
+    def remarks(self) -> list[str]:
+        """What holds for all layers."""
+        if self.arch is None:
+            return ["There is no GPU, and the reference never rounds activations"]
+        if self._has_wgmma:
+            return ["Marlin (mma.sync) serves small calls, and wgmma large ones"]
+        remarks = ["Marlin (mma.sync) serves calls of every size, since only sm90 has wgmma"]
+        if dispatch.architecture(self.arch).has_short_sums and self.settings.accumulation == "auto":
+            remarks.append('Large calls add short runs of products in FP16; "accumulation": "fp32" turns that off')
+        return remarks
