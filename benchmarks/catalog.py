@@ -57,7 +57,7 @@ class Format:
     bytes_per_weight: float  # with group scales, and zero points that are not constant
     moe_peers: tuple[str, ...] = (MARLIN, "humming")
     linear_peers: tuple[str, ...] = (MARLIN, "humming")
-    arithmetic: str = "bf16"  # the type whose rate sets the floor
+    arithmetic: str = "16bit"  # the type whose rate sets the floor
 
 
 FORMATS = {
@@ -95,6 +95,7 @@ DEFAULT_ROWS = (
 )
 SETS = {
     "layers": DEFAULT_ROWS,
+    "turing": ("qwen3-30b:gptq", "qwen3-30b:gptq+int8", "qwen3-30b:awq", "qwen3-30b:nvfp4", "4096x4096:gptq"),
     "grouped": (
         "masked:8x4096x7168",
         "masked:8x7168x2048",
@@ -110,18 +111,20 @@ class Row:
     name: str
     shape: Experts | Linear
     format: Format
-    rounds_to_fp8: bool = False  # the plugin and Humming are told to round activations
+    activations: str | None = None  # "fp8" or "int8", if the plugin and Humming are told to round them
 
     @staticmethod
     def parse(name: str) -> "Row":
-        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+]+)(\+fp8)?", name)
+        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+]+)(?:\+(fp8|int8))?", name)
         if not match or not (match[2] or match[1] in MODELS) or match[4] not in FORMATS:
             raise ValueError(
-                f"{name!r} is not a row. Write SHAPE:FORMAT, contiguous:GxNxK or masked:GxNxK. "
+                f"{name!r} is not a row. Write SHAPE:FORMAT[+fp8|+int8], contiguous:GxNxK or masked:GxNxK. "
                 f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
             )
         shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
-        row = Row(name, shape, FORMATS[match[4]], bool(match[5]))
+        row = Row(name, shape, FORMATS[match[4]], match[5])
+        if row.activations == "int8" and row.format.config.get("bits") != 4:
+            raise ValueError(f"{name!r}: INT8 activations need INT4 weights. Use gptq or awq.")
         if not row.peers:
             raise ValueError(f"{name!r}: this format is only for experts. Name a model in place of {match[1]}.")
         return row
@@ -133,8 +136,8 @@ class Row:
     @property
     def peers(self) -> tuple[str, ...]:
         if isinstance(self.shape, Linear):
-            return () if self.rounds_to_fp8 else self.format.linear_peers
-        if self.rounds_to_fp8:
+            return () if self.activations else self.format.linear_peers
+        if self.activations:
             return ("humming",)
         return (*self.format.moe_peers, "triton") if self.is_gpt_oss else self.format.moe_peers
 
@@ -144,7 +147,7 @@ class Row:
 
     @property
     def arithmetic(self) -> str:
-        return "fp8" if self.rounds_to_fp8 else self.format.arithmetic
+        return self.activations or self.format.arithmetic
 
     @property
     def default_tokens(self) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ def measure_floor(meter: Meter | None = None, data_bytes: int = 512 << 20, side:
     """Fits a line through short and long reads that miss L2, and times cuBLAS on random square matrices."""
     meter = meter or Meter()
     data = torch.randint(256, (data_bytes,), dtype=torch.uint8, device=meter.device)
-    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=meter.device)
+    a, b = torch.randn(2, side, side, dtype=meter.dtype(), device=meter.device)
     device = meter.runtime()
     device.load([READ])
     read(device, data)
@@ -39,7 +39,7 @@ def measure_floor(meter: Meter | None = None, data_bytes: int = 512 << 20, side:
     bytes_per_us = (long - short) / (long_us - short_us)
     yield {"launch_us": round(short_us - short / bytes_per_us, 2), "read_tb_per_s": round(bytes_per_us / 1e6, 3)}
 
-    products = {"bf16": functools.partial(torch.mm, a, b.T)}
+    products = {"bf16" if a.dtype is torch.bfloat16 else "fp16": functools.partial(torch.mm, a, b.T)}
     if meter.has_fp8():
         a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=meter.device)
         products["fp8"] = functools.partial(torch._scaled_mm, a8, b8.T, one, one, out_dtype=torch.bfloat16)

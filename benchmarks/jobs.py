@@ -16,10 +16,8 @@ from vllm.forward_context import set_forward_context
 
 from benchmarks import layers
 from benchmarks.catalog import MARLIN, PLUGIN, Experts, Linear, Row
-from benchmarks.meter import Meter
+from benchmarks.meter import ROTATED_BYTES, Meter
 from benchmarks.schedule import Results
-
-ROTATED_BYTES = 200e6  # several times any card's L2
 
 
 @dataclass(frozen=True)

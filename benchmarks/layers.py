@@ -26,25 +26,31 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from benchmarks.catalog import PLUGIN, Experts, Linear, Row
 from benchmarks.meter import Meter
 
+_HUMMING_TYPES = {"fp8": "float8e4m3", "int8": "int8"}
+
 
 @contextlib.contextmanager
 def engine(row: Row, backend: str, max_tokens: int, meter: Meter) -> Iterator[VllmConfig]:
     """The state that a vLLM worker is in while it loads a model of the row's format."""
     with tempfile.TemporaryDirectory() as folder:
-        config = _configure(Path(folder), row, backend, max(max_tokens, 8192))
+        config = _configure(Path(folder), row, backend, max(max_tokens, 8192), meter.dtype())
         with set_current_vllm_config(config), torch.no_grad():
             config.kernel_config.ir_op_priority.set_default()
             init_worker_distributed_environment(config, 0, f"file://{folder}/rendezvous", 0, meter.distributed_backend)
             init_workspace_manager(meter.device)
             torch.manual_seed(0)
-            torch.set_default_dtype(torch.bfloat16)
+            torch.set_default_dtype(meter.dtype())
             yield config
 
 
-def _configure(folder: Path, row: Row, backend: str, max_tokens: int) -> VllmConfig:
+def _configure(folder: Path, row: Row, backend: str, max_tokens: int, dtype: torch.dtype) -> VllmConfig:
     model, model_type = (GptOssForCausalLM, "gpt_oss") if row.is_gpt_oss else (Qwen3MoeForCausalLM, "qwen3_moe")
     ModelRegistry.register_model(model.__name__, model)  # or vLLM would start a process to inspect the class
-    description = {"architectures": [model.__name__], "model_type": model_type, "dtype": "bfloat16"}
+    description = {
+        "architectures": [model.__name__],
+        "model_type": model_type,
+        "dtype": str(dtype).removeprefix("torch."),
+    }
     (folder / "config.json").write_text(json.dumps({**description, "quantization_config": row.format.config}))
 
     choice: dict[str, Any] = {"linear_backend" if isinstance(row.shape, Linear) else "moe_backend": backend}
@@ -52,10 +58,10 @@ def _configure(folder: Path, row: Row, backend: str, max_tokens: int) -> VllmCon
         from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
 
         register()  # for a checkout that is not installed
-        settings = {"activations": "fp8" if row.rounds_to_fp8 else "auto"}
+        settings = {"activations": row.activations or "auto"}
         choice = {"quantization": "moe_quant", "additional_config": {"moe_quant": settings}}
-    elif row.rounds_to_fp8:
-        os.environ["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps({"dtype": "float8e4m3"})
+    elif row.activations:
+        os.environ["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps({"dtype": _HUMMING_TYPES[row.activations]})
     return EngineArgs(
         model=str(folder),
         load_format="dummy",

@@ -1,6 +1,8 @@
 """Measures time and memory on the GPU."""
 
+import functools
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,9 +14,19 @@ from moe_quant_plugin.runtime.kernel import Device
 
 Call = Callable[[], object]
 
+ROTATED_BYTES = 200e6  # of weights that a graph goes through; several times any card's L2
 GRAPH_SAMPLES = 11
+INTERLEAVED_SAMPLES = 5
 HOST_SAMPLES = 15
 HOST_CALLS = 32  # so few that the launch queue never fills, and the host never waits for the GPU
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
 
 
 class Meter:
@@ -24,10 +36,19 @@ class Meter:
     distributed_backend = "nccl"
 
     def card(self) -> str:
-        return torch.cuda.get_device_name(self.device)
+        name, device = torch.cuda.get_device_name(self.device), gpu(0)
+        return name if device.card == device.real_card else f"{name} emulating sm{device.card.arch}"
 
-    def runtime(self) -> Device:
-        return gpu(0)
+    def runtime(self, emulate: int | None = None) -> Device:
+        return gpu(0, emulate)
+
+    @functools.cached_property
+    def runtime_without_early_start(self) -> Device:
+        return gpu(0).without_early_start()
+
+    def dtype(self) -> torch.dtype:
+        """Of activations: BF16, but for Turing, which has none."""
+        return torch.bfloat16 if self.runtime().card.arch >= 80 else torch.float16
 
     def has_fp8(self) -> bool:
         return torch.cuda.get_device_capability(self.device) >= (8, 9)
@@ -48,11 +69,7 @@ class Meter:
 
     def graph_microseconds(self, calls: Sequence[Call]) -> float:
         """The median time a call, in replays of one CUDA graph of them all."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for call in calls:
-                call()
-        samples = []
+        graph, samples = _capture(calls), []
         for _ in range(GRAPH_SAMPLES):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             graph.replay()  # the timed replay is queued while this one runs, so its launch costs nothing
@@ -62,6 +79,20 @@ class Meter:
             end.synchronize()
             samples.append(start.elapsed_time(end))
         return statistics.median(samples) * 1e3 / len(calls)
+
+    def interleaved_microseconds(self, sequences: Sequence[Sequence[Call]]) -> list[float]:
+        """`graph_microseconds` for each sequence. Their graphs take turns, so that all meet the same clock rate."""
+        graphs = [_capture(calls) for calls in sequences]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(INTERLEAVED_SAMPLES * len(graphs) + 1)]
+        for graph in graphs:  # uploads them, and puts the host ahead of the GPU
+            graph.replay()
+        events[0].record()
+        for graph, end in zip(INTERLEAVED_SAMPLES * graphs, events[1:], strict=True):
+            graph.replay()
+            end.record()
+        events[-1].synchronize()
+        samples = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+        return [statistics.median(samples[i :: len(graphs)]) * 1e3 / len(calls) for i, calls in enumerate(sequences)]
 
     def host_microseconds(self, call: Call) -> float:
         """The median time that an eager call takes to return."""

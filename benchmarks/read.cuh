@@ -14,6 +14,7 @@ struct Read {
   static MQ_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
     const u8* from = p.data + i64{block_x()} * kSharedBytes;
+#if __CUDA_ARCH__ >= 800
 #pragma unroll
     for (int pass = 0; pass < kSharedBytes / (16 * kThreads); ++pass) {
       const u32 offset = 16 * (pass * kThreads + thread_index());
@@ -21,6 +22,16 @@ struct Read {
     }
     commit_copies();
     wait_copies<0>();
+#else
+    // Turing has no such copies. A volatile store of what all the words add up to keeps the loads.
+    u32 sum = 0;
+#pragma unroll
+    for (int pass = 0; pass < kSharedBytes / (16 * kThreads); ++pass) {
+      const auto words = reinterpret_cast<const Vector<u32, 4>*>(from)[pass * kThreads + thread_index()];
+      sum += words.at[0] + words.at[1] + words.at[2] + words.at[3];
+    }
+    reinterpret_cast<volatile u32*>(shared_memory())[thread_index()] = sum;
+#endif
   }
 };
 

@@ -13,7 +13,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from benchmarks.activations_report import render_activations
 from benchmarks.catalog import (
     COLD_START,
     DEEP_GEMM,
@@ -26,13 +28,13 @@ from benchmarks.catalog import (
     Row,
     parse_row,
 )
+from benchmarks.markdown import MISSING, show, table
 from benchmarks.schedule import Results
 
 RESULTS = Path(__file__).resolve().parent / "results"
 DOCUMENT = RESULTS.parents[1] / "docs" / "performance.md"
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 DECODE_TOKENS = 16
-MISSING = "-"
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ class Line:
 
     def floors(self) -> dict[int, float]:
         limits = self.limits
-        if "bf16_tflops" not in limits:
+        if not (plain := sixteen_bit_tflops(limits)):
             return {}
-        tflops = limits.get(f"{self.row.arithmetic}_tflops", limits["bf16_tflops"])  # a card may have no FP8
+        # A card may have no FP8.
+        tflops = {"16bit": plain, "fp8": limits.get("fp8_tflops", plain), "int8": 2 * plain}[self.row.arithmetic]
         return {
             cell["tokens"]: max(
                 limits["launch_us"] + cell["bytes"] / limits["read_tb_per_s"] / 1e6, cell["flops"] / tflops / 1e6
@@ -84,6 +87,10 @@ class Line:
             for job in self.backends.values()
             for cell in job.get("cells", [])
         }
+
+
+def sixteen_bit_tflops(limits: Results) -> float | None:
+    return limits.get("bf16_tflops") or limits.get("fp16_tflops")
 
 
 def collect(runs: Sequence[Results]) -> list[Line]:
@@ -100,17 +107,6 @@ def collect(runs: Sequence[Results]) -> list[Line]:
             if name not in lines or any(line.times(backend) for backend in (PLUGIN, *SCALE_TYPES)):
                 lines[name] = line
     return list(lines.values())
-
-
-def show(value: float | None, pattern: str, unit: float = 1) -> str:
-    return MISSING if value is None else pattern.format(value / unit)
-
-
-def table(title: str, header: Sequence[object], rows: Sequence[Sequence[object]], labels: int = 1) -> list[str]:
-    """Nothing without rows. All but the first `labels` columns are aligned right."""
-    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, rule, *rows)]
-    return [title, "\n".join(lines)] if rows else []
 
 
 def summary(lines: Sequence[Line]) -> list[str]:
@@ -210,9 +206,9 @@ def cold_start(runs: Sequence[Results]) -> list[str]:
     return []
 
 
-def failures(lines: Sequence[Line], latest: Results) -> list[str]:
+def failures(lines: Sequence[Line], latest_jobs: Results) -> list[str]:
     jobs = {f"{line.name}:{backend}": job for line in lines for backend, job in line.backends.items()}
-    jobs |= {name: job for name, job in latest["jobs"].items() if name in (FLOOR, COLD_START)}
+    jobs |= {name: job for name, job in latest_jobs.items() if name in (FLOOR, COLD_START)}
     rows = [
         [name, " ".join(job.get("error", "the run was stopped").replace("|", "/").split())[:200]]
         for name, job in jobs.items()
@@ -224,7 +220,7 @@ def failures(lines: Sequence[Line], latest: Results) -> list[str]:
 def describe(run: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     text, limits = f"Run of {run['started']}: {versions}.", run["jobs"].get(FLOOR, {})
-    if "bf16_tflops" in limits:
+    if sixteen_bit_tflops(limits):
         rates = [
             f"{limits[key]:.0f} TFLOPS in {key.split('_')[0].upper()}" for key in limits if key.endswith("_tflops")
         ]
@@ -233,6 +229,11 @@ def describe(run: Results) -> str:
             f"and cuBLAS reached {' and '.join(rates)}."
         )
     return text
+
+
+def latest(runs: Sequence[Results], part: str) -> Any:
+    """That part of the last run that has it."""
+    return next((run[part] for run in reversed(runs) if run.get(part)), None)
 
 
 def render(runs: Iterable[Results]) -> str:
@@ -250,7 +251,8 @@ def render(runs: Iterable[Results]) -> str:
             blocks += [*summary(layers), *times("Expert layers", experts), *times("Linear layers", linear)]
             blocks += [*losses(layers), *costs(layers)]
         blocks += [*cold_start(chosen), *grouped_gemms("contiguous", grouped), *grouped_gemms("masked", grouped)]
-        blocks += failures(lines, chosen[-1])
+        blocks += render_activations(latest(chosen, "activations") or [])
+        blocks += failures(lines, latest(chosen, "jobs") or {})
     return "\n\n".join(blocks)
 
 

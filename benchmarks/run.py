@@ -4,7 +4,7 @@
     python -m benchmarks.run qwen3-next:gptq 5120x2048:awq --tokens 1 16 --backends plugin marlin
 
 A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
-With +fp8 after it, activations are rounded to FP8. contiguous:GxNxK and masked:GxNxK are grouped GEMMs.
+With +fp8 or +int8 after it, activations are rounded. contiguous:GxNxK and masked:GxNxK are grouped GEMMs.
 The results are saved as they come; `python -m benchmarks.report` makes tables of them.
 The output of any job that fails goes into a .log file beside them.
 """
@@ -110,18 +110,26 @@ def save(run: Results, path: Path) -> None:
     draft.replace(path)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    options, began, now = parse(argv), time.monotonic(), datetime.datetime.now(datetime.UTC)
-    waves = plan(options)
+def new_run(output: Path | None) -> tuple[Results, Path]:
+    """Results with nothing measured yet, and the file for them."""
+    now = datetime.datetime.now(datetime.UTC)
     run: Results = {
         "started": f"{now:%Y-%m-%dT%H:%M:%SZ}",
         "card": None,
         "cores": len(os.sched_getaffinity(0)),
         "versions": describe_software(),
-        "jobs": {job.name: {} for wave in waves for job in wave},
+        "jobs": {},
     }
-    output = options.output or RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
+    output = output or RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
+    return run, output
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, began = parse(argv), time.monotonic()
+    waves = plan(options)
+    run, output = new_run(options.output)
+    run["jobs"] = {job.name: {} for wave in waves for job in wave}
     save(run, output)
     print(f"{len(run['jobs'])} jobs; results in {output}", flush=True)
 

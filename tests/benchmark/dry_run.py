@@ -8,12 +8,26 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.catalog import COLD_START, DEFAULT_ROWS, FLOOR, PLUGIN, SCALE_TYPES, Experts, Linear, Row, parse_row
+from benchmarks.catalog import (
+    COLD_START,
+    DEFAULT_ROWS,
+    FLOOR,
+    PLUGIN,
+    SCALE_TYPES,
+    SETS,
+    Experts,
+    Linear,
+    Row,
+    parse_row,
+)
 from benchmarks.floor import measure_floor
 from benchmarks.grouped import measure_grouped
 from benchmarks.meter import Meter
 from benchmarks.schedule import Results
-from host import HostDevice
+from host import H100, HostDevice
+from moe_quant_plugin.dispatch import ARCHITECTURES
+from moe_quant_plugin.runtime.emulation import emulated_card
+from moe_quant_plugin.runtime.kernel import Card
 from moe_quant_plugin.testing.cpu import use_cpu_engine
 
 
@@ -23,14 +37,18 @@ class CpuMeter(Meter):
     device = torch.device("cpu")
     distributed_backend = "gloo"
 
+    def __init__(self, card: Card = H100) -> None:
+        self._devices = {None: HostDevice(card), 75: HostDevice(emulated_card(card, 75))}
+        self.runtime_without_early_start = HostDevice(card)
+
     def card(self) -> str:
         return "CPU"
 
-    def runtime(self) -> HostDevice:
-        return HostDevice()
+    def runtime(self, emulate: int | None = None) -> HostDevice:
+        return self._devices[emulate]
 
     def has_fp8(self) -> bool:
-        return True
+        return self.runtime().card.arch >= 89
 
     def synchronize(self) -> None:
         """Calls on the CPU are done when they return."""
@@ -45,6 +63,9 @@ class CpuMeter(Meter):
         for call in calls:
             call()
         return 1 + 64 / len(calls)
+
+    def interleaved_microseconds(self, sequences: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
+        return [place + self.graph_microseconds(calls[:1]) for place, calls in enumerate(sequences)]
 
     def host_microseconds(self, call: Callable[[], object]) -> float:
         return self.graph_microseconds([call])
@@ -67,13 +88,17 @@ def main(output: Path) -> None:
 
     jobs.ROTATED_BYTES, meter = 0, CpuMeter()
     results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=256))}
-    for name in (*DEFAULT_ROWS, "v4-flash:mxfp4+fp8"):
+    for name in (*DEFAULT_ROWS, "v4-flash:mxfp4+fp8", "qwen3-30b:gptq+int8"):
         results[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter))
     for name, rows in (("contiguous:3x128x256", 256), ("masked:3x128x256", 5)):
         for backend in SCALE_TYPES:
             results[f"{name}:{backend}"] = merge(measure_grouped(parse_row(name), backend, [rows], meter))
     results[COLD_START] = merge(jobs.measure_cold_start(shrink(DEFAULT_ROWS[0]), meter))
-    output.write_text(json.dumps(results))
+    turing = CpuMeter(ARCHITECTURES[75].card)
+    on_turing = {FLOOR: merge(measure_floor(turing, data_bytes=1 << 20, side=256))}
+    for name in SETS["turing"]:
+        on_turing[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], turing))
+    output.write_text(json.dumps([results, on_turing]))
 
 
 if __name__ == "__main__":

@@ -73,6 +73,17 @@ def test_each_cell_is_held_against_its_own_fastest_peer(results: Results) -> Non
     assert "| qwen3-30b:gptq:humming | the run was stopped |" in text
 
 
+def test_int8_rows_meet_humming_and_a_floor_of_twice_the_rate(results: Results) -> None:
+    assert Row.parse("qwen3-30b:gptq+int8").backends == ("plugin", "humming")
+    results["jobs"] = {name.replace("gptq", "gptq+int8"): job for name, job in results["jobs"].items()}
+    assert "|  | floor | 3.0 | 3.0 | 8.0 |" in report.render([results])
+
+
+@pytest.mark.parametrize("path", sorted(report.RESULTS.glob("*.json")), ids=lambda path: path.name)
+def test_recorded_results_still_make_tables(path: Path) -> None:
+    assert "| --- |" in report.render([report.load(path)])
+
+
 def test_grouped_gemms_have_tables_of_their_own(results: Results) -> None:
     def job(*times: float) -> Results:
         facts = {"bytes": 1e8, "flops": 4e9, "relative_error": 0.0017}
@@ -116,6 +127,7 @@ def test_the_report_refuses_bad_files(
         ("64x64:int3", "FORMAT is one of gptq"),
         ("64x64:mxfp4", "only for experts"),
         ("64x64:gptq+fp8", "only for experts"),
+        ("mixtral:nvfp4+int8", "need INT4 weights"),
         ("masked:8x100x128", "multiples of 128"),
         ("mixtral:awq --backends machete", "choose from humming, marlin, plugin"),
         ("--tokens 0", "must be positive"),

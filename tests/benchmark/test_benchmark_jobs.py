@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import report, run
-from benchmarks.catalog import DEFAULT_ROWS
+from benchmarks.catalog import DEFAULT_ROWS, SETS
 from benchmarks.floor import READ
 from moe_quant_plugin.runtime.compiler import compile_kernel
 
@@ -21,7 +21,7 @@ def test_dry_run(tmp_path: Path) -> None:
     path = os.pathsep.join(filter(None, [str(HERE.parent), str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | run.ENVIRONMENT | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "-1"}
     subprocess.run([sys.executable, HERE / "dry_run.py", tmp_path / "jobs.json"], env=environment, check=True)
-    jobs = json.loads((tmp_path / "jobs.json").read_text())
+    jobs, on_turing = json.loads((tmp_path / "jobs.json").read_text())
 
     # The invented times are 2 us for 16 KiB and 17 us for 256 KiB.
     assert (jobs["floor"]["launch_us"], jobs["floor"]["read_tb_per_s"]) == (1, 0.016)
@@ -39,6 +39,12 @@ def test_dry_run(tmp_path: Path) -> None:
     assert all(f"| {row} | plugin | " in tables for row in DEFAULT_ROWS)
     assert "From an empty kernel cache" in tables
 
+    assert [name for name in on_turing["floor"] if name.endswith("tflops")] == ["fp16_tflops"]
+    tables = report.render([{"started": "now", "card": "T4", "cores": 1, "versions": {}, "jobs": on_turing}])
+    assert all(f"| {row} | plugin | " in tables for row in SETS["turing"])
+    assert "TFLOPS in FP16" in tables and "| floor | - |" not in tables
 
-def test_the_floors_kernel_compiles_for_a_gpu() -> None:
-    assert compile_kernel(READ, 90).resources.spill_bytes == 0
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_the_floors_kernel_compiles_for_a_gpu(arch: int) -> None:
+    assert compile_kernel(READ, arch).resources.spill_bytes == 0
