@@ -51,14 +51,8 @@ class Compiled:
         )
 
 
-def options(arch: int, runs_on: int | None = None) -> list[str]:
-    """NVRTC's options for an architecture, which is 90 for compute capability 9.0.
-
-    With `runs_on`, the PTX is still that of `arch`, and it is assembled for that newer GPU.
-    """
-    # The assembler warns that its target is given twice, and takes the last. nvJitLink could assemble the PTX too,
-    # but only as relocatable code, which differs from a native build's in more than the architecture.
-    retarget = [] if runs_on in (None, arch) else [f"--ptxas-options=--gpu-name=sm_{runs_on}"]
+def options(arch: int) -> list[str]:
+    """NVRTC's options for an architecture, which is 90 for compute capability 9.0."""
     return [
         f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}",  # wgmma exists only in sm_90a
         "--std=c++17",
@@ -66,8 +60,16 @@ def options(arch: int, runs_on: int | None = None) -> list[str]:
         "--ftz=false",  # decoding passes through subnormals
         "--ptxas-options=-v",
         "--no-cache",  # a hit in NVRTC's own cache would skip the assembler, and so its report
-        *retarget,
     ]
+
+
+def _all_options(arch: int, runs_on: int | None) -> list[str]:
+    """With `runs_on`, the PTX is still that of `arch`, and it is assembled for that newer GPU.
+
+    The assembler warns that its target is given twice, and takes the last. nvJitLink could assemble the PTX too, but
+    only as relocatable code, which differs from a native build's in more than the architecture.
+    """
+    return options(arch) + ([] if runs_on in (None, arch) else [f"--ptxas-options=--gpu-name=sm_{runs_on}"])
 
 
 @functools.cache
@@ -84,7 +86,7 @@ def compiler_version() -> str:
 
 
 def compile_kernel(kernel: Kernel, arch: int, runs_on: int | None = None) -> Compiled:
-    """Compiles one kernel, without the cache."""
+    """Compiles one kernel, without the cache. `runs_on` is the GPU's architecture, if that is newer than `arch`."""
     return _compile(kernel, included_headers(kernel.source()), arch, runs_on)
 
 
@@ -105,7 +107,7 @@ def compile_all(kernels: Iterable[Kernel], arch: int, runs_on: int | None = None
 
 def _compile_through_cache(kernel: Kernel, arch: int, runs_on: int | None) -> Compiled:
     headers = included_headers(kernel.source())
-    key = cache.make_key(kernel.source(), headers, options(arch, runs_on), compiler_version())
+    key = cache.make_key(kernel.source(), headers, _all_options(arch, runs_on), compiler_version())
     if (entry := cache.read(key)) is not None:
         log, _, cubin = entry.partition(b"\0")
         return Compiled(cubin, log.decode())
@@ -123,7 +125,7 @@ def _compile(kernel: Kernel, headers: dict[str, str], arch: int, runs_on: int | 
             "Use one of those cards or, for a newer one, upgrade nvidia-cuda-nvrtc."
         )
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    flags = [option.encode() for option in options(arch, runs_on)]
+    flags = [option.encode() for option in _all_options(arch, runs_on)]
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(kernel.source().encode(), f"{kernel.name}.cu".encode(), len(names), texts, names)
     )

@@ -148,7 +148,7 @@ def test_a_change_misses_the_cache(
     elif change == "nested header":
         (tmp_path / "inner.cuh").write_text("constexpr int kValue = 2;")
     elif change == "options":
-        monkeypatch.setattr(compiler, "options", lambda *target: [*options(*target), "-lineinfo"])
+        monkeypatch.setattr(compiler, "options", lambda arch: [*options(arch), "-lineinfo"])
     elif change == "compiler":
         monkeypatch.setattr(compiler, "compiler_version", lambda: "13.99+1")
     after = build(kernel, 80 if change == "target" else 90)
