@@ -16,10 +16,12 @@ Load = tuple[tuple[float, int], ...]  # how many matrices are expected to get ho
 # Cycles of one of an SM's four schedulers.
 _DECODE = 47.0  # 16 rows by 64 columns of 4-bit integers
 _MMA = 23.0  # those by 8 tokens
+_PROMOTION = 0.5  # adding a run's sums to the totals, relative to that
 _MARLIN_STAGE = 44.0  # a warp's copies and barrier
-_MARLIN_BLOCK = 520.0  # a warp's start and finish
+_MARLIN_BLOCK = 490.0  # a warp's start and finish
 _MARLIN_LATENCY = 2100.0  # of a block's first loads and last stores
 _MARLIN_STALLS = 1.2  # what a lone warp waits for each cycle that it works
+_CROWDING = 0.5  # blocks
 _WGMMA_DECODE = 74.0
 _WGMMA_TOKEN = 3.1  # 64 rows by 128 columns by one token
 _WGMMA_STALLS = 2.0
@@ -28,6 +30,11 @@ _WGMMA_JOB = 2400.0
 _WGMMA_START = 2800.0
 _FILL = 400.0  # a team of producers starting a stage
 _FILL_TOKEN = 3.0
+_ROUND_START = 3500.0  # of the launch that rounds activations to INT8
+_ROUND = 0.15  # a value
+
+# By NVIDIA's rates, not by measurement: MMAs with FP32 sums take this many times as long as on Hopper.
+_SLOWER_MMA = {75: 4.0, 80: 1.3, 86: 4.0, 89: 4.0, 120: 4.0}
 
 
 def dense(tokens: int, groups: int = 1) -> Load:
@@ -45,9 +52,12 @@ def routed(tokens: int, top_k: int, experts: int, all_experts: int) -> Load:
 
 def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> float:
     items = sum(matrices * ceil_div(tokens, tile.tokens) for matrices, tokens in load)
-    blocks = math.ceil(items * ceil_div(layout.rows, tile.rows) / card.sms - 1e-6)
+    share = items * ceil_div(layout.rows, tile.rows) / card.sms
+    blocks = math.ceil(share - 1e-6)
     if isinstance(tile, MarlinTile):
-        return _marlin_cycles(layout, tile, role, card, blocks)
+        # The routing changes the count from call to call, and blocks that start early crowd on the first free SMs.
+        busiest = max(1, share + _CROWDING * math.sqrt(min(share, 4))) if role.indexed else blocks
+        return _marlin_cycles(layout, tile, role, card, busiest) + _rounding_cycles(layout, role, card, load)
     total = 0.0
     for matrices, tokens in load:
         full, rest = divmod(tokens, tile.tokens)
@@ -56,16 +66,36 @@ def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> fl
     return _WGMMA_START + blocks * total / items
 
 
+def _rounding_cycles(layout: Layout, role: Role, card: Card, load: Load) -> float:
+    if role.activations != "int8":
+        return 0.0
+    if max(tokens for _, tokens in load) <= 16:  # reading the weights is the limit, and rounding can only add to it
+        return math.inf
+    return _ROUND_START + _ROUND * sum(matrices * tokens for matrices, tokens in load) * layout.depth / card.sms
+
+
 def _decoding(form: Format, role: Role) -> float:
-    """Instructions, relative to those for 4-bit integers."""
-    return 0.95 if role.fp8 else 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
+    """Instructions, relative to those for 4-bit integers as 16-bit floats."""
+    if role.activations != "16bit":
+        return 0.95 if role.fp8 else 0.3 + 0.3 * form.has_zeros
+    return 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
 
 
-def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: int) -> float:
-    chunk = tile.warp_row_tiles * (_DECODE * _decoding(layout.format, role) + _MMA * tile.warp_token_tiles)
+def _multiplying(form: Format, tile: MarlinTile, int8: bool, card: Card) -> float:
+    slower = _SLOWER_MMA.get(card.arch, 1.0)
+    if int8:  # twice the rate of FP16 sums, which only the slower cards have above that of FP32 ones
+        return _MMA * (max(1, slower / 2) / 2 + _PROMOTION * form.groups_per_record * (form.record_bytes > 0))
+    return _MMA * (slower / 2 + _PROMOTION if tile.short_sums else slower)
+
+
+def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: float) -> float:
+    form, int8 = layout.format, role.activations == "int8"
+    multiplying = _multiplying(form, tile, int8, card)
+    chunk = tile.warp_row_tiles * (_DECODE * _decoding(form, role) + multiplying * tile.warp_token_tiles)
     stages = ceil_div(layout.chunks, tile.stage_chunks)
     warp = _MARLIN_BLOCK + stages * (_MARLIN_STAGE + tile.warp_chunks * chunk)
-    rounds = ceil_div(blocks, tile.resident_blocks(layout.format, role.indexed, card))
+    rounds = blocks / tile.resident_blocks(form, role.indexed, int8, card)
+    rounds = max(1, rounds) if role.indexed else math.ceil(rounds)
     return blocks * tile.threads / 128 * warp + rounds * (_MARLIN_LATENCY + _MARLIN_STALLS * warp)
 
 

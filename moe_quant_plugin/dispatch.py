@@ -1,6 +1,7 @@
 """Which kernels serve a call: of the tiles that the card and the format allow, the one that costs.py ranks first."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import Format, Layout, ceil_div, round_up
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
-from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS, MarlinTile, Tile, WgmmaTile
+from moe_quant_plugin.tiles import MAX_REGISTERS, MAX_UNSORTED_SLOTS, MarlinTile, Tile, WgmmaTile
 
 
 class Architecture(NamedTuple):
@@ -52,10 +53,21 @@ _MOE_TILES = (
     MarlinTile(4, 1, 1, 2, 1, 2, 3),
     MarlinTile(4, 1, 1, 2, 2, 2, 3),
 )
-_LARGE_MARLIN_TILES = (
+_TILES_WITHOUT_WGMMA = (
+    MarlinTile(1, 1, 8, 2, 1, 1, 4),  # for little shared memory
     MarlinTile(4, 1, 2, 2, 4, 1, 4),
-    MarlinTile(2, 2, 2, 4, 4, 1, 3),
+    MarlinTile(2, 1, 2, 2, 8, 1, 3),
+    MarlinTile(4, 1, 1, 2, 8, 1, 4),
+    MarlinTile(4, 2, 1, 2, 8, 1, 4),
     MarlinTile(4, 2, 1, 4, 8, 1, 4),
+)
+_INT8_TILES = (
+    MarlinTile(4, 1, 1, 2, 4, 2, 3),
+    MarlinTile(2, 1, 2, 2, 8, 2, 3),
+    MarlinTile(4, 1, 1, 2, 8, 2, 3),
+    MarlinTile(4, 2, 1, 2, 8, 2, 3),
+    MarlinTile(2, 2, 1, 4, 8, 2, 3),
+    MarlinTile(4, 2, 1, 4, 8, 2, 3),
 )
 _WGMMA_LINEAR_TILES = (
     WgmmaTile(1, 4, 1, 32, 2),
@@ -116,22 +128,35 @@ def require_support(arch: int, weight_type: WeightType, dtype: torch.dtype) -> N
 
 
 @functools.cache
-def tiles_for(form: Format, role: Role, card: Card) -> tuple[Tile, ...]:
+def tiles_for(form: Format, role: Role, card: Card, fp32_sums: bool = False) -> tuple[Tile, ...]:
     require_support(card.arch, form.weight_type, form.dtype)
+    row = architecture(card.arch)
     tiles: tuple[Tile, ...]
-    if role.fp8:
+    if role.activations == "int8":
+        tiles = _INT8_TILES
+    elif role.fp8:
         tiles = _FP8_MOE_TILES if role.indexed else _GROUPED_TILES
     elif role.indexed:
-        tiles = _MOE_TILES + (_WGMMA_MOE_TILES if card.arch == 90 else _LARGE_MARLIN_TILES)
+        tiles = _MOE_TILES + (_WGMMA_MOE_TILES if row.has_wgmma else _TILES_WITHOUT_WGMMA)
     else:
-        tiles = _LINEAR_TILES + (_WGMMA_LINEAR_TILES if card.arch == 90 else _LARGE_MARLIN_TILES)
-    return tuple(tile for tile in tiles if _fits(tile, form, role, card))
+        tiles = _LINEAR_TILES + (_WGMMA_LINEAR_TILES if row.has_wgmma else _TILES_WITHOUT_WGMMA)
+    fitted = (fit_tile(tile, form, role, card, fp32_sums) for tile in tiles)
+    return tuple(tile for tile in fitted if tile)
 
 
-def _fits(tile: Tile, form: Format, role: Role, card: Card) -> bool:
-    if isinstance(tile, WgmmaTile) and form.scales_sums and not role.fp8 and not tile.has_registers_to_promote:
-        return False
-    return kernels.gemm(form, tile, role, card).shared_bytes <= card.shared_per_block
+def fit_tile(tile: Tile, form: Format, role: Role, card: Card, fp32_sums: bool) -> Tile | None:
+    """The tile as this card runs it, with as many of its stages as fit. None if the card lacks what it takes."""
+    row = architecture(card.arch)
+    if isinstance(tile, WgmmaTile):
+        fits = row.has_wgmma and (role.fp8 or not form.scales_sums or tile.has_registers_to_promote)
+        choices: list[Tile] = [tile] * fits
+    else:
+        # Up to 16 tokens, reading the weights takes longer than FP32 sums do.
+        short_sums = row.has_short_sums and role.activations == "16bit" and tile.tokens > 16 and not fp32_sums
+        tile = replace(tile, short_sums=short_sums)
+        fits = tile.registers(form, role.activations == "int8", card) <= MAX_REGISTERS
+        choices = [replace(tile, stages=n) for n in range(2 if card.arch < 80 else tile.stages, 1, -1)] * fits
+    return next((t for t in choices if kernels.gemm(form, t, role, card).shared_bytes <= card.shared_per_block), None)
 
 
 def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
@@ -142,7 +167,8 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
 
 
 def _rank(layout: Layout, role: Role, card: Card, load: costs.Load) -> dict[Tile, float]:
-    return {tile: costs.cycles(layout, tile, role, card, load) for tile in tiles_for(layout.format, role, card)}
+    tiles = tiles_for(layout.format, role, card, layout.fp32_sums)
+    return {tile: costs.cycles(layout, tile, role, card, load) for tile in tiles}
 
 
 def _coarse(tokens: int) -> int:
@@ -150,20 +176,36 @@ def _coarse(tokens: int) -> int:
     return round_up(tokens, 1 << max(0, tokens.bit_length() - 5))
 
 
+def best_gemm(layout: Layout, role: Role, card: Card, rows: int, groups: int = 1) -> Gemm:
+    """For `groups` matrices with `rows` rows of activations each."""
+    cycles = _rank(layout, role, card, costs.dense(rows, groups))
+    return plan_gemm(layout, min(cycles, key=cycles.__getitem__), role, card)
+
+
 def linear_plan(key: str, card: Card, rows: int) -> Gemm:
-    return _even_plan(key, kernels.LINEAR, card, 1, _coarse(rows))
+    return _linear_plan(key, card, _coarse(rows))
+
+
+@functools.cache
+def _linear_plan(key: str, card: Card, rows: int) -> Gemm:
+    layout = Layout.from_key(key)
+    role = min(_linear_roles(layout), key=lambda role: min(_rank(layout, role, card, costs.dense(rows)).values()))
+    return best_gemm(layout, role, card, rows)
 
 
 def grouped_plan(key: str, role: Role, card: Card, groups: int, rows: int) -> Gemm:
     """`rows` is what a group is expected to have."""
-    return _even_plan(key, role, card, groups, _coarse(max(1, rows)))
+    return _grouped_plan(key, role, card, groups, _coarse(max(1, rows)))
 
 
 @functools.cache
-def _even_plan(key: str, role: Role, card: Card, groups: int, rows: int) -> Gemm:
-    layout = Layout.from_key(key)
-    cycles = _rank(layout, role, card, costs.dense(rows, groups))
-    return plan_gemm(layout, min(cycles, key=cycles.__getitem__), role, card)
+def _grouped_plan(key: str, role: Role, card: Card, groups: int, rows: int) -> Gemm:
+    return best_gemm(Layout.from_key(key), role, card, rows, groups)
+
+
+def must_sort(slots: int, tile_tokens: int) -> bool:
+    """See csrc/schedule/indexed.cuh."""
+    return slots > MAX_UNSORTED_SLOTS or tile_tokens > 16
 
 
 def moe_plan(
@@ -182,7 +224,7 @@ def _moe_plan(
         seconds = _rank(w2, down, card, load)
         for first, first_cycles in _rank(w13, up, card, load).items():
             for second, second_cycles in seconds.items():
-                sorts = tokens * top_k > MAX_UNSORTED_SLOTS or WgmmaTile in (type(first), type(second))
+                sorts = must_sort(tokens * top_k, max(first.tokens, second.tokens))
                 total = first_cycles + second_cycles + sorts * _SORT_CYCLES + up.fp8 * _ROUND_CYCLES
                 # The sorted lists are cut into runs of one length.
                 if (not sorts or first.tokens == second.tokens) and (best is None or total < best[0]):
@@ -191,17 +233,24 @@ def _moe_plan(
     return best[1]
 
 
+def _linear_roles(layout: Layout) -> list[Role]:
+    return [kernels.LINEAR] + [kernels.LINEAR_INT8] * layout.rounds_to_int8
+
+
 def _moe_roles(w13: Layout, w2: Layout, function: str, card: Card) -> list[tuple[Role, Role]]:
-    may_round = card.arch == 90 and w13.rounds_to_fp8 and w2.rounds_to_fp8
-    return [kernels.moe_roles(function, w13.gated, fp8) for fp8 in (False, True)[: 1 + may_round]]
+    fp8 = w13.rounds_to_fp8 and w2.rounds_to_fp8 and architecture(card.arch).has_wgmma
+    kinds = ["16bit"] + ["fp8"] * fp8 + ["int8"] * (w13.rounds_to_int8 and w2.rounds_to_int8)
+    return [kernels.moe_roles(function, w13.gated, activations) for activations in kinds]
 
 
 def _gemms(layout: Layout, role: Role, card: Card) -> list[Kernel]:
-    return [kernels.gemm(layout.format, tile, role, card) for tile in tiles_for(layout.format, role, card)]
+    tiles = tiles_for(layout.format, role, card, layout.fp32_sums)
+    before = [kernels.GATHER] * layout.gathered + [kernels.ROUND_TO_INT8[layout.dtype]] * (role.activations == "int8")
+    return before + [kernels.gemm(layout.format, tile, role, card) for tile in tiles]
 
 
 def linear_kernels(layout: Layout, card: Card) -> list[Kernel]:
-    return _gemms(layout, kernels.LINEAR, card) + [kernels.GATHER] * layout.gathered
+    return [kernel for role in _linear_roles(layout) for kernel in _gemms(layout, role, card)]
 
 
 def grouped_kernels(layout: Layout, card: Card) -> list[Kernel]:
@@ -209,14 +258,14 @@ def grouped_kernels(layout: Layout, card: Card) -> list[Kernel]:
 
 
 def moe_kernels(w13: Layout, w2: Layout, function: str, card: Card) -> list[Kernel]:
-    found = [kernels.SORT, kernels.SUM[w2.dtype]] + [kernels.GATHER] * (w13.gathered or w2.gathered)
+    found = [kernels.SORT, kernels.SUM[w2.dtype]]
     for up, down in _moe_roles(w13, w2, function, card):
         found += _gemms(w13, up, card) + _gemms(w2, down, card) + [kernels.SORT_AND_ROUND[w2.dtype]] * up.fp8
     return found
 
 
 def require_hopper(card: Card) -> None:
-    if card.arch != 90:
+    if not architecture(card.arch).has_wgmma:
         raise RuntimeError(
             f"The FP8xFP4 grouped GEMM needs a Hopper GPU (sm90), and this one is sm{card.arch}. "
             "Use ops.moe or ops.linear, which run MXFP4 weights with 16-bit activations."

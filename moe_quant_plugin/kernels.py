@@ -38,6 +38,7 @@ SORT_PARAMS = _params(_INDEXED, "Ii")
 SORT_AND_ROUND_PARAMS = _params(_INDEXED, "Ii", _INPUT, "PPII")
 SUM_PARAMS = _params(_ROUTING, _TERMS, "i")
 GATHER_PARAMS = _params(_ROUTING, "PPPqiI")
+ROUND_TO_INT8_PARAMS = _params(_INPUT, "PPI")
 REPACK_PARAMS = _params("PPiIi")
 _FIRST_PARAMS = _params(_GEMM, _INDEXED, "PPPfffPPII")
 
@@ -49,7 +50,11 @@ class Role(NamedTuple):
     schedule: str
     epilogue: str
     params: struct.Struct
-    fp8: bool = False  # its activations
+    activations: str = "16bit"  # or "fp8" or "int8"
+
+    @property
+    def fp8(self) -> bool:
+        return self.activations == "fp8"
 
     @property
     def indexed(self) -> bool:
@@ -57,29 +62,34 @@ class Role(NamedTuple):
 
 
 LINEAR = Role("linear", "Dense", "Store", _params(_GEMM, "i", "P"))
-CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, "PIi", "P"), fp8=True)
-MASKED = Role("masked", "Masked", "Store", CONTIGUOUS.params, fp8=True)
+LINEAR_INT8 = LINEAR._replace(activations="int8")
+CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, "PIi", "P"), "fp8")
+MASKED = Role("masked", "Masked", "Store", CONTIGUOUS.params, "fp8")
 _DOWN = Role("down", "Indexed", "Combine", _params(_GEMM, _INDEXED, _TERMS, "PP"))
 
 
-def moe_roles(function: str, gated: bool, fp8: bool) -> tuple[Role, Role]:
+def moe_roles(function: str, gated: bool, activations: str = "16bit") -> tuple[Role, Role]:
     """The roles of an expert's two GEMMs."""
-    epilogue = f"{'ActivateToFp8' if fp8 else 'Activate'}<Function::{function}, {str(gated).lower()}>"
-    return Role("gated_" * gated + function, "Indexed", epilogue, _FIRST_PARAMS, fp8), _DOWN._replace(fp8=fp8)
+    epilogue = f"{'ActivateToFp8' if activations == 'fp8' else 'Activate'}<Function::{function}, {str(gated).lower()}>"
+    first = Role("gated_" * gated + function, "Indexed", epilogue, _FIRST_PARAMS, activations)
+    return first, _DOWN._replace(activations=activations)
 
 
 @functools.cache
 def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
-    name = "_".join([str(tile), role.name, *form.words, *["fp8"] * role.fp8])
+    name = "_".join([str(tile), role.name, *form.words, *[role.activations] * (role.activations != "16bit")])
     dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
     if role.fp8:
         decode = f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
+    elif role.activations == "int8":
+        decode = f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
     else:
         decode = f"Format<{dtype}, {_CODES[form.weight_type]}, {scales}, {str(form.has_zeros).lower()}>"
     match tile:
         case MarlinTile():
-            loop, sizes = "Marlin", astuple(tile)
-            shared_bytes, blocks = tile.shared_bytes(form, role.indexed), tile.resident_blocks(form, role.indexed, card)
+            loop, sizes = "Marlin", tuple(map(int, astuple(tile)))
+            use = form, role.indexed, role.activations == "int8"
+            shared_bytes, blocks = tile.shared_bytes(*use), tile.resident_blocks(*use, card)
         case WgmmaTile():
             stages = tile.stages(form, role.fp8, card)
             loop, sizes = "Wgmma", (*astuple(tile), stages)
@@ -97,6 +107,17 @@ SORT_AND_ROUND = {
         SORT.threads,
         SORT_AND_ROUND_PARAMS.size,
         SORT.shared_bytes,
+    )
+    for dtype, name in _TYPES.items()
+}
+ROUND_TO_INT8 = {
+    dtype: Kernel(
+        f"round_to_int8_{name.lower()}",
+        "kernels/round_to_int8.cuh",
+        f"RoundToInt8<{name}>",
+        128,
+        ROUND_TO_INT8_PARAMS.size,
+        16,
     )
     for dtype, name in _TYPES.items()
 }

@@ -6,9 +6,9 @@ from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS
 from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
+MAX_REGISTERS = 296  # as MarlinTile.registers counts them, which is generously
 _RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
-_MAX_THREADS_PER_SM = 1536  # the least of any supported card
 _MAX_WGMMA_STAGES = 12
 
 
@@ -23,9 +23,12 @@ class MarlinTile:
     warp_token_tiles: int
     warp_chunks: int
     stages: int
+    short_sums: bool = False
 
     def __str__(self) -> str:
-        return f"marlin_{self.rows}x{self.tokens}_" + "_".join(map(str, astuple(self)))
+        return (
+            f"marlin_{self.rows}x{self.tokens}_" + "_".join(map(str, astuple(self)[:-1])) + "_short" * self.short_sums
+        )
 
     @property
     def threads(self) -> int:
@@ -43,20 +46,30 @@ class MarlinTile:
     def stage_chunks(self) -> int:
         return self.depth_warps * self.warp_chunks
 
-    def shared_bytes(self, form: Format, indexed: bool) -> int:
-        chunk = 2 * CHUNK_COLUMNS * self.tokens + self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
-        ring = self.stages * round_up(self.stage_chunks * chunk, 128)
-        sums = 4 * self.depth_warps * self.tokens * (self.rows + 4)
+    def shared_bytes(self, form: Format, indexed: bool, int8: bool) -> int:
+        ring = self.stages * round_up(self._stage_bytes(form, int8), 128)
+        is_staged = self.depth_warps > 1 or self.tokens <= 16
+        sums = 4 * self.depth_warps * (self.tokens if is_staged else 1) * (self.rows + 4)
         schedule = 4 * MAX_UNSORTED_SLOTS + MAX_UNSORTED_SLOTS // 4 if indexed else 0
-        return max(ring, sums) + 8 * (self.rows + self.tokens) + schedule
+        return max(ring, sums) + 8 * self.rows + (12 if int8 else 8) * self.tokens + schedule
 
-    def resident_blocks(self, form: Format, indexed: bool, card: Card) -> int:
-        """How many blocks share an SM, if a thread has registers for its sums, its decoded weights and addresses."""
+    def _stage_bytes(self, form: Format, int8: bool) -> int:
+        weights = self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
+        return self.stage_chunks * ((1 if int8 else 2) * CHUNK_COLUMNS * self.tokens + weights)
+
+    def registers(self, form: Format, int8: bool, card: Card) -> int:
+        """What a thread needs for its addresses, sums, decoded weights, runs and, on Turing, a stage in flight."""
         fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record + 12 * form.scales_sums
-        registers = round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment), 8)
-        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed) + _RESERVED_SHARED_BYTES)
+        in_flight = self._stage_bytes(form, int8) // (2 * self.threads) + 8 if card.arch < 80 else 0
+        runs = 40 if self.short_sums else 24 + 24 * form.groups_per_record * (form.record_bytes > 0) if int8 else 0
+        return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs, 8)
+
+    def resident_blocks(self, form: Format, indexed: bool, int8: bool, card: Card) -> int:
+        """How many blocks share an SM."""
+        registers = min(256, self.registers(form, int8, card))
+        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, int8) + _RESERVED_SHARED_BYTES)
         by_registers = _REGISTERS_PER_SM // (self.threads * registers)
-        return max(1, min(by_memory, by_registers, _MAX_THREADS_PER_SM // self.threads))
+        return max(1, min(by_memory, by_registers, (1024 if card.arch < 80 else 1536) // self.threads))
 
 
 @dataclass(frozen=True)

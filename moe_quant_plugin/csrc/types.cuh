@@ -21,6 +21,7 @@ struct BF16 {
 
 // The operands of an 8-bit MMA: the weights' type, then the activations'.
 struct E5m2ByE4m3 {};
+struct Int8ByInt8 {};
 
 template <class A, class B>
 constexpr bool kSame = false;
@@ -33,6 +34,9 @@ constexpr u32 kTwice = kHalf * 0x10001u;
 // A pair of 2^kExponent.
 template <class T, int kExponent>
 constexpr u32 kPowerPair = kTwice<(kExponent + T::kBias) << T::kMantissaBits>;
+
+// Adding an integer below 2^22 in size to this float, or to its bits, gives the same result.
+constexpr float kIntegerFloat = 0x1.8p23f;
 
 // N values that are loaded and stored together, in accesses of up to 16 bytes.
 template <class T, int N>

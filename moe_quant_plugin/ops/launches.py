@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_quant_plugin import dispatch, kernels
 from moe_quant_plugin.dispatch import Gemm, MoePlan
+from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div, round_up
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.kernel import Device
@@ -39,21 +40,27 @@ def _readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
 
 
 def _input(
-    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields
-) -> tuple[Fields, Tensor]:
-    """16-bit activations as a GEMM's Input, and the tensor that this points to."""
+    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields, role: Role
+) -> tuple[Fields, object]:
+    """16-bit activations as a GEMM's Input, gathered and rounded to INT8 if it needs that, and what this points to."""
     layout = packed.layout
-    if not layout.gathered:
-        return (x.data_ptr(), 2 * x.stride(0), layout.columns, layout.lead, _fraction(slots_per_row), *_NO_SCALES), x
-    gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
-    addresses = x.data_ptr(), _address(packed.columns), gathered.data_ptr()
-    params = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
-    device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
-    return (gathered.data_ptr(), 2 * layout.depth, layout.depth, 0, _fraction(1), *_NO_SCALES), gathered
+    if layout.gathered:
+        gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
+        addresses = x.data_ptr(), _address(packed.columns), gathered.data_ptr()
+        params = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
+        device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
+        x, slots_per_row = gathered, 1
+    fields = x.data_ptr(), 2 * x.stride(0), x.shape[1], layout.lead, _fraction(slots_per_row), *_NO_SCALES
+    if role.activations != "int8":
+        return fields, x
+    rounded, scales = device.empty((len(x), layout.depth), torch.int8), device.empty((len(x), 1), torch.float32)
+    params = kernels.ROUND_TO_INT8_PARAMS.pack(*fields, rounded.data_ptr(), scales.data_ptr(), layout.depth // 32)
+    device.launch(kernels.ROUND_TO_INT8[x.dtype], (len(x), 1, 1), params)
+    return _byte_input(rounded, scales, slots_per_row), (rounded, scales)
 
 
-def _fp8_input(x: Tensor, scales: Tensor, slots_per_row: int) -> Fields:
-    """Contiguous FP8 rows, with scales of [rows, blocks] or [groups, rows, blocks]."""
+def _byte_input(x: Tensor, scales: Tensor, slots_per_row: int) -> Fields:
+    """Contiguous 8-bit rows, with scales of [rows, blocks] or [groups, rows, blocks]."""
     strides, (rows, width) = (0, *scales.stride())[-3:], x.shape[-2:]
     return x.data_ptr(), width, width // 2, 0, _fraction(slots_per_row), scales.data_ptr(), rows, *strides
 
@@ -79,7 +86,7 @@ def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None,
     out = device.empty((*x.shape[:-1], layout.rows), x.dtype)
     if tokens := x.numel() // layout.columns:
         gemm = gemm or dispatch.linear_plan(layout.key, device.card, tokens)
-        rows, x = _input(device, _readable(device, x, layout), 1, packed, _NO_ROUTING)
+        rows, _held = _input(device, _readable(device, x, layout), 1, packed, _NO_ROUTING, gemm.role)
         _launch_gemm(device, gemm, ceil_div(tokens, gemm.tokens), packed, bias, rows, tokens, out.data_ptr())
     return out
 
@@ -92,7 +99,7 @@ def grouped(
     if rows:
         items = ceil_div(rows, gemm.tokens) * (groups if gemm.role is kernels.MASKED else 1)
         schedule = index.data_ptr(), groups, rows
-        _launch_gemm(device, gemm, items, packed, None, _fp8_input(a, scales, 1), *schedule, out.data_ptr())
+        _launch_gemm(device, gemm, items, packed, None, _byte_input(a, scales, 1), *schedule, out.data_ptr())
 
 
 def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: MoePlan | None = None) -> Tensor:
@@ -109,7 +116,7 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     route = (routing.ids.data_ptr(), _address(routing.expert_map), slots, top_k, count, mapped)
     weights = routing.weights.data_ptr()
     input_weights, output_weights = (weights, 0) if routing.weight_on_input else (0, weights)
-    first_input, x = _input(device, _readable(device, x, w13.layout), top_k, w13, route)
+    first_input, _held = _input(device, _readable(device, x, w13.layout), top_k, w13, route, first.role)
     if first.role.fp8:
         hidden, hidden_scales = _empty_fp8(device, slots, w13.layout.outputs)
     else:
@@ -125,7 +132,7 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     cleared = (0, 0, 0, 0) if sorts else (rest, out.data_ptr(), integers, tokens * rows)
     if first.role.fp8:
         rounded, scales = _sort_and_round(device, (*schedule, first.tokens, items), count, x, first_input)
-        first_input = _fp8_input(rounded, scales, top_k)
+        first_input = _byte_input(rounded, scales, top_k)
     elif sorts:
         device.launch(kernels.SORT, (count, 1, 1), kernels.SORT_PARAMS.pack(*schedule, first.tokens, items))
 
@@ -133,9 +140,9 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     epilogue = hidden.data_ptr(), _address(hidden_scales), input_weights, *function, *cleared
     _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue)
     if hidden_scales is None:
-        second_input, _gathered = _input(device, hidden, 1, w2, route)
+        second_input, _also_held = _input(device, hidden, 1, w2, route, second.role)
     else:
-        second_input = _fp8_input(hidden, hidden_scales, 1)
+        second_input = _byte_input(hidden, hidden_scales, 1)
     _launch_gemm(
         device, second, items, w2, experts.w2_bias, second_input, *schedule, *terms, output_weights, cleared[0]
     )

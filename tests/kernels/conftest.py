@@ -1,13 +1,15 @@
-"""Every kernel test runs on the host build and, where there is one, on the GPU."""
+"""Every kernel test runs on the host build, as Hopper and as Turing, and on the GPU where there is one."""
 
 import pytest
 
-from host import Guarded, HostDevice
+from host import H100, Guarded, HostDevice
+from moe_quant_plugin.dispatch import ARCHITECTURES
 from moe_quant_plugin.runtime.gpu import gpu
 
 
-@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["host", "turing", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    guarded = Guarded(HostDevice() if request.param == "host" else gpu(0))
+    card = H100 if request.param == "host" else ARCHITECTURES[75].card
+    guarded = Guarded(gpu(0) if request.param == "gpu" else HostDevice(card))
     yield guarded
     guarded.check_guards()

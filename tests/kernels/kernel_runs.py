@@ -4,6 +4,7 @@ A bound is the worst case of the roundings that are allowed: of scaled weights, 
 result to the activation type, and of FP32 sums.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -15,10 +16,9 @@ from moe_quant_plugin import dispatch, kernels, ops
 from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
-from moe_quant_plugin.runtime.kernel import Card
-from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS, MarlinTile, WgmmaTile
+from moe_quant_plugin.tiles import MarlinTile, WgmmaTile
 
-A100, RTX_4090 = Card(80, 108, 166912, 167936), Card(89, 128, 101376, 102400)
+T4, A100, RTX_4090 = (dispatch.ARCHITECTURES[arch].card for arch in (75, 80, 89))
 _INT4 = Format(ops.WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 _MXFP4 = Format(ops.WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 
@@ -28,12 +28,30 @@ def _tiles(form, role, *cards):
 
 
 LINEAR_TILES = _tiles(_INT4, kernels.LINEAR, A100, H100)
-MOE_TILES = _tiles(_INT4, kernels.moe_roles("silu", True, False)[0], A100, H100)
-FP8_MOE_TILES = _tiles(_MXFP4, kernels.moe_roles("silu", True, True)[0], H100)
+MOE_TILES = _tiles(_INT4, kernels.moe_roles("silu", True)[0], A100, H100)
+FP8_MOE_TILES = _tiles(_MXFP4, kernels.moe_roles("silu", True, "fp8")[0], H100)
+INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), kernels.LINEAR_INT8, H100)
 GROUPED_TILES = _tiles(_MXFP4, kernels.MASKED, H100)
 SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
+SHORT_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
 FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
+
+
+class Recording:
+    """A device that keeps what was allocated on it."""
+
+    def __init__(self, device):
+        self.card, self.load, self.launch, self.copy = device.card, device.load, device.launch, device.copy
+        self._device, self.tensors = device, []
+
+    def empty(self, shape, dtype):
+        self.tensors.append(self._device.empty(shape, dtype))
+        return self.tensors[-1]
+
+    def with_next(self, dtype):
+        """Each tensor of this type with the one allocated after it, on the CPU."""
+        return [(a.cpu(), b.cpu()) for a, b in itertools.pairwise(self.tensors) if a.dtype is dtype]
 
 
 def randn(*shape, dtype, seed=0):
@@ -57,10 +75,25 @@ def assert_within(actual, expected, bound):
         )
 
 
-def require(device, tile):
-    """Skips a test of a tile that the GPU at hand does not have."""
-    if isinstance(tile, WgmmaTile) and device.card.arch != 90:
-        pytest.skip("wgmma needs sm90")
+def require(device, layout):
+    try:
+        dispatch.require_support(device.card.arch, layout.format.weight_type, layout.dtype)
+    except ValueError:
+        pytest.skip(f"sm{device.card.arch} does not run this format")
+
+
+def plan_gemm(device, layout, tile, role):
+    """Skips a test of a tile or a format that the card does not have."""
+    require(device, layout)
+    fitted = dispatch.fit_tile(tile, layout.format, role, device.card, layout.fp32_sums)
+    if not fitted:
+        assert device.card.arch != 90, "Hopper runs every tile that the tests ask for"
+        pytest.skip(f"this tile does not fit sm{device.card.arch}")
+    return dispatch.plan_gemm(layout, fitted, role, device.card)
+
+
+def sum_error(card, tile=None):
+    return SHORT_SUM_ERROR if card.arch == 75 and (tile is None or tile.tokens > 16) else SUM_ERROR
 
 
 def put(device, value):
@@ -69,23 +102,23 @@ def put(device, value):
     return None if value is None else device.copy(value)
 
 
-def multiply(x, weights, roundings, dtype):
+def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR):
     """x @ weights.T, and the bound of its error."""
     x = x.double()
-    return x @ weights.T, x.abs() @ (roundings * rounding(weights, dtype) + SUM_ERROR * weights.abs()).T
+    return x @ weights.T, x.abs() @ (roundings * rounding(weights, dtype) + sum_error * weights.abs()).T
 
 
 def run_linear(device, x, packed, bias=None, tile=None):
     """`x` is on the device already."""
     packed, bias, layout = put(device, packed), put(device, bias), packed.layout
     check_linear(x, packed, bias)
-    require(device, tile)
+    require(device, layout)
     if tile:
-        gemm = dispatch.plan_gemm(layout, tile, kernels.LINEAR, device.card)
+        gemm = plan_gemm(device, layout, tile, kernels.LINEAR_INT8 if layout.rounds_to_int8 else kernels.LINEAR)
     else:
         gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
         assert gemm.kernel in dispatch.linear_kernels(layout, device.card)
-    device.load([gemm.kernel] + [kernels.GATHER] * layout.gathered)
+    device.load([gemm.kernel, kernels.GATHER] + [kernels.ROUND_TO_INT8[x.dtype]] * layout.rounds_to_int8)
     return launches.linear(device, x, packed, bias, gemm if tile else None)
 
 
@@ -93,7 +126,7 @@ def check_random_linear(device, scheme, tokens, rows, columns, *, tile=None, has
     matrix, weights = scheme.random(1, rows, columns, seed)
     x = randn(tokens, columns, dtype=scheme.dtype, seed=seed)
     bias = randn(rows, dtype=scheme.dtype, seed=seed + 1) if has_bias else None
-    expected, bound = multiply(x, weights[0], scheme.roundings, scheme.dtype)
+    expected, bound = multiply(x, weights[0], scheme.roundings, scheme.dtype, sum_error(device.card, tile))
     actual = run_linear(device, device.copy(x), ops.pack(matrix, scheme.dtype), bias, tile)
     assert_within(actual, expected + bias.double() if has_bias else expected, bound)
 
@@ -151,12 +184,12 @@ class Layer:
         routing = Routing(device.copy(weights), device.copy(ids), put(device, self.expert_map), self.weight_on_input)
         x, card, count = device.copy(x), device.card, len(w13.codes)
         check_moe(x, experts, routing)
-        require(device, tile)
+        require(device, w13.layout)
         function = self.activation.function
         if tile:
-            roles = kernels.moe_roles(function, self.gated, self.activations == "fp8")
-            gemms = [dispatch.plan_gemm(w.layout, tile, role, card) for w, role in zip((w13, w2), roles, strict=True)]
-            plan = dispatch.MoePlan(*gemms, sorts or isinstance(tile, WgmmaTile) or ids.numel() > MAX_UNSORTED_SLOTS)
+            roles = kernels.moe_roles(function, self.gated, self.activations)
+            gemms = [plan_gemm(device, w.layout, tile, role) for w, role in zip((w13, w2), roles, strict=True)]
+            plan = dispatch.MoePlan(*gemms, sorts or dispatch.must_sort(ids.numel(), tile.tokens))
         else:
             known = count if self.expert_map is None else len(self.expert_map)
             plan = dispatch.moe_plan(
@@ -167,6 +200,7 @@ class Layer:
             )
         sort = kernels.SORT_AND_ROUND[self.dtype] if plan.first.role.fp8 else kernels.SORT
         device.load([plan.first.kernel, plan.second.kernel, sort, kernels.SUM[self.dtype], kernels.GATHER])
+        device.load([kernels.ROUND_TO_INT8[self.dtype]] * (self.activations == "int8"))
         return launches.moe(device, x, experts, routing, plan if tile else None)
 
     def activate(self, sums, slack):
@@ -177,7 +211,7 @@ class Layer:
         corners = [activate(sums + sign * slack, self.activation, self.gated) for sign in (1, -1, signs, -signs)]
         return hidden, (torch.stack(corners) - hidden).abs().amax(0) + 1e-6 * (1 + hidden.abs())
 
-    def expect(self, x, weights, ids):
+    def expect(self, x, weights, ids, sum_error=SUM_ERROR):
         """The result in float64, and the bound of its error."""
         w13, w2 = self.w13[1], self.w2[1]
         out = torch.zeros(len(x), w2.shape[1], dtype=torch.float64)
@@ -189,11 +223,11 @@ class Layer:
             tokens, ranks = (ids == name).nonzero(as_tuple=True)
             weight = weights[tokens, ranks, None].double()
             before, after = (weight, torch.ones_like(weight)) if self.weight_on_input else (1, weight)
-            sums, slack = multiply(x[tokens].double() * before, w13[expert], self.roundings, self.dtype)
+            sums, slack = multiply(x[tokens].double() * before, w13[expert], self.roundings, self.dtype, sum_error)
             sums += 0 if self.w13_bias is None else self.w13_bias[expert].double()
             hidden, drift = self.activate(sums, slack)
             drift += rounding(hidden.abs() + drift, self.dtype)
-            terms, slack = multiply(hidden, w2[expert], self.roundings, self.dtype)
+            terms, slack = multiply(hidden, w2[expert], self.roundings, self.dtype, sum_error)
             terms += 0 if self.w2_bias is None else self.w2_bias[expert].double()
             out.index_add_(0, tokens, terms * after)
             bound.index_add_(0, tokens, (slack + drift @ w2[expert].abs().T + SUM_ERROR * terms.abs()) * after.abs())
@@ -202,7 +236,7 @@ class Layer:
     def check(self, device, weights, ids, *, x=None, **plan):
         x = randn(len(ids), self.w13[1].shape[2], dtype=self.dtype) if x is None else x
         actual = self.run(device, x, weights, ids, **plan)
-        expected, bound = self.expect(x, weights, ids)
+        expected, bound = self.expect(x, weights, ids, sum_error(device.card, plan.get("tile")))
         assert_within(actual, expected, bound)
         # Roundings are independent, so each row as a whole stays far inside the worst case.
         error = (actual.cpu().double() - expected).norm(dim=1)

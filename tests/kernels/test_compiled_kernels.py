@@ -1,24 +1,17 @@
 """The kernels assemble for each target without spills, and without the assembler serializing their wgmmas."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from host import H100
-from kernel_runs import A100, RTX_4090
 from moe_quant_plugin import dispatch, kernels
 from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.compiler import compile_all
-from moe_quant_plugin.runtime.kernel import Card
 
-CARDS = [
-    A100,
-    Card(86, 84, 101376, 102400),
-    RTX_4090,
-    H100,
-    Card(100, 148, 232448, 233472),
-    Card(120, 170, 101376, 102400),
-]
+CARDS = [row.card for row in dispatch.ARCHITECTURES.values()]
 BF16, FP16 = torch.bfloat16, torch.float16
 MXFP4 = Format(WeightType.MXFP4, BF16, ScaleType.EXPONENT, 32, False)
 FORMATS = [
@@ -30,32 +23,47 @@ FORMATS = [
     Format(WeightType.NVFP4, BF16, ScaleType.E4M3, 16, False),
     MXFP4,
 ]
-ROLES = (kernels.LINEAR, *kernels.moe_roles("silu", True, False))
+INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
+ROLES = (kernels.LINEAR, *kernels.moe_roles("silu", True))
 
 
 def assert_clean(found, card):
-    assert found
+    assert 0 < max(kernel.shared_bytes for kernel in found) <= card.shared_per_block
     for name, compiled in compile_all(found, card.arch).items():
         assert (compiled.resources.spill_bytes, compiled.resources.stack_bytes) == (0, 0), name
         assert "serialized" not in compiled.log, name
 
 
+def with_formats_in_turn(card, role, formats, turn):
+    """A kernel for each tile that any of the formats has."""
+    if card.arch == 75:
+        formats = [replace(form, dtype=FP16) for form in formats if form is not MXFP4]
+    users = {}
+    for form in formats:
+        for tile in dispatch.tiles_for(form, role, card):
+            users.setdefault(tile, []).append(form)
+    return [
+        kernels.gemm(forms[n % len(forms)], tile, role, card) for n, (tile, forms) in enumerate(users.items(), turn)
+    ]
+
+
 @pytest.mark.parametrize("role", ROLES, ids=lambda role: role.name)
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_each_tile_on_each_target(card, role):
-    """The formats take turns, each target and role starting with another."""
-    turn, found = CARDS.index(card) + 2 * ROLES.index(role), []
-    for tile in dispatch.tiles_for(FORMATS[0], role, card):
-        turn += 1
-        form = next(form for form in (FORMATS * 9)[turn:] if tile in dispatch.tiles_for(form, role, card))
-        found.append(kernels.gemm(form, tile, role, card))
-    assert_clean(found, card)
+    assert_clean(with_formats_in_turn(card, role, FORMATS, CARDS.index(card) + 2 * ROLES.index(role)), card)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
+def test_each_tile_with_int8_activations(card):
+    turn = CARDS.index(card)
+    role = (kernels.LINEAR_INT8, *kernels.moe_roles("silu", True, "int8"))[turn % 3]
+    assert_clean(with_formats_in_turn(card, role, INT8_FORMATS, turn // 3), card)
 
 
 @pytest.mark.parametrize(
     ("form", "role"),
     [
-        *((MXFP4, role) for role in (kernels.CONTIGUOUS, *kernels.moe_roles("silu", True, True))),
+        *((MXFP4, role) for role in (kernels.CONTIGUOUS, *kernels.moe_roles("silu", True, "fp8"))),
         (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), kernels.MASKED),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -66,5 +74,7 @@ def test_each_tile_with_fp8_activations(form, role):
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_small_kernels(card):
-    found = [kernels.SORT, kernels.GATHER, *kernels.SUM.values(), *kernels.REPACK.values()]
-    assert_clean(found + list(kernels.SORT_AND_ROUND.values()) * (card is H100), card)
+    dtypes = dispatch.architecture(card.arch).dtypes
+    typed = [kernels.SUM, kernels.ROUND_TO_INT8] + [kernels.SORT_AND_ROUND] * (card.arch == 90)
+    found = [by_type[dtype] for by_type in typed for dtype in dtypes]
+    assert_clean([kernels.SORT, kernels.GATHER, *kernels.REPACK.values(), *found], card)

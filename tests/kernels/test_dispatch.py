@@ -1,12 +1,13 @@
 """Whatever the card, the sizes and the routing, a plan can run, and on kernels that loading has made ready."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from host import H100
-from kernel_runs import A100, RTX_4090
 from moe_quant_plugin import dispatch
 from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType, ceil_div
 from moe_quant_plugin.quantized import WeightType
@@ -16,18 +17,21 @@ from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS
 INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 BULKIEST = Format(WeightType.INT8, torch.float16, ScaleType.FLOAT, 16, True)
-cards, formats = st.sampled_from([A100, RTX_4090, H100]), st.sampled_from([INT4, MXFP4, BULKIEST])
+AWQ = Format(WeightType.INT4, torch.float16, ScaleType.FLOAT, 32, True)
+cards = st.sampled_from([row.card for row in dispatch.ARCHITECTURES.values()])
+formats = st.sampled_from([INT4, MXFP4, AWQ, BULKIEST])
 sizes = st.integers(0, 15).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 
 
 def layout(form, rows, columns, gated=False):
     chunks = ceil_div(columns, 64)
-    return Layout(form, rows, columns, gated, chunks, chunks, 0, False, form is MXFP4)
+    return Layout(form, rows, columns, gated, chunks, chunks, 0, False, form is MXFP4, rounds_to_int8=form is AWQ)
 
 
 @settings(max_examples=100)
 @given(cards, formats, sizes, sizes, sizes)
 def test_linear_plans(card, form, rows, columns, tokens):
+    assume(card.arch > 75 or form.dtype is torch.float16)
     weights = layout(form, rows, columns)
     kernel = dispatch.linear_plan(weights.key, card, tokens).kernel
     assert kernel in dispatch.linear_kernels(weights, card)
@@ -37,6 +41,7 @@ def test_linear_plans(card, form, rows, columns, tokens):
 @settings(max_examples=100)
 @given(cards, formats, sizes, sizes, sizes, st.integers(1, 64), st.integers(1, 512), st.integers(1, 8))
 def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
+    assume(card.arch > 75 or form.dtype is torch.float16)
     w13, w2 = layout(form, 2 * width, hidden, gated=True), layout(form, hidden, width)
     first, second, sorts = dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, top_k, experts, experts * ranks)
     assert {first.kernel, second.kernel} <= set(dispatch.moe_kernels(w13, w2, "silu", card))
@@ -46,6 +51,23 @@ def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
     else:
         assert tokens * top_k <= MAX_UNSORTED_SLOTS
         assert "wgmma" not in first.kernel.name + second.kernel.name
+
+
+@pytest.mark.parametrize("arch", [75, 80, 89])
+def test_int8_activations_serve_many_rows_and_16_bits_serve_few(arch):
+    weights = replace(layout(Format(WeightType.INT4, torch.float16, ScaleType.NONE, 128, False), 6144, 6144), records=0)
+    key, card = replace(weights, rounds_to_int8=True).key, dispatch.ARCHITECTURES[arch].card
+    assert dispatch.linear_plan(key, card, 2).role.activations == "16bit"
+    assert dispatch.linear_plan(key, card, 3000).role.activations == "int8"
+    assert dispatch.linear_plan(weights.key, card, 3000).role.activations == "16bit"
+
+
+def test_only_turing_has_short_sums_and_only_if_allowed():
+    weights = layout(AWQ, 4096, 4096)
+    for arch, row in dispatch.ARCHITECTURES.items():
+        for fp32_sums in (False, True):
+            found = dispatch.linear_kernels(replace(weights, fp32_sums=fp32_sums), row.card)
+            assert any("short" in kernel.name for kernel in found) == (arch == 75 and not fp32_sums)
 
 
 def test_hopper_decodes_in_two_launches_and_prefills_on_wgmma_with_fp8():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernel_runs import FP8_MOE_TILES, FP8_SUM_ERROR, Layer, assert_within, randn, route, route_to_each_width
+from kernel_runs import FP8_MOE_TILES, FP8_SUM_ERROR, Layer, Recording, assert_within, randn, route, route_to_each_width
 from matrices import BF16, FP16, Scheme
 from moe_quant_plugin.ops import Activation
 
@@ -11,26 +11,14 @@ MXFP4 = Scheme("mxfp4", BF16, 32)
 NARROW = FP8_MOE_TILES[0]
 
 
-class Recording:
-    """A device that keeps what was allocated on it."""
-
-    def __init__(self, device):
-        self.card, self.load, self.launch, self.copy = device.card, device.load, device.launch, device.copy
-        self._device, self.tensors = device, []
-
-    def empty(self, shape, dtype):
-        self.tensors.append(self._device.empty(shape, dtype))
-        return self.tensors[-1]
-
-    def fp8_rows(self):
-        """The rounded hidden activations and the rounded input, each as float64 in plain order with its scales."""
-        found = []
-        for codes, scales in zip(self.tensors, self.tensors[1:], strict=False):
-            if codes.dtype is torch.uint8:
-                values = codes.cpu().view(torch.float8_e4m3fn).double().unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
-                scales = scales.cpu().double().repeat_interleave(128, 1)
-                found.append((values.flatten(1) * scales, scales))
-        return found
+def fp8_rows(recording):
+    """The rounded hidden activations and the rounded input, each as float64 in plain order with its scales."""
+    found = []
+    for codes, scales in recording.with_next(torch.uint8):
+        values = codes.view(torch.float8_e4m3fn).double().unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
+        scales = scales.double().repeat_interleave(128, 1)
+        found.append((values.flatten(1) * scales, scales))
+    return found
 
 
 def assert_rounded(rounded, scales, exact, slack):
@@ -48,7 +36,7 @@ def check(device, layer, weights, ids, tile=NARROW, x=None):
     (w13, w2), recording = (layer.w13[1], layer.w2[1]), Recording(device)
     x = randn(len(ids), w13.shape[2], dtype=layer.dtype) if x is None else x
     actual = layer.run(recording, x, weights, ids, tile=tile)
-    (hidden, hidden_scales), (rounded, scales) = recording.fp8_rows()
+    (hidden, hidden_scales), (rounded, scales) = fp8_rows(recording)
     assert_rounded(rounded, scales, x.double(), torch.zeros(x.shape))
 
     expected, bound = torch.zeros(actual.shape).double(), torch.zeros(actual.shape).double()

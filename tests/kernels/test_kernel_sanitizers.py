@@ -10,14 +10,24 @@ import pytest
 
 from grouped_runs import check_contiguous, check_masked
 from host import run_sanitized
-from kernel_runs import FP8_MOE_TILES, GROUPED_TILES, SMALL, WGMMA, Layer, check_random_linear, route
-from matrices import BF16, Scheme
+from kernel_runs import (
+    FP8_MOE_TILES,
+    GROUPED_TILES,
+    INT8_TILES,
+    MOE_TILES,
+    SMALL,
+    WGMMA,
+    Layer,
+    check_random_linear,
+    route,
+)
+from matrices import BF16, FP16, Scheme
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.tiles import WgmmaTile
 
-GPTQ = Scheme("int4", BF16, 128)
+GPTQ = Scheme("int4", FP16, 128)
 CASES = f"{__file__}::test_small_case"
 
 
@@ -36,6 +46,12 @@ def rounded_moe(device):
     assert layer.run(device, x, *route(9, 3, 2), tile=FP8_MOE_TILES[0]).isfinite().all()
 
 
+def int8_moe(device):
+    layer = Layer.random(Scheme("int4", FP16, 128, zeros=True, offset=64), 3, 200, 136, activations="int8")
+    x = layer.w13[1].new_ones(9, 200, dtype=FP16)
+    assert layer.run(device, x, *route(9, 3, 2), tile=INT8_TILES[0]).isfinite().all()
+
+
 def repack(device):
     layer = Layer.random(GPTQ, 2, 192, 40)
     codes, layout = layer.w13[0].codes, layer.pack()[0].layout
@@ -45,8 +61,10 @@ def repack(device):
 SMALL_CASES = {
     "marlin linear": lambda device: check_random_linear(device, GPTQ, 11, 70, 1352, tile=SMALL, has_bias=True),
     "wgmma linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 1992, tile=WgmmaTile(1, 4, 1, 32, 2)),
-    "unsorted moe": moe(Scheme("int4", BF16, 128, shuffled=True), tile=SMALL),
+    "unsorted moe": moe(Scheme("int4", FP16, 128, shuffled=True), tile=SMALL),
     "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
+    "large tile": moe(GPTQ, tile=MOE_TILES[8]),
+    "int8 moe": int8_moe,
     "wgmma moe": moe(GPTQ, tile=WGMMA),
     "rounded moe": rounded_moe,
     "contiguous": lambda device: check_contiguous(device, route(40, 3, 1)[1][:, 0], "e8m0", 70, 256, GROUPED_TILES[0]),
@@ -64,16 +82,16 @@ def test_small_case(device, case, monkeypatch):
 
 
 def test_under_address_sanitizer():
-    result = run_sanitized(CASES, "-m", "not gpu")
+    result = run_sanitized(CASES, "-m", "not gpu", "-k", "host or large or unsorted")
     assert result.returncode == 0, result.stdout
-    assert f"{len(SMALL_CASES)} passed" in result.stdout
+    assert f"{len(SMALL_CASES) + 2} passed" in result.stdout
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_under_compute_sanitizer(tool):
-    ours = "regex=marlin_|wgmma_|sort_slots|sort_and_round|sum_terms|gather_columns|repack_"
+    ours = "regex=marlin_|wgmma_|sort_slots|sort_and_round|round_to|sum_terms|gather_columns|repack_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["MOE_QUANT_TEST_SANITIZER"] = tool

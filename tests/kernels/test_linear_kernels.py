@@ -21,9 +21,9 @@ from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import dispatch, kernels, ops
 from moe_quant_plugin.tiles import WgmmaTile
 
-GPTQ = Scheme("int4", BF16, 128)
+GPTQ = Scheme("int4", FP16, 128)
 SCHEMES = [
-    GPTQ,
+    Scheme("int4", BF16, 128),
     Scheme("int4", FP16, 128, zeros=True),
     Scheme("int4", BF16, 32, zeros=True, scale_dtype=FP16),
     Scheme("int4", FP16, 16),
@@ -126,7 +126,7 @@ def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
 @pytest.mark.parametrize("view", ["batched", "wider rows", "odd start", "transposed", "one row repeated"])
 def test_activations_with_any_strides(device, view):
     matrix, weights = GPTQ.random(1, 48, 256)
-    memory = device.copy(randn(256, 264, dtype=BF16))
+    memory = device.copy(randn(256, 264, dtype=FP16))
     x = {
         "batched": memory.flatten()[: 6 * 256].view(2, 3, 256),
         "wider rows": memory[:6, 8:],
@@ -134,4 +134,4 @@ def test_activations_with_any_strides(device, view):
         "transposed": memory[:, :6].T,
         "one row repeated": memory[:1, :256].expand(6, -1),
     }[view]
-    assert_within(run_linear(device, x, ops.pack(matrix, BF16)), *multiply(x.cpu(), weights[0], 1, BF16))
+    assert_within(run_linear(device, x, ops.pack(matrix, FP16)), *multiply(x.cpu(), weights[0], 1, FP16))

@@ -8,7 +8,7 @@ from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin.ops import Activation
 from moe_quant_plugin.tiles import WgmmaTile
 
-GPTQ = Scheme("int4", BF16, 128)
+GPTQ = Scheme("int4", FP16, 128)
 AWQ = Scheme("int4", FP16, 64, zeros=True)
 PLANS = {"unsorted": {"tile": SMALL}, "sorted": {"tile": SMALL, "sorts": True}, "wgmma": {"tile": WGMMA}}
 each_schedule = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)

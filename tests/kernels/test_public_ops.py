@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 
-from kernel_runs import FP8_SUM_ERROR, Layer, assert_within, multiply, randn, route
+from kernel_runs import FP8_SUM_ERROR, SUM_ERROR, Layer, assert_within, multiply, randn, route, sum_error
 from matrices import BF16, FP16, Scheme, fp8_rows, random_fp4
 from moe_quant_plugin import ops
+from moe_quant_plugin.runtime.gpu import gpu
 
-GPTQ = Scheme("int4", BF16, 128)
+GPTQ = Scheme("int4", FP16, 128)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,14 +21,14 @@ def where(request):
 
 @pytest.fixture
 def where_grouped(where):
-    if where == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+    if where == "cuda" and gpu(0).card.arch != 90:
         pytest.skip("the grouped GEMMs need sm90")
     return where
 
 
 def ready_linear(where, rows, columns, seed=0):
     matrix, weights = GPTQ.random(1, rows, columns, seed)
-    packed = ops.pack(matrix, BF16).to(where)
+    packed = ops.pack(matrix, FP16).to(where)
     ops.prepare_linear(packed)
     return packed, weights[0]
 
@@ -59,11 +60,12 @@ def test_linear_and_moe_with_any_number_of_tokens(where, compiled):
         return ops.linear(x, packed), ops.moe(x, w13, w2, *routing)
 
     call = torch.compile(both, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else both
+    error = sum_error(gpu(0).card) if where == "cuda" else SUM_ERROR
     for tokens in (5, 300, 0):
-        x, (factors, ids) = randn(tokens, 256, dtype=BF16), route(tokens, 4, 2)
+        x, (factors, ids) = randn(tokens, 256, dtype=FP16), route(tokens, 4, 2)
         dense, routed = call(x.to(where), factors.to(where), ids.long().to(where))
-        assert_within(dense, *multiply(x, weights, 1, BF16))
-        assert_within(routed, *layer.expect(x, factors, ids))
+        assert_within(dense, *multiply(x, weights, 1, FP16, error))
+        assert_within(routed, *layer.expect(x, factors, ids, error))
 
 
 @pytest.mark.parametrize("scale", ["fp32", "e8m0"])
@@ -98,7 +100,7 @@ def test_a_span_that_fp8_cannot_hold_is_reported():
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
-        ("x", lambda x: x.to(FP16), "x is torch.float16 but the weights were packed for torch.bfloat16"),
+        ("x", lambda x: x.to(BF16), "x is torch.bfloat16 but the weights were packed for torch.float16"),
         ("x", lambda x: x[:, :64], "x must end in the weights' 256 columns"),
         ("x", lambda x: x[None], "one row a token"),
         ("topk_ids", lambda ids: ids[1:], r"topk_ids must be contiguous torch.int32 \[3, 2\]"),
@@ -106,13 +108,13 @@ def test_a_span_that_fp8_cannot_hold_is_reported():
         ("topk_weights", lambda weights: weights.double(), "topk_weights must be contiguous torch.float32"),
         ("w2", lambda w2: w2.select(slice(0, 2)), "w2.codes must be"),
         ("w13", lambda w13: ops.PackedMatrix(w13.layout, w13.codes), "w13.scales is missing"),
-        ("w13_bias", lambda bias: bias[:, :128], r"w13_bias must be contiguous torch.bfloat16 \[4, 256\]"),
+        ("w13_bias", lambda bias: bias[:, :128], r"w13_bias must be contiguous torch.float16 \[4, 256\]"),
         ("expert_map", lambda names: names.long(), "expert_map must be contiguous torch.int32"),
     ],
 )
 def test_moe_refuses_a_wrong_operand_by_name(where, name, spoil, message):
     layer, (weights, ids) = Layer.random(GPTQ, 4, 256, 128, has_bias=True), route(3, 4, 2)
-    good = dict(zip(("w13", "w2"), layer.pack(), strict=True), x=randn(3, 256, dtype=BF16), w13_bias=layer.w13_bias)
+    good = dict(zip(("w13", "w2"), layer.pack(), strict=True), x=randn(3, 256, dtype=FP16), w13_bias=layer.w13_bias)
     good |= {"topk_weights": weights, "topk_ids": ids, "expert_map": torch.arange(4, dtype=torch.int32)}
     operands = {key: value.to(where) for key, value in good.items()}
     with pytest.raises(ValueError, match=message):
@@ -141,7 +143,7 @@ def test_a_grouped_gemm_refuses_a_wrong_operand_by_name(name, spoil, message):
 @pytest.mark.parametrize("tokens", [1, 8, 4097])
 def test_repeats_give_the_same_bits(tokens):
     w13, w2 = ready_moe("cuda", Layer.random(GPTQ, 128, 256, 128))
-    operands = randn(tokens, 256, dtype=BF16).cuda(), w13, w2, *(t.cuda() for t in route(tokens, 128, 16))
+    operands = randn(tokens, 256, dtype=FP16).cuda(), w13, w2, *(t.cuda() for t in route(tokens, 128, 16))
     first = ops.moe(*operands)
     assert first.isfinite().all()
     assert all(torch.equal(ops.moe(*operands), first) for _ in range(100))
@@ -152,7 +154,7 @@ def test_repeats_give_the_same_bits(tokens):
 def test_kernels_that_overlap_in_a_graph_equal_those_run_one_by_one(tokens):
     """Each kernel may start before the last has ended, and reuses its scratch memory."""
     packed, (w13, w2) = ready_linear("cuda", 1024, 1024)[0], ready_moe("cuda", Layer.random(GPTQ, 16, 1024, 256))
-    x = torch.empty(tokens, 1024, dtype=BF16, device="cuda")
+    x = torch.empty(tokens, 1024, dtype=FP16, device="cuda")
 
     def chain(pause):
         y = x
@@ -160,12 +162,12 @@ def test_kernels_that_overlap_in_a_graph_equal_those_run_one_by_one(tokens):
             pause(y := ops.linear(y, packed))
             weights, ids = y[:, :16].float().softmax(-1).topk(4)
             pause(y := ops.moe(y, w13, w2, weights, ids))
-            pause(y := ops.linear(y, packed) + x)
+            pause(y := ops.linear(y, packed).tanh() + x)
         return y
 
     graph, out = captured(lambda: chain(lambda _: None))
     for seed in range(10):
-        x.copy_(randn(tokens, 1024, dtype=BF16, seed=seed))
+        x.copy_(randn(tokens, 1024, dtype=FP16, seed=seed))
         graph.replay()
         assert torch.equal(out, chain(lambda _: torch.cuda.synchronize()))
 

@@ -2,7 +2,6 @@
 #pragma once
 #include "epilogue/epilogue.cuh"
 #include "mainloop/ring.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace mq {
 

@@ -1,6 +1,8 @@
-// The mma.sync loop's results, staged in shared memory so that the parts from warps that split K can be added.
+// The mma.sync loop's results. They are staged in shared memory where the parts from warps that split K must be added,
+// or where few threads would have any. A large tile's go out straight from registers.
 #pragma once
 #include "epilogue/epilogue.cuh"
+#include "mainloop/marlin.cuh"
 
 namespace mq {
 
@@ -8,25 +10,28 @@ template <class Format, class Tile>
 struct StagedResults {
   using T = typename Format::Activation;
   static constexpr int kRows = Tile::kRows, kThreads = Tile::kThreads;
+  static constexpr bool kStages = Tile::kDepthWarps > 1 || Tile::kTokens <= 16;
 
   // The spare quad spreads a warp's writes over all banks.
-  using Sums = Quad[Tile::kDepthWarps][Tile::kTokens][kRows / 4 + 1];
+  using Sums = Quad[Tile::kDepthWarps][kStages ? Tile::kTokens : 1][kRows / 4 + 1];
 
   // What the epilogue needs from global memory, fetched while the first stages load.
   struct alignas(16) Factors {
     float scales[kRows];
     float biases[kRows];
-    float routing_weights[Tile::kTokens];
+    float of_token[Tile::kTokens][1 + Format::kScalesTokens];  // its routing weight, then its scale
     int slots[Tile::kTokens];
   };
 
+  const MarlinLoop<Format, Tile>& loop;
   Sums& sums;
   Factors& factors;
   int row_block;
   int tokens;
 
   template <bool kGated, class SlotOf>
-  MQ_DEVICE void load_factors(const Weights& weights, int expert, const float* routing_weights, SlotOf slot_of) {
+  MQ_DEVICE void load_factors(const Weights& weights, const Input& input, int expert, const float* routing_weights,
+                              SlotOf slot_of) {
 #pragma unroll 1
     for (u32 i = thread_index(); i < kRows; i += kThreads) {
       const i64 row = weights.stored_row<kGated>(expert, row_block * kRows + i);
@@ -37,7 +42,17 @@ struct StagedResults {
 #pragma unroll 1
     for (int token = kThreads - 1 - thread_index(); token < tokens; token += kThreads) {
       const int slot = factors.slots[token] = slot_of(token);
-      factors.routing_weights[token] = routing_weights ? routing_weights[slot] : 1.0f;
+      factors.of_token[token][0] = routing_weights ? routing_weights[slot] : 1.0f;
+      if constexpr (Format::kScalesTokens) factors.of_token[token][1] = *input.first_scale(slot);
+    }
+  }
+
+  // The sums take the ring's place once it has been read.
+  MQ_DEVICE void collect() {
+    if constexpr (kStages) {
+      sync_block();
+      loop.each_quad([&](int part, int token, int quad, const Quad& values) { sums[part][token][quad] = values; });
+      sync_block();
     }
   }
 
@@ -52,20 +67,33 @@ struct StagedResults {
     for (int token = thread_index() / kQuads; token < tokens; token += kThreads / kQuads) visit(token, quad, row);
   }
 
-  // The warps' parts are added in a fixed order.
   template <class Put>
   MQ_DEVICE void each_piece(int rows, Put put) const {
-    each_quad(rows, [&](int token, int quad, int row) {
-      Quad total = sums[0][token][quad];
+    if constexpr (kStages) {
+      each_quad(rows, [&](int token, int quad, int) {
+        Quad total = sums[0][token][quad];
 #pragma unroll
-      for (int part = 1; part < Tile::kDepthWarps; ++part) {
-        const Quad more = sums[part][token][quad];
+        for (int part = 1; part < Tile::kDepthWarps; ++part) {  // in a fixed order
+          const Quad more = sums[part][token][quad];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) total.at[i] += more.at[i];
-      }
-      const auto at = [&](const float* values) { return reinterpret_cast<const Quad*>(values)[quad]; };
-      put(Piece<4>{total, at(factors.scales), at(factors.biases), factors.routing_weights[token], factors.slots[token], row});
-    });
+          for (int i = 0; i < 4; ++i) total.at[i] += more.at[i];
+        }
+        put(piece(token, quad, total));
+      });
+    } else {
+      loop.each_quad([&](int, int token, int quad, const Quad& total) {
+        if (token < tokens && row_block * kRows + 4 * quad < rows) put(piece(token, quad, total));
+      });
+    }
+  }
+
+  MQ_DEVICE Piece<4> piece(int token, int quad, Quad total) const {
+    if constexpr (Format::kScalesTokens) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.at[i] *= factors.of_token[token][1];
+    }
+    const auto at = [&](const float* values) { return reinterpret_cast<const Quad*>(values)[quad]; };
+    return {total, at(factors.scales), at(factors.biases), factors.of_token[token][0], factors.slots[token], row_block * kRows + 4 * quad};
   }
 };
 

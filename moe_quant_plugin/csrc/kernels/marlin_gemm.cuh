@@ -1,6 +1,6 @@
 // A GEMM on mma.sync, made of a weight format, a tile, a schedule and an epilogue.
 #pragma once
-#include "decode/format.cuh"
+#include "decode/int4_as_int8.cuh"
 #include "epilogue/activate.cuh"
 #include "epilogue/combine.cuh"
 #include "epilogue/staged.cuh"
@@ -18,11 +18,11 @@ struct MarlinGemm {
   using Block = StagedResults<Format, Tile>;
   using Params = GemmParams<Schedule, Epilogue>;
 
-  // The sums take the ring's place once it has been read.
   static constexpr int kFactorsAt = kMax<Loop::kRingBytes, sizeof(typename Block::Sums)>;
   static constexpr int kScheduleAt = kFactorsAt + sizeof(typename Block::Factors);
   static constexpr int kSharedBytes = kScheduleAt + Schedule::kSharedBytes;
   static constexpr int kThreads = Tile::kThreads;
+  static_assert(kHasAsyncCopies || kSharedBytes <= 64 * 1024, "Turing's shared memory");
 
   static MQ_DEVICE void run(const Params& params) {
     u8* shared = shared_memory();
@@ -43,17 +43,26 @@ struct MarlinGemm {
     for (int first = 0; first < work.count; first += Tile::kTokens) {
       const int tokens = work.count - first < Tile::kTokens ? work.count - first : Tile::kTokens;
       const auto slot_of = [&](int token) { return work.slot(first + token); };
-      Block block = {*reinterpret_cast<typename Block::Sums*>(shared),
-                     *reinterpret_cast<typename Block::Factors*>(shared + kFactorsAt), row_block, tokens};
+      const auto new_loader = [&] { return typename Loop::Loader(weights, params.input, work.expert, first_tile, tokens, slot_of); };
       if (first > 0) sync_block();  // the last round's epilogue has finished with shared memory
 
-      Loop loop(shared, {weights, params.input, work.expert, first_tile, tokens, slot_of});
-      block.template load_factors<Epilogue::kGated>(weights, work.expert, Epilogue::routing_weights(params.epilogue), slot_of);
-      loop.run(weights.chunks);
+      auto loader = new_loader();
+      Loop loop(shared);
+      Block block = {loop, *reinterpret_cast<typename Block::Sums*>(shared),
+                     *reinterpret_cast<typename Block::Factors*>(shared + kFactorsAt), row_block, tokens};
+      loop.start(loader);
+      block.template load_factors<Epilogue::kGated>(weights, params.input, work.expert,
+                                                    Epilogue::routing_weights(params.epilogue), slot_of);
+      loop.template run<Tile::kShortSums>(loader, weights.chunks);
+      if constexpr (Tile::kShortSums) {
+        if (sync_block_any(!loop.short_runs_held(tokens))) {  // then all over again, in FP32
+          auto again = new_loader();
+          loop.start(again);
+          loop.template run<false>(again, weights.chunks);
+        }
+      }
 
-      sync_block();
-      loop.stage_sums(block.sums);
-      sync_block();
+      block.collect();
       Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
       Epilogue::end(params.epilogue, block, work, weights.rows);
       if constexpr (!Schedule::kMayExceedTile) break;

@@ -1,18 +1,20 @@
 // The mma.sync main loop. Weights are the A operand, decoded in registers; tokens are the 8-wide B operand.
 #pragma once
 #include "mainloop/stages.cuh"
-#include "ptx/mma.cuh"
+#include "mainloop/sums.cuh"
 
 namespace mq {
 
 // A block's share of a GEMM. Its warps are laid out over rows, tokens and depth. Each takes kWarpRowTiles x 16 rows
-// by kWarpTokenTiles x 8 tokens, and kWarpChunks of the chunks in every stage.
+// by kWarpTokenTiles x 8 tokens, and kWarpChunks of the chunks in every stage. With kShortSums, it adds short runs of
+// products in FP16 first.
 template <int kRowWarps_, int kTokenWarps_, int kDepthWarps_, int kWarpRowTiles_, int kWarpTokenTiles_,
-          int kWarpChunks_, int kStages_>
+          int kWarpChunks_, int kStages_, bool kShortSums_>
 struct MarlinTile {
   static constexpr int kRowWarps = kRowWarps_, kTokenWarps = kTokenWarps_, kDepthWarps = kDepthWarps_;
   static constexpr int kWarpRowTiles = kWarpRowTiles_, kWarpTokenTiles = kWarpTokenTiles_, kWarpChunks = kWarpChunks_;
   static constexpr int kStages = kStages_;
+  static constexpr bool kShortSums = kShortSums_;
   static constexpr int kThreads = 32 * kRowWarps * kTokenWarps * kDepthWarps;
   static constexpr int kRowTiles = kRowWarps * kWarpRowTiles, kRows = 16 * kRowTiles;
   static constexpr int kTokens = 8 * kTokenWarps * kWarpTokenTiles;
@@ -24,58 +26,69 @@ struct MarlinTile {
 
 template <class Format, class Tile>
 class MarlinLoop {
-  using Loader = StageLoader<Format, Tile>;
-  using T = typename Format::Activation;
   using Fragment = typename Format::Fragment;
   static constexpr int kRowTiles = Tile::kWarpRowTiles, kTokenTiles = Tile::kWarpTokenTiles;
 
  public:
+  using Loader = StageLoader<Format, Tile>;
   static constexpr int kRingBytes = Tile::kStages * Loader::kStageBytes;
 
-  MQ_DEVICE MarlinLoop(u8* ring, const Loader& loader) : ring_(ring), loader_(loader) {
+  MQ_DEVICE explicit MarlinLoop(u8* ring) : ring_(ring) {}
+
+  MQ_DEVICE void start(Loader& loader) {
+    sums_ = {};
 #pragma unroll 1
-    for (int stage = 0; stage < Tile::kStages - 1; ++stage) loader_.fill(ring + stage * Loader::kStageBytes);
+    for (int stage = 0; stage < Tile::kStages - 1; ++stage) loader.fill(ring_ + stage * Loader::kStageBytes);
   }
 
-  MQ_DEVICE void run(int chunks) {
+  template <bool kShort>
+  MQ_DEVICE void run(Loader& loader, int chunks) {
     int reading = 0, filling = kRingBytes - Loader::kStageBytes;
     for (int left = chunks; left > 0; left -= Tile::kStageChunks) {
       // Past the barrier, everyone's copies into this stage have landed and no one still reads the one before.
-      wait_copies<Tile::kStages - 2>();
+      loader.land(ring_ + reading, left);
       sync_block();
-      loader_.fill(ring_ + filling);
+      loader.fill(ring_ + filling);
       if (left >= Tile::kStageChunks) {
 #pragma unroll
-        for (int i = 0; i < Tile::kWarpChunks; ++i) multiply_chunk(ring_ + reading, i);
+        for (int i = 0; i < Tile::kWarpChunks; ++i) multiply_chunk<kShort>(ring_ + reading, i);
       } else if constexpr (Tile::kStageChunks > 1) {
 #pragma unroll 1
-        for (int i = 0; i < Tile::kWarpChunks && first_chunk() + i < left; ++i) multiply_chunk(ring_ + reading, i);
+        for (int i = 0; i < Tile::kWarpChunks && first_chunk() + i < left; ++i) multiply_chunk<kShort>(ring_ + reading, i);
       }
       filling = reading;
       reading = reading + Loader::kStageBytes == kRingBytes ? 0 : reading + Loader::kStageBytes;
     }
   }
 
-  // Writes this thread's sums to [part][token][row / 4]. The kDepthWarps parts of a sum are yet to be added.
-  template <class Sums>
-  MQ_DEVICE void stage_sums(Sums& staged) const {
+  // Whether FP16 held this thread's runs for the first `tokens`.
+  MQ_DEVICE bool short_runs_held(int tokens) const {
+    bool held = true;
+#pragma unroll
+    for (int j = 0; j < 2 * kTokenTiles; ++j) held &= token_of(j / 2, j % 2) >= tokens || sums_.short_runs_held(j / 2, j % 2);
+    return held;
+  }
+
+  // Calls visit(part, token, which four rows of the block, their sums). The kDepthWarps parts are yet to be added.
+  template <class Visit>
+  MQ_DEVICE void each_quad(Visit visit) const {
 #pragma unroll
     for (int r = 0; r < kRowTiles; r += 2) {
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const int token = first_token() + 8 * t + lane() % 4 * 2 + i;
-          staged[depth_warp()][token][row_in_block(first_tile() + r, lane()) / 4] = {
-              {sums_[r][t][i], sums_[r][t][i + 2], sums_[r + 1][t][i], sums_[r + 1][t][i + 2]}};
+          visit(depth_warp(), token_of(t, i), row_in_block(first_tile() + r, lane()) / 4,
+                Quad{{sums_.at(r, t, i), sums_.at(r, t, i + 2), sums_.at(r + 1, t, i), sums_.at(r + 1, t, i + 2)}});
         }
       }
     }
   }
 
  private:
-  // Steps decoded at a time. More take registers; fewer apply FP32 scales more often.
-  static constexpr int kSteps = kRowTiles <= 2 ? 4 : 2;
+  static constexpr int kChunkSteps = 64 / Format::kStepColumns;
+  // Steps decoded at a time. More take registers; fewer promote more often.
+  static constexpr int kSteps = kRowTiles <= 2 ? kChunkSteps : 2;
 
   static MQ_DEVICE u32 lane() { return thread_index() % 32; }
   static MQ_DEVICE u32 warp() { return thread_index() / 32; }
@@ -83,16 +96,18 @@ class MarlinLoop {
   static MQ_DEVICE int first_token() { return warp() / Tile::kRowWarps % Tile::kTokenWarps * kTokenTiles * 8; }
   static MQ_DEVICE int depth_warp() { return Tile::kDepthWarps > 1 ? warp() / (Tile::kRowWarps * Tile::kTokenWarps) : 0; }
 
+  static MQ_DEVICE int token_of(int t, int i) { return first_token() + 8 * t + lane() % 4 * 2 + i; }
   static MQ_DEVICE int first_chunk() { return depth_warp() * Tile::kWarpChunks; }
   static MQ_DEVICE u32 first_tile_of_stage() { return first_chunk() * Tile::kRowTiles + first_tile(); }
 
-  // Where the row lies that this lane names to load_matrices, for `step` and the next.
+  // Where the row lies that this lane names to load_matrices, for a slab's `step` and the next.
   static MQ_DEVICE u32 activations_of(int step) {
-    const u32 row = first_chunk() * Tile::kTokens + first_token() + lane() % 8;
+    const u32 row = first_chunk() / Loader::kSlabChunks * Tile::kTokens + first_token() + lane() % 8;
     return row * 128 + ((2 * step + lane() / 8) ^ lane() % 8) * 16;
   }
 
   // `chunk` counts from the warp's first.
+  template <bool kShort>
   MQ_DEVICE void multiply_chunk(const u8* stage, int chunk) {
     Fragment fragments[kRowTiles];
 #pragma unroll
@@ -101,7 +116,7 @@ class MarlinLoop {
       fragments[r].load(stage, weights_, tile, tile);
     }
 #pragma unroll
-    for (int first = 0; first < 4; first += kSteps) {
+    for (int first = 0; first < kChunkSteps; first += kSteps) {
       u32 a[kRowTiles][kSteps][4];
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
@@ -113,38 +128,21 @@ class MarlinLoop {
         u32 b[kSteps / 2][4];
 #pragma unroll
         for (int s = 0; s < kSteps; s += 2) {
-          load_matrices(b[s / 2], stage + activations_[(first + s) / 2] + (chunk * Tile::kTokens + 8 * t) * 128);
+          const int slab = chunk / Loader::kSlabChunks, step = chunk % Loader::kSlabChunks * kChunkSteps + first + s;
+          load_matrices(b[s / 2], stage + (step ? activations_[1] : activations_[0]) + (slab * Tile::kTokens + 8 * t) * 128);
         }
 #pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) accumulate(sums_[r][t], a[r], b, fragments[r], first);
-      }
-    }
-  }
-
-  static MQ_DEVICE void accumulate(float (&sums)[4], const u32 (&a)[kSteps][4], const u32 (&b)[kSteps / 2][4],
-                                   const Fragment& fragment, int first_step) {
-    constexpr int kRun = Format::kScalesSums ? kMin<Format::kGroupSteps, kSteps> : kSteps;
-#pragma unroll
-    for (int first = 0; first < kSteps; first += kRun) {
-      float unscaled[4] = {};
-#pragma unroll
-      for (int s = first; s < first + kRun; ++s) {
-        mma<T>(Format::kScalesSums ? unscaled : sums, a[s], b[s / 2][s % 2 * 2], b[s / 2][s % 2 * 2 + 1]);
-      }
-      if constexpr (Format::kScalesSums) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * fragment.scales[(first_step + first) / Format::kGroupSteps].at[i / 2];
+        for (int r = 0; r < kRowTiles; ++r) sums_.template add<kShort>(r, t, a[r], b, fragments[r], first);
       }
     }
   }
 
   u8* const ring_;
-  Loader loader_;
   // This thread's places in a stage.
   const typename Format::Places weights_ = {Loader::kCodesAt + first_tile_of_stage() * Format::kTileBytes,
                                             Loader::kRecordsAt + first_tile_of_stage() * Format::kRecordBytes};
   const u32 activations_[2] = {kept(activations_of(0)), kept(activations_of(2))};
-  float sums_[kRowTiles][kTokenTiles][4] = {};
+  MarlinSums<Format, kRowTiles, kTokenTiles> sums_;
 };
 
 }  // namespace mq

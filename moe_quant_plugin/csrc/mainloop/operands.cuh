@@ -54,7 +54,7 @@ struct Weights {
 // The first of a lane's two neighbouring rows in a tile. With an even tile and the next, it has four.
 MQ_DEVICE u32 row_in_block(u32 tile, u32 lane) { return tile / 2 * 32 + lane / 4 * 4 + tile % 2 * 2; }
 
-// Rows of activations, each on a 16-byte boundary. Two FP8 values count as one column here.
+// Rows of activations, each on a 16-byte boundary. Two 8-bit values count as one column here.
 // A slot is one token's use of one expert.
 struct Input {
   const u16* x;
@@ -62,7 +62,7 @@ struct Input {
   int columns;  // a multiple of 8
   int lead;     // packed columns before column 0
   u32 rows_per_slot;  // times 2^31, rounded up
-  // FP8 rows have a scale for each block of 128 values: [group][row of the group][block].
+  // FP8 rows have a scale for each block of 128 values: [group][row of the group][block]. INT8 rows have one.
   const float* scales;
   u32 group_rows;
   u32 scale_group_stride;

@@ -1,10 +1,12 @@
 // Brings weights, scales and activations into a ring of stages in shared memory. A stage holds several chunks:
 //
-//   activations  [chunk][token][128 bytes], the 16-byte pieces of a row permuted by token % 8 against bank conflicts
+//   activations  [slab][token][128 bytes], the 16-byte pieces of a row permuted by token % 8 against bank conflicts;
+//                a slab is one chunk of 16-bit values, or two of INT8
 //   codes        [chunk][tile][kTileBytes]
 //   records      [chunk][tile][kRecordBytes]; a record that serves two chunks is there twice
 #pragma once
 #include "mainloop/operands.cuh"
+#include "ptx/copies.cuh"
 
 namespace mq {
 
@@ -13,7 +15,9 @@ template <u32 kPieces, u32 kChunks, u32 kThreads>
 struct Spread {
   static constexpr int kTurns = (kPieces + kThreads - 1) / kThreads;
   static constexpr int kAbreast = kMin<kChunks, kMax<kThreads / kPieces, 1>>;  // chunks that one turn covers
+  static constexpr int kCopies = (kChunks + kAbreast - 1) / kAbreast * kTurns;  // of a thread, at most
 
+  static MQ_DEVICE int index(int turn, int offset) { return offset / kAbreast * kTurns + turn; }
   static MQ_DEVICE u32 piece(int turn) { return kTurns > 1 ? thread_index() + turn * kThreads : thread_index() % kPieces; }
   static MQ_DEVICE int first_chunk() { return kTurns > 1 ? 0 : thread_index() / kPieces; }
 
@@ -39,12 +43,15 @@ struct Spread {
 template <class Format, class Tile>
 class StageLoader {
  public:
-  static constexpr int kActivationBytes = Tile::kTokens * 128;  // of a chunk, like the next two
-  static constexpr int kCodeBytes = Tile::kRowTiles * Format::kTileBytes;
+  static constexpr int kSlabChunks = Format::kStepColumns / 16, kSlabs = Tile::kStageChunks / kSlabChunks;
+  static constexpr int kSlabBytes = Tile::kTokens * 128;
+  static constexpr int kCodeBytes = Tile::kRowTiles * Format::kTileBytes;  // of a chunk, like the next
   static constexpr int kRecordBytes = Tile::kRowTiles * Format::kRecordBytes;
-  static constexpr int kCodesAt = Tile::kStageChunks * kActivationBytes;
+  static constexpr int kCodesAt = kSlabs * kSlabBytes;
   static constexpr int kRecordsAt = kCodesAt + Tile::kStageChunks * kCodeBytes;
   static constexpr int kStageBytes = (kRecordsAt + Tile::kStageChunks * kRecordBytes + 127) / 128 * 128;
+  static_assert(Tile::kWarpChunks % kSlabChunks == 0, "a warp takes whole slabs");
+  static_assert(kHasAsyncCopies || Tile::kStages == 2, "registers hold one stage in flight");
 
   // `slot_of(token)` is asked only for the first `tokens`. The others' rows stay unwritten, and their sums unused.
   template <class SlotOf>
@@ -74,20 +81,24 @@ class StageLoader {
 
   // Starts copying the next chunks, if any are left, as one group of copies.
   MQ_DEVICE void fill(u8* stage) {
-    const int left = weights_.chunks - chunk_;
-    if (left >= Tile::kStageChunks) {
-      copy(stage, Tile::kStageChunks);  // a constant, so that no copy needs a test
-    } else if (Tile::kStageChunks > 1 && left > 0) {
-      copy(stage, left);
-    }
-    commit_copies();
+    each_copy(stage, weights_.chunks - chunk_, [&](auto... copy) { copies_.start(copy...); });
+    copies_.commit();
 
     chunk_ += Tile::kStageChunks;
-    column_ += Tile::kStageChunks * 64;
+    column_ += kSlabs * 64;
 #pragma unroll
     for (int turn = 0; turn < CodeSpread::kTurns; ++turn) codes_[turn] += Tile::kStageChunks * kChunkStride;
 #pragma unroll
-    for (int turn = 0; turn < RowSpread::kTurns; ++turn) rows_[turn] += Tile::kStageChunks * 64;
+    for (int turn = 0; turn < RowSpread::kTurns; ++turn) rows_[turn] += kSlabs * 64;
+  }
+
+  // Completes this thread's oldest group of copies, which was started with `left` chunks to go.
+  MQ_DEVICE void land(u8* stage, int left) {
+    if constexpr (kHasAsyncCopies) {
+      wait_copies<Tile::kStages - 2>();
+    } else {
+      each_copy(stage, left, [&](int index, void* to, auto...) { copies_.land(index, to); });
+    }
   }
 
  private:
@@ -95,27 +106,44 @@ class StageLoader {
   using CodeSpread = Spread<kCodeBytes / 16, Tile::kStageChunks, Tile::kThreads>;
   using RecordSpread = Spread<kMax<kRecordBytes / 16, 1>, Tile::kStageChunks, Tile::kThreads>;
   static_assert(Tile::kThreads % 64 == 0, "a thread's tokens share their permutation");
-  using RowSpread = Spread<kActivationBytes / 16, Tile::kStageChunks, Tile::kThreads>;
+  using RowSpread = Spread<kSlabBytes / 16, kSlabs, Tile::kThreads>;
 
-  MQ_DEVICE void copy(u8* stage, int chunks) const {
+  static constexpr int kFirstRecordCopy = CodeSpread::kCopies, kFirstRowCopy = kFirstRecordCopy + RecordSpread::kCopies;
+
+  // Calls visit(index, to, from) for weights, and visit(index, to, from, inside) for activations.
+  template <class Visit>
+  MQ_DEVICE void each_copy(u8* stage, int left, Visit visit) {
+    if (left >= Tile::kStageChunks) {
+      each_copy_of(stage, Tile::kStageChunks, visit);  // a constant, so that no copy needs a test
+    } else if (Tile::kStageChunks > 1 && left > 0) {
+      each_copy_of(stage, left, visit);
+    }
+  }
+
+  template <class Visit>
+  MQ_DEVICE void each_copy_of(u8* stage, int chunks, Visit visit) {
     CodeSpread::each(chunks, [&](int turn, int offset) {
-      copy_async(stage + kCodesAt + first_byte_ + CodeSpread::distance(turn, offset), codes_[turn] + offset * kChunkStride);
+      visit(CodeSpread::index(turn, offset), stage + kCodesAt + first_byte_ + CodeSpread::distance(turn, offset),
+            codes_[turn] + offset * kChunkStride);
     });
     if constexpr (kRecordBytes > 0) {
       RecordSpread::each(chunks, [&](int turn, int offset) {
         const u32 record = weights_.record_of<Format>(chunk_ + RecordSpread::first_chunk() + offset);
-        copy_async(stage + kRecordsAt + first_byte_ + RecordSpread::distance(turn, offset),
-                   records_[turn] + record * u64{4 * Format::kRecordBytes});
+        visit(kFirstRecordCopy + RecordSpread::index(turn, offset),
+              stage + kRecordsAt + first_byte_ + RecordSpread::distance(turn, offset),
+              records_[turn] + record * u64{4 * Format::kRecordBytes});
       });
     }
-    RowSpread::each(chunks, [&](int turn, int offset) {
+    RowSpread::each((chunks + kSlabChunks - 1) / kSlabChunks, [&](int turn, int offset) {
       const bool inside = static_cast<u32>(column_ + offset * 64) < input_.columns;  // padding meets zeros
       if (RowSpread::piece(turn) / 8 < tokens_) {
-        copy_async_or_zero(stage + permuted_byte_ + RowSpread::distance(turn, offset), rows_[turn] + offset * 64, inside);
+        visit(kFirstRowCopy + RowSpread::index(turn, offset), stage + permuted_byte_ + RowSpread::distance(turn, offset),
+              rows_[turn] + offset * 64, inside);
       }
     });
   }
 
+  Copies<kFirstRowCopy + RowSpread::kCopies> copies_;
   const u32 first_byte_ = kept(16 * thread_index());
   const u32 permuted_byte_ = kept(16 * (thread_index() ^ thread_index() / 8 % 8));
   const Weights& weights_;

@@ -36,15 +36,23 @@ MQ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 
 // Unlike fminf and fmaxf, these let a NaN through.
 MQ_DEVICE float smaller(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+#else
+  return a < b || a != a ? a : b;
+#endif
 }
 
 MQ_DEVICE float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+#else
+  return a > b || a != a ? a : b;
+#endif
 }
 
 // Pair arithmetic rounds to nearest even and keeps subnormals. Before sm90, BF16 has only fma.
@@ -94,7 +102,13 @@ MQ_DEVICE u32 round_to_pair(float first, float second) {
   if constexpr (T::kIsBf16) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
   } else {
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+#else
+    asm("{\n.reg .f16 a, b;\ncvt.rn.f16.f32 a, %1;\ncvt.rn.f16.f32 b, %2;\nmov.b32 %0, {a, b};\n}"
+        : "=r"(result)
+        : "f"(first), "f"(second));
+#endif
   }
   return result;
 }

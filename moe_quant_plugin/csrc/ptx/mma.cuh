@@ -19,6 +19,15 @@ MQ_DEVICE void load_matrices(u32 (&to)[4], const void* row) {
 //   sums[i]: row g + 8 (i / 2), column 2t + i % 2
 template <class T>
 MQ_DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ < 800
+  static_assert(!T::kIsBf16, "Turing has no BF16 MMA");
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+#else
 #define MQ_MMA(type)                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "            \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
@@ -30,6 +39,33 @@ MQ_DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     MQ_MMA("f16");
   }
 #undef MQ_MMA
+#endif
+}
+
+// The same in FP16 throughout, which Turing does twice as fast. sums[i]: row g + 8 i, columns 2t and 2t + 1.
+MQ_DEVICE void mma_short(u32 (&sums)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+        : "+r"(sums[0]), "+r"(sums[1])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+}
+
+// sums[16 x 8] += a[16 x 32] b[32 x 8], for signed bytes. A register holds four where `mma` has two values.
+MQ_DEVICE void mma_int8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ < 800
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+  }
+#else
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
 }
 
 }  // namespace mq

@@ -28,6 +28,9 @@ MQ_DEVICE u8* shared_memory() {
 
 MQ_DEVICE void sync_block() { __syncthreads(); }
 
+// sync_block, which also tells whether any thread voted true.
+MQ_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
+
 // A barrier among kThreads of the block's threads, in whole warps.
 template <int kThreads>
 MQ_DEVICE void sync_some() {
@@ -44,6 +47,10 @@ MQ_DEVICE int from_partner(int value, u32 bits) { return __shfl_xor_sync(0xfffff
 
 // The value, computed once. The compiler would otherwise save a register by working it out again in every round of a loop.
 MQ_DEVICE u32 kept(u32 value) { return from_lane(value, thread_index()); }
+
+// Keeps the compiler from moving what writes or reads this register across a load, a fence or a wait.
+MQ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+MQ_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Bit i is lane i's vote. All 32 lanes must call it.
 MQ_DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }

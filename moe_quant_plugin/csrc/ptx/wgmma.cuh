@@ -18,10 +18,6 @@ MQ_DEVICE void wait_wgmma_groups() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving what writes or reads this register across a fence or a wait.
-MQ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-MQ_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 // A warpgroup hands registers back, or waits to take up what others handed back.
 template <int kRegisters>
 MQ_DEVICE void shrink_registers() {

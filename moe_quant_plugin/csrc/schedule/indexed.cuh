@@ -1,7 +1,7 @@
 // The slots that the router sent to one expert, wherever their rows lie. See schedule/dense.cuh for the interface.
 //
 // Up to kMaxUnsorted slots, each block finds its own in the router's ids, which saves a launch. Beyond that,
-// and for the wgmma kernel, kernels/sort.cuh lists them first.
+// and for tiles of more than 16 tokens, kernels/sort.cuh lists them first.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "schedule/routing.cuh"
@@ -15,7 +15,7 @@ struct Indexed {
     SlotLists lists;  // null if unsorted
   };
   static constexpr int kMaxUnsorted = 128;
-  static constexpr bool kMayExceedTile = true;
+  static constexpr bool kMayExceedTile = kTokens <= 16;  // only unsorted slots can
 
   struct Shared {
     int slots[kMaxUnsorted];
@@ -28,7 +28,7 @@ struct Indexed {
   int count;
 
   MQ_DEVICE Indexed(const Params& params, int item, u8* memory) : shared_(*reinterpret_cast<Shared*>(memory)) {
-    if (params.lists.sorted) {
+    if (!kMayExceedTile || params.lists.sorted) {
       read_run(params, item);
     } else {
       search(params.routing, item);

@@ -79,6 +79,13 @@ struct MmaOperands {
 void mma_f16(void* const* operands_by_lane);
 void mma_bf16(void* const* operands_by_lane);
 
+struct IntegerMmaOperands {
+  int* sums;
+  const unsigned* a;
+  unsigned b[2];
+};
+void mma_int8(void* const* operands_by_lane);
+
 struct MatrixOperands {
   unsigned* to;
   const void* row;

@@ -112,6 +112,23 @@ unsigned subtract_pairs(bool is_bf16, unsigned a, unsigned b) {
 void mma_f16(void* const* operands_by_lane) { mma<false>(operands_by_lane); }
 void mma_bf16(void* const* operands_by_lane) { mma<true>(operands_by_lane); }
 
+void mma_int8(void* const* operands_by_lane) {
+  const auto operands = [&](int lane) { return static_cast<IntegerMmaOperands*>(operands_by_lane[lane]); };
+  signed char a[16][32], b[8][32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 4; ++i) memcpy(&a[g + 8 * (i % 2)][4 * t + 16 * (i / 2)], operands(lane)->a + i, 4);
+    for (int i = 0; i < 2; ++i) memcpy(&b[g][4 * t + 16 * i], operands(lane)->b + i, 4);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      int sum = 0;
+      for (int k = 0; k < 32; ++k) sum += a[lane / 4 + 8 * (i / 2)][k] * b[2 * (lane % 4) + i % 2][k];
+      operands(lane)->sums[i] += sum;
+    }
+  }
+}
+
 void load_matrices(void* const* operands_by_lane) {
   const auto operands = [&](int lane) { return static_cast<MatrixOperands*>(operands_by_lane[lane]); };
   for (int lane = 0; lane < kLanes; ++lane) {

@@ -16,4 +16,18 @@ MQ_DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   host::across_warp(T::kIsBf16 ? host::mma_bf16 : host::mma_f16, &operands);
 }
 
+MQ_DEVICE void mma_short(u32 (&sums)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+  for (int half = 0; half < 2; ++half) {
+    float wide[4];
+    for (int i = 0; i < 4; ++i) wide[i] = host::widen(false, sums[i / 2] >> 16 * (i % 2));
+    mma<F16>(wide, {a[2 * half], a[2 * half + 1], 0, 0}, half ? b1 : b0, 0);
+    for (int i = 0; i < 2; ++i) sums[i] = host::round_to_pair(false, wide[2 * i], wide[2 * i + 1]);
+  }
+}
+
+MQ_DEVICE void mma_int8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  host::IntegerMmaOperands operands{sums, a, {b0, b1}};
+  host::across_warp(host::mma_int8, &operands);
+}
+
 }  // namespace mq

@@ -24,6 +24,16 @@ MQ_DEVICE u8* shared_memory() { return host::position.shared; }
 
 MQ_DEVICE void sync_block() { host::sync_block(); }
 
+MQ_DEVICE bool sync_block_any(bool vote) {
+  static bool any;  // one block runs at a time
+  sync_block();
+  any = false;
+  sync_block();
+  any |= vote;
+  sync_block();
+  return any;
+}
+
 template <int kThreads>
 MQ_DEVICE void sync_some() {
   host::sync_some(kThreads);
@@ -52,6 +62,9 @@ MQ_DEVICE int from_lane(int value, u32 from) {
 MQ_DEVICE int from_partner(int value, u32 bits) { return from_lane(value, thread_index() ^ bits); }
 
 MQ_DEVICE u32 kept(u32 value) { return value; }
+
+MQ_DEVICE void pin(float&) {}
+MQ_DEVICE void pin(u32&) {}
 
 MQ_DEVICE u32 ballot(bool vote) {
   u32 word = vote;

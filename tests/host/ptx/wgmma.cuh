@@ -14,9 +14,6 @@ MQ_DEVICE void wait_wgmma_groups() {
   host::wait_wgmma_groups(kPending);
 }
 
-MQ_DEVICE void pin(float&) {}
-MQ_DEVICE void pin(u32&) {}
-
 template <int kRegisters>
 MQ_DEVICE void shrink_registers() {}
 

@@ -1,0 +1,37 @@
+// The host twin of csrc/ptx/copies.cuh.
+#pragma once
+#include "ptx/memory.cuh"
+
+namespace mq {
+
+constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
+
+template <int kCopies>
+struct Copies {
+#if __CUDA_ARCH__ >= 800
+  MQ_DEVICE void start(int, void* to, const void* from) { copy_async(to, from); }
+  MQ_DEVICE void start(int, void* to, const void* from, bool inside) { copy_async_or_zero(to, from, inside); }
+  MQ_DEVICE void commit() { commit_copies(); }
+#else
+  Vector<u32, 4> held[kCopies];
+  void* targets[kCopies] = {};
+
+  MQ_DEVICE void start(int index, void* to, const void* from, bool inside = true) {
+    if (index >= kCopies || targets[index]) host::fail("Copies::start: copy %d is out of range or in flight", index);
+    if (inside) host::require_global("Copies::start", from, 16);
+    held[index] = inside ? *static_cast<const Vector<u32, 4>*>(from) : Vector<u32, 4>{};
+    targets[index] = to;
+  }
+
+  MQ_DEVICE void commit() {}
+
+  MQ_DEVICE void land(int index, void* to) {
+    if (targets[index] != to) host::fail("Copies::land: copy %d was not started for this address", index);
+    host::require_shared("Copies::land", to, 16, 16);
+    *static_cast<Vector<u32, 4>*>(to) = held[index];
+    targets[index] = nullptr;
+  }
+#endif
+};
+
+}  // namespace mq
