@@ -1,6 +1,7 @@
 """The names, dtypes and shapes of a checkpoint's tensors, read without their data."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -84,7 +85,29 @@ def _read_file(path: Path) -> dict[str, Header]:
         length = int.from_bytes(file.read(8), "little")
         if length > min(_MAX_HEADER_BYTES, path.stat().st_size - 8):
             raise ValueError(f"{path} is cut short, or is not a safetensors file; download it again")
-        return parse_headers(_parse_json(file.read(length), path))
+        entries = _parse_json(file.read(length), path)
+    headers = parse_headers(entries)
+    _check_extents(path, entries, headers, path.stat().st_size - 8 - length)
+    return headers
+
+
+def _check_extents(path: Path, entries: Mapping[str, Any], headers: Mapping[str, Header], size: int) -> None:
+    """The format asks that the tensors fill the `size` bytes after the table, with no gap or overlap."""
+    extents = []
+    for name, (dtype, shape) in headers.items():
+        match entries[name].get("data_offsets"):
+            case [int(start), int(stop)] if isinstance(dtype, str) or stop - start == math.prod(shape) * dtype.itemsize:
+                extents.append((start, stop, name))
+            case _:
+                raise ValueError(f"{path} gives {name} other bytes than its dtype and shape need; {DAMAGED}")
+    end = 0
+    for start, stop, name in sorted(extents):
+        if start != end or stop < start:
+            raise ValueError(f"{path} has a gap or an overlap before {name}; {DAMAGED}")
+        end = stop
+    if end != size:
+        fault = "is cut short" if end > size else "is too long"
+        raise ValueError(f"{path} {fault}: its tensors take {end:,} bytes, and it has {size:,}; download it again")
 
 
 def read_headers(folder: Path) -> dict[str, Header]:

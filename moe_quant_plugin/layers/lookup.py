@@ -6,12 +6,12 @@ from moe_quant_plugin.dialects.checkpoint import Checkpoint, common_scheme
 from moe_quant_plugin.dialects.scheme import Scheme
 
 # For models that fuse these without saying so.
-_USUAL_PARTS = {
+USUAL_PARTS = {
     "qkv_proj": ["q_proj", "k_proj", "v_proj"],
     "gate_up_proj": ["gate_proj", "up_proj"],
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
 }
-_STACKED_GATE_UP = ["gate_up_proj", "w13"]
+STACKED_GATE_UP = ["gate_up_proj", "w13"]
 
 
 class Lookup:
@@ -49,7 +49,7 @@ class Lookup:
     @staticmethod
     def _parts(layer: str, fused: Mapping[str, list[str]]) -> list[str]:
         leaf = layer.rpartition(".")[2]
-        return [layer.removesuffix(leaf) + part for part in fused.get(leaf) or _USUAL_PARTS.get(leaf, [leaf])]
+        return [layer.removesuffix(leaf) + part for part in fused.get(leaf) or USUAL_PARTS.get(leaf, [leaf])]
 
     def linear(self, layer: str, fused: Mapping[str, list[str]], *, head: bool = False) -> Scheme | None:
         checkpoint = self.checkpoint
@@ -64,7 +64,7 @@ class Lookup:
         checkpoint, on_disk = self.checkpoint, self._find(layer)
         stored = checkpoint.experts.get(on_disk or "", {})
         if on_disk and second in stored:
-            w13 = checkpoint.stored_experts(on_disk, first + _STACKED_GATE_UP)
+            w13 = checkpoint.stored_experts(on_disk, first + STACKED_GATE_UP)
             w2 = checkpoint.stored_experts(on_disk, [second])
         else:
             declared = {name: checkpoint.declared(f"{layer}.0.{name}", expert=True) for name in (*first, second)}

@@ -1,13 +1,17 @@
 """The options that the tests start engines with, and the measures that judge what comes back."""
 
+import contextlib
+import io
 import json
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from engine_server import EngineServer
+from moe_quant_plugin import cli
 
 # BF16 arithmetic moves a token's logits by about 0.01 of their size; one wrong tensor, by 0.05 or more.
 LIMIT = 0.025
@@ -64,7 +68,7 @@ class Run:
 
     def __init__(self, engines: EngineServer, folder: Path, options: dict[str, Any], **job: Any) -> None:
         prompt, logits = expected(folder)
-        self._device = engines.device
+        self._device, self._folder, self._dtype = engines.device, folder, options.get("dtype", "auto")
         result = engines.run("generate", **({"model": folder, "prompt": prompt, "options": options} | job))
         self.ranks, self.logprobs, self.imported = result["ranks"], result["logprobs"], result["imported"]
         self.errors = [token_errors(rows, logits) for rows in self.logprobs]
@@ -81,6 +85,17 @@ class Run:
             served.append({name.rpartition(".")[2] for name in ours if "KVCache" not in rank["methods"][name]})
         assert all(layers == served[0] for layers in served)
         return served[0]
+
+    def assert_inspect_agrees(self) -> None:
+        """`moe-quant inspect` foretold each rank's memory: exactly for packed weights, unless it says otherwise."""
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            options = ["--arch", "sm90", "--dtype", self._dtype, "--tp", str(len(self.ranks)), "--json"]
+            assert cli.main(["inspect", str(self._folder), *options]) == 0
+        report = json.loads(out.getvalue())
+        slack = 0.05 * any("activation order" in remark for remark in report["remarks"])
+        for foretold, rank in zip(report["ranks"], self.ranks, strict=True):
+            assert foretold["packed_bytes"] == pytest.approx(rank["packed_bytes"], rel=slack)
+            assert foretold["weight_bytes"] == pytest.approx(rank["weight_bytes"], rel=slack + 0.01)
 
     def assert_mode(self, *, compiled: bool) -> None:
         """The engine really ran as `engine_options` asked."""

@@ -18,7 +18,12 @@ def describe_rank(model: Any) -> dict[str, Any]:
     methods = {name: type(m.quant_method) for name, m in modules.items() if getattr(m, "quant_method", None)}
     experts = [m for m in modules.values() if isinstance(m, RoutedExperts)]
     packed = [m.quant_method.w2 for m in experts if hasattr(m.quant_method, "w2")]
+    chosen = [m.quant_method for name, m in modules.items() if name in methods]
+    matrices = [found for method in chosen for found in vars(method).values() if type(found).__name__ == "PackedMatrix"]
     return {
+        "packed_bytes": sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors().values()),
+        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "rounds_to_int8": [matrix.layout.rounds_to_int8 for matrix in matrices],
         "methods": {name: f"{method.__module__}.{method.__name__}" for name, method in methods.items()},
         "kv_scales": [[m._k_scale_float, m._v_scale_float] for m in modules.values() if hasattr(m, "_k_scale_float")],
         "experts": experts[0].moe_config.num_local_experts,

@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from engine_checks import LIMIT, Run, engine_options
+from moe_quant_plugin.layers.policy import current_arch
 from moe_quant_plugin.testing import write_checkpoint
 
 EXPERTS = {"routed_experts"}
@@ -21,6 +21,7 @@ def check(engines, folder, layers, *, compiled=True, mla=False, limit=LIMIT, mod
     assert run.worst_error < limit
     assert run.plugin_layers() == layers
     run.assert_mode(compiled=compiled)
+    run.assert_inspect_agrees()
     return run
 
 
@@ -32,7 +33,7 @@ def test_qwen3_moe_gptq_by_hub_name_in_shards_with_a_quantized_head(engines):
     check(engines, folder, EXPERTS | ATTENTION | {"lm_head"}, model="moe-quant-tests/tiny-qwen3")
 
 
-def test_mixtral_awq_in_float16(engines, tmp_path):
+def test_mixtral_awq_saved_in_bfloat16_and_run_in_float16(engines, tmp_path):
     folder = write_checkpoint(tmp_path, "mixtral", "awq-int4")
     check(engines, folder, EXPERTS | ATTENTION, dtype="float16", limit=LIMIT / 4)
 
@@ -42,8 +43,17 @@ def test_gpt_oss_mxfp4(engines, tmp_path):
     assert run.ranks[0]["rounds_to_fp8"] == [False, False]
 
 
-def test_mxfp4_experts_take_fp8_activations_on_hopper_and_keep_16_bits_elsewhere(engines, tmp_path):
-    hopper = engines.device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+def test_the_int8_setting_reaches_every_matrix_of_an_engine(engines, tmp_path):
+    """Whether calls this small do round is the cost model's choice, so the limit allows either."""
+    settings = {"moe_quant": {"activations": "int8", "accumulation": "fp32"}}
+    options = {"dtype": "float16", "additional_config": settings, "limit": 2 * LIMIT}
+    run = check(engines, write_checkpoint(tmp_path), EXPERTS | ATTENTION, **options)
+    assert run.ranks[0]["rounds_to_int8"] == [True] * 8
+
+
+def test_the_fp8_setting_permits_rounding_in_mxfp4_experts_on_hopper_only(engines, tmp_path):
+    """This shows the permission, and not the FP8 kernels: the cost model may keep 16 bits for so small a model."""
+    hopper = current_arch(engines.device) == 90
     folder, settings = write_checkpoint(tmp_path, quantization="mxfp4"), {"moe_quant": {"activations": "fp8"}}
     run = check(engines, folder, EXPERTS, compiled=False, limit=0.1 if hopper else LIMIT, additional_config=settings)
     assert run.ranks[0]["rounds_to_fp8"] == [hopper, hopper]

@@ -12,6 +12,8 @@ def run_two_ranks(engines, folder, **options):
     run = Run(engines, folder, engine_options("cpu", compiled=False) | {"tensor_parallel_size": 2} | options)
     assert run.worst_error < LIMIT
     assert "routed_experts" in run.plugin_layers()
+    if not options.get("enable_expert_parallel"):
+        run.assert_inspect_agrees()
     return [(rank["experts"], rank["expert_width"]) for rank in run.ranks]
 
 

@@ -1,22 +1,10 @@
 """Checkpoints that real quantization tools wrote: the subfolders of the folder MOE_QUANT_TEST_CHECKPOINTS names."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
 from engine_checks import LIMIT, Run, engine_options
-
-
-def supplied_checkpoints():
-    name = os.environ.get("MOE_QUANT_TEST_CHECKPOINTS")
-    if not name:
-        return [pytest.param(None, marks=pytest.mark.skip(reason="MOE_QUANT_TEST_CHECKPOINTS is not set"))]
-    folders = sorted(path.parent for path in Path(name).resolve().glob("*/expected.tensors"))
-    if not folders:
-        raise ValueError(f"MOE_QUANT_TEST_CHECKPOINTS={name} holds no folder with an expected.tensors")
-    return [pytest.param(folder, id=folder.name) for folder in folders]
+from supplied import supplied_checkpoints
 
 
 @pytest.mark.parametrize("folder", supplied_checkpoints())
@@ -30,3 +18,4 @@ def test_supplied_checkpoint(engines, folder):
         assert errors.square().mean().sqrt() < LIMIT, lengths
     assert "routed_experts" in run.plugin_layers()
     run.assert_mode(compiled=False)
+    run.assert_inspect_agrees()
