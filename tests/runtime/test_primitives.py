@@ -1,6 +1,7 @@
 """The functions of csrc/ptx/ against torch. Passing on the host and on a GPU shows that the twins are faithful.
 
-Those of barriers.cuh and wgmma.cuh are tested through the kernels that use them.
+Those of barriers.cuh, copies.cuh and wgmma.cuh, and the FP16 and integer sums of mma.cuh, are tested through the
+kernels that use them.
 """
 
 import re
@@ -41,7 +42,8 @@ def assert_same_numbers(got: Tensor, expected: Tensor) -> None:
 @pytest.mark.parametrize("header", sorted(path.name for path in (CSRC / "ptx").iterdir()))
 def test_twin_has_the_same_functions(header: str) -> None:
     real, twin = (
-        set(re.findall(r"^MQ_DEVICE [^(]*?(\w+)\(", (root / "ptx" / header).read_text(), re.M)) for root in (CSRC, HOST)
+        set(re.findall(r"^ *MQ_DEVICE [^(]*?(\w+)\(", (root / "ptx" / header).read_text(), re.M))
+        for root in (CSRC, HOST)
     )
     assert real
     assert real - {"shared_address"} == twin - {"shared_address"}  # which only the inline PTX needs
