@@ -1,6 +1,7 @@
 """Which kernels serve a call: of the tiles that the card and the format allow, the one that costs.py ranks first."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -149,7 +150,7 @@ def fit_tile(tile: Tile, form: Format, role: Role, card: Card, fp32_sums: bool) 
     row = architecture(card.arch)
     if isinstance(tile, WgmmaTile):
         fits = row.has_wgmma and (role.fp8 or not form.scales_sums or tile.has_registers_to_promote)
-        choices: list[Tile] = [tile] * fits
+        choices: Sequence[Tile] = [tile] * fits
     else:
         # Up to 16 tokens, reading the weights takes longer than FP32 sums do.
         short_sums = row.has_short_sums and role.activations == "16bit" and tile.tokens > 16 and not fp32_sums

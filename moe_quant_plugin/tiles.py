@@ -6,7 +6,7 @@ from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS
 from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
-MAX_REGISTERS = 296  # as MarlinTile.registers counts them, which is generously
+MAX_REGISTERS = 304  # as MarlinTile.registers counts them, which is generously
 _RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
 _MAX_WGMMA_STAGES = 12
@@ -51,7 +51,7 @@ class MarlinTile:
         is_staged = self.depth_warps > 1 or self.tokens <= 16
         sums = 4 * self.depth_warps * (self.tokens if is_staged else 1) * (self.rows + 4)
         schedule = 4 * MAX_UNSORTED_SLOTS + MAX_UNSORTED_SLOTS // 4 if indexed else 0
-        return max(ring, sums) + 8 * self.rows + (12 if int8 else 8) * self.tokens + schedule
+        return max(ring, sums) + 8 * self.rows + (12 if int8 or self.short_sums else 8) * self.tokens + schedule
 
     def _stage_bytes(self, form: Format, int8: bool) -> int:
         weights = self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
@@ -61,8 +61,9 @@ class MarlinTile:
         """What a thread needs for its addresses, sums, decoded weights, runs and, on Turing, a stage in flight."""
         fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record + 12 * form.scales_sums
         in_flight = self._stage_bytes(form, int8) // (2 * self.threads) + 8 if card.arch < 80 else 0
+        ahead = self.warp_token_tiles // 8 * 8  # activations that are loaded early
         runs = 40 if self.short_sums else 24 + 24 * form.groups_per_record * (form.record_bytes > 0) if int8 else 0
-        return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs, 8)
+        return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs + ahead, 8)
 
     def resident_blocks(self, form: Format, indexed: bool, int8: bool, card: Card) -> int:
         """How many blocks share an SM."""

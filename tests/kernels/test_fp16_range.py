@@ -58,3 +58,14 @@ def test_fp32_accumulation_is_as_exact_as_on_newer_cards(device):
     x = randn(20, 512, dtype=FP16)
     actual = run_linear(device, device.copy(x), ops.pack(matrix, FP16, accumulation="fp32"), tile=LARGE)
     assert_within(actual, *multiply(x, weights[0], 0, FP16))
+
+
+@pytest.mark.parametrize("tile", [LARGE, MarlinTile(4, 1, 2, 2, 4, 1, 4)], ids=["direct", "staged"])
+def test_a_token_that_overflows_changes_no_bit_of_the_others(device, tile):
+    packed = ops.pack(Scheme("int4", FP16).random(1, 136, 512)[0], FP16)
+    x = randn(20, 512, dtype=FP16)
+    before = run_linear(device, device.copy(x), packed, tile=tile)
+    x[5] *= 8000
+    after = run_linear(device, device.copy(x), packed, tile=tile)
+    assert after.isfinite().all()
+    assert torch.equal(after[torch.arange(20) != 5], before[torch.arange(20) != 5])

@@ -19,7 +19,8 @@ struct StagedResults {
   struct alignas(16) Factors {
     float scales[kRows];
     float biases[kRows];
-    float of_token[Tile::kTokens][1 + Format::kScalesTokens];  // its routing weight, then its scale
+    // Its routing weight. Then the scale of its INT8 values or, with short sums, 1 if they did not fit.
+    float of_token[Tile::kTokens][1 + (Format::kScalesTokens || Tile::kShortSums)];
     int slots[Tile::kTokens];
   };
 
@@ -28,6 +29,7 @@ struct StagedResults {
   Factors& factors;
   int row_block;
   int tokens;
+  bool only_misfits = false;
 
   template <bool kGated, class SlotOf>
   MQ_DEVICE void load_factors(const Weights& weights, const Input& input, int expert, const float* routing_weights,
@@ -44,7 +46,19 @@ struct StagedResults {
       const int slot = factors.slots[token] = slot_of(token);
       factors.of_token[token][0] = routing_weights ? routing_weights[slot] : 1.0f;
       if constexpr (Format::kScalesTokens) factors.of_token[token][1] = *input.first_scale(slot);
+      if constexpr (Tile::kShortSums) factors.of_token[token][1] = 0;
     }
+  }
+
+  // Whether short sums failed for any token. If so, later results count only for those tokens: what else shares their
+  // tile varies from call to call, and must not change a bit.
+  MQ_DEVICE bool find_misfits() {
+    bool found = false;
+    loop.each_misfit(tokens, [&](int token) {
+      factors.of_token[token][1] = 1;
+      found = true;
+    });
+    return only_misfits = sync_block_any(found);
   }
 
   // The sums take the ring's place once it has been read.
@@ -69,6 +83,9 @@ struct StagedResults {
 
   template <class Put>
   MQ_DEVICE void each_piece(int rows, Put put) const {
+    const auto offer = [&](int token, int quad, const Quad& total) {
+      if (!only_misfits || factors.of_token[token][Tile::kShortSums]) put(piece(token, quad, total));
+    };
     if constexpr (kStages) {
       each_quad(rows, [&](int token, int quad, int) {
         Quad total = sums[0][token][quad];
@@ -78,11 +95,11 @@ struct StagedResults {
 #pragma unroll
           for (int i = 0; i < 4; ++i) total.at[i] += more.at[i];
         }
-        put(piece(token, quad, total));
+        offer(token, quad, total);
       });
     } else {
       loop.each_quad([&](int, int token, int quad, const Quad& total) {
-        if (token < tokens && row_block * kRows + 4 * quad < rows) put(piece(token, quad, total));
+        if (token < tokens && row_block * kRows + 4 * quad < rows) offer(token, quad, total);
       });
     }
   }

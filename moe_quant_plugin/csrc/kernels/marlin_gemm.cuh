@@ -54,16 +54,17 @@ struct MarlinGemm {
       block.template load_factors<Epilogue::kGated>(weights, params.input, work.expert,
                                                     Epilogue::routing_weights(params.epilogue), slot_of);
       loop.template run<Tile::kShortSums>(loader, weights.chunks);
+      block.collect();
+      Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
       if constexpr (Tile::kShortSums) {
-        if (sync_block_any(!loop.short_runs_held(tokens))) {  // then all over again, in FP32
+        if (block.find_misfits()) {  // then all over again, in FP32
           auto again = new_loader();
           loop.start(again);
           loop.template run<false>(again, weights.chunks);
+          block.collect();
+          Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
         }
       }
-
-      block.collect();
-      Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
       Epilogue::end(params.epilogue, block, work, weights.rows);
       if constexpr (!Schedule::kMayExceedTile) break;
     }

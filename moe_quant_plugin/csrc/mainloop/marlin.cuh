@@ -61,12 +61,13 @@ class MarlinLoop {
     }
   }
 
-  // Whether FP16 held this thread's runs for the first `tokens`.
-  MQ_DEVICE bool short_runs_held(int tokens) const {
-    bool held = true;
+  // Calls visit(token) for those of the first `tokens` whose runs FP16 did not hold in this thread.
+  template <class Visit>
+  MQ_DEVICE void each_misfit(int tokens, Visit visit) const {
 #pragma unroll
-    for (int j = 0; j < 2 * kTokenTiles; ++j) held &= token_of(j / 2, j % 2) >= tokens || sums_.short_runs_held(j / 2, j % 2);
-    return held;
+    for (int j = 0; j < 2 * kTokenTiles; ++j) {
+      if (token_of(j / 2, j % 2) < tokens && !sums_.short_runs_held(j / 2, j % 2)) visit(token_of(j / 2, j % 2));
+    }
   }
 
   // Calls visit(part, token, which four rows of the block, their sums). The kDepthWarps parts are yet to be added.
