@@ -24,6 +24,7 @@ _MARLIN_STALLS = 1.2  # what a lone warp waits for each cycle that it works
 _CROWDING = 0.5  # blocks
 _WGMMA_DECODE = 74.0
 _WGMMA_TOKEN = 3.1  # 64 rows by 128 columns by one token
+_WGMMA_PROMOTION = 0.45  # integer sums, relative to that
 _WGMMA_STALLS = 2.0
 _WGMMA_OUTPUT = 2.2  # 64 rows of one token
 _WGMMA_JOB = 2400.0
@@ -63,7 +64,7 @@ def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> fl
         full, rest = divmod(tokens, tile.tokens)
         total += matrices * full * _wgmma_job_cycles(layout, tile, role, tile.tokens)
         total += matrices * (rest > 0) * _wgmma_job_cycles(layout, tile, role, rest)
-    return _WGMMA_START + blocks * total / items
+    return _WGMMA_START + blocks * total / items + _rounding_cycles(layout, role, card, load)
 
 
 def _rounding_cycles(layout: Layout, role: Role, card: Card, load: Load) -> float:
@@ -99,10 +100,17 @@ def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blo
     return blocks * tile.threads / 128 * warp + rounds * (_MARLIN_LATENCY + _MARLIN_STALLS * warp)
 
 
+def _wgmma_work(form: Format, role: Role) -> float:
+    """Multiplying and promoting, relative to 16-bit products that need no promotion."""
+    if role.activations == "int8":
+        return 0.5 + _WGMMA_PROMOTION * (128 / form.group if form.record_bytes else 0)
+    return 0.8 if role.fp8 else 1.3 if form.scales_sums else 1.0
+
+
 def _wgmma_job_cycles(layout: Layout, tile: WgmmaTile, role: Role, tokens: int) -> float:
     width, panels = round_up(tokens, tile.tokens // tile.widths), tile.rows // PANEL_ROWS
     decoding = 2 * _WGMMA_DECODE * _decoding(layout.format, role)
-    multiplying = _WGMMA_TOKEN * width * (0.8 if role.fp8 else 1.3 if layout.format.scales_sums else 1.0)
+    multiplying = _WGMMA_TOKEN * width * _wgmma_work(layout.format, role)
     consuming = panels * (decoding * (1 + _WGMMA_STALLS / (tile.warpgroups * tile.warp_row_tiles)) + multiplying)
     producing = _FILL / tile.teams + _FILL_TOKEN * tile.tokens
     return _WGMMA_JOB + ceil_div(layout.chunks, 2) * max(consuming, producing) + _WGMMA_OUTPUT * panels * width

@@ -58,6 +58,7 @@ _TILES_WITHOUT_WGMMA = (
     MarlinTile(1, 1, 8, 2, 1, 1, 4),  # for little shared memory
     MarlinTile(4, 1, 2, 2, 4, 1, 4),
     MarlinTile(2, 1, 2, 2, 8, 1, 3),
+    MarlinTile(4, 2, 1, 2, 4, 1, 4),  # for few registers
     MarlinTile(4, 1, 1, 2, 8, 1, 4),
     MarlinTile(4, 2, 1, 2, 8, 1, 4),
     MarlinTile(4, 2, 1, 4, 8, 1, 4),
@@ -80,7 +81,8 @@ _WGMMA_LINEAR_TILES = (
     WgmmaTile(2, 1, 2, 128, 1),
 )
 _WGMMA_MOE_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 96, 3), WgmmaTile(2, 1, 2, 128, 4))
-_FP8_MOE_TILES = (WgmmaTile(2, 1, 2, 32, 2), *_WGMMA_MOE_TILES[1:])
+_WGMMA_INT8_TILES = (WgmmaTile(1, 2, 1, 64, 1), WgmmaTile(2, 1, 1, 128, 1), WgmmaTile(2, 1, 2, 128, 1))
+_BYTE_MOE_TILES = (WgmmaTile(2, 1, 2, 32, 2), *_WGMMA_MOE_TILES[1:])
 _GROUPED_TILES = (WgmmaTile(2, 2, 2, 32, 2), WgmmaTile(2, 1, 2, 64, 2), WgmmaTile(2, 1, 2, 128, 1))
 
 _SORT_CYCLES = 7000  # of the two more launches that a sorted call takes
@@ -133,10 +135,10 @@ def tiles_for(form: Format, role: Role, card: Card, fp32_sums: bool = False) -> 
     require_support(card.arch, form.weight_type, form.dtype)
     row = architecture(card.arch)
     tiles: tuple[Tile, ...]
-    if role.activations == "int8":
+    if role.activations == "int8" and not row.has_wgmma:
         tiles = _INT8_TILES
-    elif role.fp8:
-        tiles = _FP8_MOE_TILES if role.indexed else _GROUPED_TILES
+    elif role.activations != "16bit":
+        tiles = _BYTE_MOE_TILES if role.indexed else _GROUPED_TILES if role.fp8 else _WGMMA_INT8_TILES
     elif role.indexed:
         tiles = _MOE_TILES + (_WGMMA_MOE_TILES if row.has_wgmma else _TILES_WITHOUT_WGMMA)
     else:
@@ -149,22 +151,28 @@ def fit_tile(tile: Tile, form: Format, role: Role, card: Card, fp32_sums: bool) 
     """The tile as this card runs it, with as many of its stages as fit. None if the card lacks what it takes."""
     row = architecture(card.arch)
     if isinstance(tile, WgmmaTile):
-        fits = row.has_wgmma and (role.fp8 or not form.scales_sums or tile.has_registers_to_promote)
+        # Promotion leaves the largest tile no registers for 16-bit operands, nor for integers in several widths.
+        is_tight = {"16bit": form.scales_sums, "int8": form.record_bytes > 0 and tile.widths > 1}.get(role.activations)
+        fits = row.has_wgmma and (not is_tight or tile.has_registers_to_promote)
         choices: Sequence[Tile] = [tile] * fits
     else:
         # Up to 16 tokens, reading the weights takes longer than FP32 sums do.
         short_sums = row.has_short_sums and role.activations == "16bit" and tile.tokens > 16 and not fp32_sums
         tile = replace(tile, short_sums=short_sums)
         fits = tile.registers(form, role.activations == "int8", card) <= MAX_REGISTERS
-        choices = [replace(tile, stages=n) for n in range(2 if card.arch < 80 else tile.stages, 1, -1)] * fits
+        choices = [replace(tile, stages=n) for n in ((2, 1) if card.arch < 80 else range(tile.stages, 1, -1))] * fits
     return next((t for t in choices if kernels.gemm(form, t, role, card).shared_bytes <= card.shared_per_block), None)
 
 
 def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
     kernel = kernels.gemm(layout.format, tile, role, card)
     most_blocks = card.sms if isinstance(tile, WgmmaTile) else 2**31 - 1
-    prefetch_chunks = min(layout.chunks, 4 if role.indexed else 16)
-    return Gemm(kernel, role, tile.tokens, ceil_div(layout.rows, tile.rows), most_blocks, prefetch_chunks)
+    row_blocks = ceil_div(layout.rows, tile.rows)
+    if card.arch >= 90:  # while the kernel before is still running
+        prefetch_chunks = min(layout.chunks, 4 if role.indexed else 16)
+    else:  # where too few blocks have loads in flight to keep memory busy
+        prefetch_chunks = layout.chunks if not role.indexed and 2 * row_blocks <= card.sms else 0
+    return Gemm(kernel, role, tile.tokens, row_blocks, most_blocks, prefetch_chunks)
 
 
 def _rank(layout: Layout, role: Role, card: Card, load: costs.Load) -> dict[Tile, float]:

@@ -91,9 +91,9 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
             use = form, role.indexed, role.activations == "int8"
             shared_bytes, blocks = tile.shared_bytes(*use), tile.resident_blocks(*use, card)
         case WgmmaTile():
-            stages = tile.stages(form, role.fp8, card)
+            stages = tile.stages(form, role.activations, card)
             loop, sizes = "Wgmma", (*astuple(tile), stages)
-            shared_bytes, blocks = tile.shared_bytes(form, role.fp8, stages), 1
+            shared_bytes, blocks = tile.shared_bytes(form, role.activations, stages), 1
     body = f"{loop}Gemm<{decode}, {loop}Tile<{', '.join(map(str, sizes))}>, {role.schedule}, {role.epilogue}>"
     return Kernel(name, f"kernels/{loop.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks)
 

@@ -62,7 +62,7 @@ class MarlinTile:
         fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record + 12 * form.scales_sums
         in_flight = self._stage_bytes(form, int8) // (2 * self.threads) + 8 if card.arch < 80 else 0
         ahead = self.warp_token_tiles // 8 * 8  # activations that are loaded early
-        runs = 40 if self.short_sums else 24 + 24 * form.groups_per_record * (form.record_bytes > 0) if int8 else 0
+        runs = 48 if self.short_sums else 24 + 24 * form.groups_per_record * (form.record_bytes > 0) if int8 else 0
         return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs + ahead, 8)
 
     def resident_blocks(self, form: Format, indexed: bool, int8: bool, card: Card) -> int:
@@ -107,15 +107,17 @@ class WgmmaTile:
         """Whether a thread can hold a second set of sums beside 128 columns of 16-bit weights and its addresses."""
         return (self.warp_row_tiles + 1) * self.tokens // 2 + 56 <= {2: 232, 4: 104}[self.warpgroups]
 
-    def stages(self, form: Format, fp8: bool, card: Card) -> int:
+    def stages(self, form: Format, activations: str, card: Card) -> int:
         counts = range(2 * self.depth_groups, _MAX_WGMMA_STAGES + 1, self.depth_groups)
-        return max((n for n in counts if self.shared_bytes(form, fp8, n) <= card.shared_per_block), default=counts[0])
+        return max(
+            (n for n in counts if self.shared_bytes(form, activations, n) <= card.shared_per_block), default=counts[0]
+        )
 
-    def shared_bytes(self, form: Format, fp8: bool, stages: int) -> int:
+    def shared_bytes(self, form: Format, activations: str, stages: int) -> int:
         tiles = self.rows // TILE_ROWS
         records = max(16, tiles * form.record_bytes * (1 if form.group == 2 * CHUNK_COLUMNS else 2))
-        activations = 132 * self.tokens if fp8 else 256 * self.tokens + 16
-        stage = round_up(activations + 2 * tiles * form.tile_bytes + records, 1024)
+        values = {"16bit": 256, "fp8": 132, "int8": 128}[activations] * self.tokens + 16 * (activations != "fp8")
+        stage = round_up(values + 2 * tiles * form.tile_bytes + records, 1024)
         job = 8 * self.rows + 16 * self.tokens + 16
         partial_sums = max(16, 4 * (self.depth_groups - 1) * self.rows * self.tokens)
         return round_up(stages * (stage + 16) + 2 * (job + 16) + partial_sums, 1024)

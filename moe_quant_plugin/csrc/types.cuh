@@ -28,6 +28,16 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+// What an MMA of these operands adds up.
+template <class Operands>
+struct SumOf {
+  using Type = float;
+};
+template <>
+struct SumOf<Int8ByInt8> {
+  using Type = int;
+};
+
 template <u32 kHalf>
 constexpr u32 kTwice = kHalf * 0x10001u;
 

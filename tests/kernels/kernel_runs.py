@@ -30,7 +30,7 @@ def _tiles(form, role, *cards):
 LINEAR_TILES = _tiles(_INT4, kernels.LINEAR, A100, H100)
 MOE_TILES = _tiles(_INT4, kernels.moe_roles("silu", True)[0], A100, H100)
 FP8_MOE_TILES = _tiles(_MXFP4, kernels.moe_roles("silu", True, "fp8")[0], H100)
-INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), kernels.LINEAR_INT8, H100)
+INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), kernels.LINEAR_INT8, A100, H100)
 GROUPED_TILES = _tiles(_MXFP4, kernels.MASKED, H100)
 SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate

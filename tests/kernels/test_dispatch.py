@@ -53,7 +53,7 @@ def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
         assert "wgmma" not in first.kernel.name + second.kernel.name
 
 
-@pytest.mark.parametrize("arch", [75, 80, 89])
+@pytest.mark.parametrize("arch", [75, 80, 89, 90])
 def test_int8_activations_serve_many_rows_and_16_bits_serve_few(arch):
     weights = replace(layout(Format(WeightType.INT4, torch.float16, ScaleType.NONE, 128, False), 6144, 6144), records=0)
     key, card = replace(weights, rounds_to_int8=True).key, dispatch.ARCHITECTURES[arch].card

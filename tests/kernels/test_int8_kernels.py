@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from kernel_runs import (
+    FP8_MOE_TILES,
     INT8_TILES,
     SUM_ERROR,
+    WGMMA,
     Layer,
     Recording,
     assert_within,
@@ -20,6 +22,7 @@ from moe_quant_plugin import ops
 
 CHANNEL, AWQ = Scheme("int4", FP16), Scheme("int4", FP16, 128, zeros=True)
 NARROW = INT8_TILES[0]
+both_loops = pytest.mark.parametrize("tile", [NARROW, WGMMA], ids=["marlin", "wgmma"])
 
 
 def rounded_rows(recording):
@@ -61,7 +64,7 @@ def check_linear(device, matrix, weights, x, tile=NARROW):
 @pytest.mark.parametrize("tile", INT8_TILES, ids=str)
 def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
     scheme = CHANNEL if tile.warp_row_tiles > 2 or INT8_TILES.index(tile) % 2 else AWQ
-    for columns in (136, 64 * tile.stage_chunks * (tile.stages + 1) + 8):
+    for columns in (136, 1672):
         x = randn(tile.tokens + 3, columns, dtype=FP16)
         check_linear(device, *scheme.random(1, tile.rows + 20, columns), x, tile)
 
@@ -79,8 +82,9 @@ def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
     ],
     ids=str,
 )
-def test_each_format_with_scales_of_either_sign(device, scheme):
-    check_linear(device, *scheme.random(1, 70, 1000), randn(5, 1000, dtype=scheme.dtype))
+@both_loops
+def test_each_format_with_scales_of_either_sign(device, scheme, tile):
+    check_linear(device, *scheme.random(1, 70, 1000), randn(5, 1000, dtype=scheme.dtype), tile)
 
 
 @pytest.mark.parametrize("scheme", [CHANNEL, AWQ], ids=str)
@@ -90,12 +94,13 @@ def test_rows_longer_than_a_rounding_block(device, scheme):
     check_linear(device, *scheme.random(1, 8, 8456), x)
 
 
-def test_every_code_with_every_zero_point_and_opposite_scales(device):
+@both_loops
+def test_every_code_with_every_zero_point_and_opposite_scales(device, tile):
     codes = ((torch.arange(256) + torch.arange(17)[:, None]) % 16)[None]
     scales = torch.tensor([0.01, -0.01], dtype=FP16).expand(1, 17, 2)
     zeros = torch.arange(17, dtype=torch.uint8)[None, :, None].expand(1, 17, 2)
     x = torch.cat([torch.eye(256)[::5], torch.full((1, 256), -1), torch.full((1, 256), 1)]).half()
-    check_linear(device, *build("int4", codes, scales, zeros=zeros, group=128), x)
+    check_linear(device, *build("int4", codes, scales, zeros=zeros, group=128), x, tile)
 
 
 def test_tiny_and_zero_rows_stay_finite(device):
@@ -113,7 +118,12 @@ def test_a_nan_stays_in_its_row(device):
 
 @pytest.mark.parametrize(
     ("scheme", "tile"),
-    [(AWQ, NARROW), (CHANNEL, INT8_TILES[1]), (Scheme("int4", FP16, 256, shuffled=True), NARROW)],
+    [
+        (AWQ, NARROW),
+        (CHANNEL, INT8_TILES[1]),
+        *zip((Scheme("int4", FP16, 128), AWQ, CHANNEL), FP8_MOE_TILES, strict=True),
+        (Scheme("int4", FP16, 256, shuffled=True), NARROW),
+    ],
     ids=str,
 )
 def test_experts(device, scheme, tile):

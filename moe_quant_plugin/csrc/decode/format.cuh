@@ -14,7 +14,8 @@ struct Format {
   using Scale = ScaleOf<T>;
 
   static constexpr int kStepColumns = 16, kGroup = kGroupColumns;
-  static constexpr bool kScalesTokens = false;
+  // FP8 activations have a scale for each token and stage, and INT8 ones for each token.
+  static constexpr bool kScalesTokens = false, kIsInt8 = false;
   static constexpr int kGroupSteps = kMin<kGroupColumns / 16, 4>;  // within a chunk
   static constexpr int kGroups = 4 / kGroupSteps;
   static constexpr int kChunksPerRecord = kMax<kGroupColumns / 64, 1>;

@@ -18,7 +18,7 @@ struct Int4AsInt8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
   using Operands = Int8ByInt8;
 
   static constexpr int kStepColumns = 32, kGroupSteps = Wide::kGroupSteps / 2;
-  static constexpr bool kScalesTokens = true, kScalesSums = Wide::Scale::kScales != Scaled::kNothing;
+  static constexpr bool kIsInt8 = true, kScalesSums = Wide::Scale::kScales != Scaled::kNothing;
   static constexpr float kRestore = kHasZeros ? 1.0f : 1.0f / 16;  // a symmetric code stays in the top of its byte
   static_assert(kGroupColumns >= 32);
 

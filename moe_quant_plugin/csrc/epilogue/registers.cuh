@@ -41,6 +41,10 @@ class RegisterResults {
         piece.routing_weight = job.routing_weights[token];
 #pragma unroll
         for (int i = 0; i < kPieceRows; ++i) piece.sums.at[i] = sums_[i / 2][at + i % 2 * 2];
+        if constexpr (Format::kIsInt8) {
+#pragma unroll
+          for (int i = 0; i < kPieceRows; ++i) piece.sums.at[i] *= job.int8_scales[token];
+        }
         visit(token, piece);
 #pragma unroll
         for (int i = 0; i < kPieceRows; ++i) sums_[i / 2][at + i % 2 * 2] = piece.sums.at[i];

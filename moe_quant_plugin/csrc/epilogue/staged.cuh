@@ -20,7 +20,7 @@ struct StagedResults {
     float scales[kRows];
     float biases[kRows];
     // Its routing weight. Then the scale of its INT8 values or, with short sums, 1 if they did not fit.
-    float of_token[Tile::kTokens][1 + (Format::kScalesTokens || Tile::kShortSums)];
+    float of_token[Tile::kTokens][1 + (Format::kIsInt8 || Tile::kShortSums)];
     int slots[Tile::kTokens];
   };
 
@@ -45,7 +45,7 @@ struct StagedResults {
     for (int token = kThreads - 1 - thread_index(); token < tokens; token += kThreads) {
       const int slot = factors.slots[token] = slot_of(token);
       factors.of_token[token][0] = routing_weights ? routing_weights[slot] : 1.0f;
-      if constexpr (Format::kScalesTokens) factors.of_token[token][1] = *input.first_scale(slot);
+      if constexpr (Format::kIsInt8) factors.of_token[token][1] = *input.first_scale(slot);
       if constexpr (Tile::kShortSums) factors.of_token[token][1] = 0;
     }
   }
@@ -105,7 +105,7 @@ struct StagedResults {
   }
 
   MQ_DEVICE Piece<4> piece(int token, int quad, Quad total) const {
-    if constexpr (Format::kScalesTokens) {
+    if constexpr (Format::kIsInt8) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) total.at[i] *= factors.of_token[token][1];
     }

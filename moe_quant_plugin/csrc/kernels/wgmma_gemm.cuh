@@ -4,6 +4,7 @@
 // while the next block's operands arrive.
 #pragma once
 #include "decode/fp4_as_fp8.cuh"
+#include "decode/int4_as_int8.cuh"
 #include "epilogue/activate_to_fp8.cuh"
 #include "epilogue/combine.cuh"
 #include "epilogue/registers.cuh"

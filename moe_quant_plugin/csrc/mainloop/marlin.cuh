@@ -19,7 +19,6 @@ struct MarlinTile {
   static constexpr int kRowTiles = kRowWarps * kWarpRowTiles, kRows = 16 * kRowTiles;
   static constexpr int kTokens = 8 * kTokenWarps * kWarpTokenTiles;
   static constexpr int kStageChunks = kDepthWarps * kWarpChunks;
-  static_assert(kStages >= 2, "one stage is filled while another is read");
   static_assert(kWarpRowTiles % 2 == 0, "two tiles share 32 rows");
   static_assert(4 % kRowTiles == 0 || kRowTiles % 4 == 0, "a block takes whole panels, or part of one");
 };
@@ -38,13 +37,14 @@ class MarlinLoop {
   MQ_DEVICE void start(Loader& loader) {
     sums_ = {};
 #pragma unroll 1
-    for (int stage = 0; stage < Tile::kStages - 1; ++stage) loader.fill(ring_ + stage * Loader::kStageBytes);
+    for (int stage = 0; stage < kMax<Tile::kStages - 1, 1>; ++stage) loader.fill(ring_ + stage * Loader::kStageBytes);
   }
 
   template <bool kShort>
   MQ_DEVICE void run(Loader& loader, int chunks) {
     int reading = 0, filling = kRingBytes - Loader::kStageBytes;
     for (int left = chunks; left > 0; left -= Tile::kStageChunks) {
+      if constexpr (Tile::kStages == 1) sync_block();
       // Past the barrier, everyone's copies into this stage have landed and no one still reads the one before.
       loader.land(ring_ + reading, left);
       sync_block();
@@ -73,13 +73,15 @@ class MarlinLoop {
   // Calls visit(part, token, which four rows of the block, their sums). The kDepthWarps parts are yet to be added.
   template <class Visit>
   MQ_DEVICE void each_quad(Visit visit) const {
+    int token = token_of(0, 0);
+    if constexpr (Tile::kShortSums) pin(token);  // or what follows from it would be kept through the repeat
 #pragma unroll
     for (int r = 0; r < kRowTiles; r += 2) {
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          visit(depth_warp(), token_of(t, i), row_in_block(first_tile() + r, lane()) / 4,
+          visit(depth_warp(), token + 8 * t + i, row_in_block(first_tile() + r, lane()) / 4,
                 Quad{{sums_.at(r, t, i), sums_.at(r, t, i + 2), sums_.at(r + 1, t, i), sums_.at(r + 1, t, i + 2)}});
         }
       }

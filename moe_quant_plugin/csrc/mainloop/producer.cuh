@@ -107,7 +107,11 @@ class Producer {
       }
       if (thread < Tile::kTeamThreads && token < Tile::kTokens) {
         job.slots[token] = slot;
-        job.largest[0][token] = job.largest[1][token] = 0;
+        if constexpr (Format::kIsInt8) {
+          copy_or_one(job.int8_scales + token, input_.scales, slot < 0 ? -1 : i64{input_.row_of(slot)});
+        } else {
+          job.largest[0][token] = job.largest[1][token] = 0;
+        }
         copy_or_one(job.routing_weights + token, routing_weights, slot);
       }
       if (thread == 0) job.tokens = tokens, job.first_row = first_row;

@@ -87,7 +87,7 @@ struct Queue {
 
 template <class Format, class Tile>
 struct Ring {
-  static constexpr int kSlabs = Format::kScalesTokens ? 1 : 2;  // of 128 bytes a token
+  static constexpr int kSlabs = 32 / Format::kStepColumns;  // of 128 bytes a token
   static constexpr int kRecords = 2 / Format::kChunksPerRecord;
   static constexpr int kCodeBytes = 2 * 4 * Format::kTileBytes;  // of a panel, like the next
   static constexpr int kRecordBytes = kRecords * 4 * Format::kRecordBytes;
@@ -106,7 +106,10 @@ struct Ring {
     float biases[Tile::kRows];
     int slots[Tile::kTokens];  // -1 where the tile has no token
     float routing_weights[Tile::kTokens];
-    int largest[2][Tile::kTokens];  // zeros, for epilogue/activate_to_fp8.cuh
+    union {
+      int largest[2][Tile::kTokens];  // zeros, for epilogue/activate_to_fp8.cuh
+      float int8_scales[Tile::kTokens];
+    };
     int tokens;
     int first_row;
   };

@@ -51,7 +51,8 @@ class StageLoader {
   static constexpr int kRecordsAt = kCodesAt + Tile::kStageChunks * kCodeBytes;
   static constexpr int kStageBytes = (kRecordsAt + Tile::kStageChunks * kRecordBytes + 127) / 128 * 128;
   static_assert(Tile::kWarpChunks % kSlabChunks == 0, "a warp takes whole slabs");
-  static_assert(kHasAsyncCopies || Tile::kStages == 2, "registers hold one stage in flight");
+  static_assert(kHasAsyncCopies ? Tile::kStages >= 2 : Tile::kStages <= 2,
+                "a stage is in flight while another is read; on Turing just one, in registers");
 
   // `slot_of(token)` is asked only for the first `tokens`. The others' rows stay unwritten, and their sums unused.
   template <class SlotOf>

@@ -10,8 +10,7 @@ namespace mq {
 
 template <class Format, int kRowTiles, int kTokenTiles>
 class MarlinSums {
-  static constexpr bool kIsInteger = kSame<typename Format::Operands, Int8ByInt8>;
-  static constexpr bool kStaysInteger = kIsInteger && !Format::kScalesSums;
+  static constexpr bool kStaysInteger = Format::kIsInt8 && !Format::kScalesSums;
 
  public:
   // Element i of a tile's sums, as ptx/mma.cuh numbers them.
@@ -41,7 +40,7 @@ class MarlinSums {
       };
       if constexpr (kStaysInteger) {
         each_step([&](auto&... operands) { mma_int8(integers_[r][t], operands...); });
-      } else if constexpr (kIsInteger) {
+      } else if constexpr (Format::kIsInt8) {
         const int start = bits_of(kIntegerFloat);  // spares a conversion, which is slow
         int run[4] = {start, start, start, start};
         each_step([&](auto&... operands) { mma_int8(run, operands...); });

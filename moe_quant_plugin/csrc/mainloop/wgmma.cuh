@@ -24,13 +24,14 @@ class WgmmaLoop {
   static constexpr int kBatchSteps =
       Format::kScalesSums ? Format::kGroup / Format::kStepColumns : kTakesWholeStages ? kSteps : 4;
   static constexpr int kBatches = kRowTiles * kSteps / kBatchSteps;
+  using Product = typename SumOf<typename Format::Operands>::Type;
   using Batch = u32[kBatchSteps][4];
   using Fragments = typename Format::Fragment[kMax<kBatchSteps / kChunkSteps, 1>];
 
   template <int kWidth>
   static constexpr bool kDecodesAhead =
-      Tile::kWarpgroups == 2 && kBatches % 2 == 0 && (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <=
-                               Tile::kConsumerRegisters;
+      Tile::kWarpgroups == 2 && kBatches % 2 == 0 &&
+      (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <= Tile::kConsumerRegisters;
 
  public:
   MQ_DEVICE explicit WgmmaLoop(Shared& ring) : ring_(ring) {}
@@ -47,20 +48,30 @@ class WgmmaLoop {
     Cursor first = first_stage_;
     first.advance(part);
     first_stage_.skip(stages);
+    const int own_stages = (stages - part + kDepthGroups - 1) / kDepthGroups;
     float sums[kRowTiles][kWidth / 2] = {};
-    if (kDepthGroups == 1 || part < stages) multiply<kWidth>(sums, first, (stages - part + kDepthGroups - 1) / kDepthGroups);
+    if (kDepthGroups == 1 || part < stages) {
+      if constexpr (kPromotes || !Format::kIsInt8) {
+        multiply<kWidth>(sums, first, own_stages);
+      } else {
+        int integers[kRowTiles][kWidth / 2] = {};
+        multiply<kWidth>(integers, first, own_stages);
+#pragma unroll
+        for (int i = 0; i < kRowTiles * kWidth / 2; ++i) sums[i % kRowTiles][i / kRowTiles] = integers[i % kRowTiles][i / kRowTiles];
+      }
+    }
     finish(sums, part);
   }
 
  private:
   static MQ_DEVICE u32 first_tile() { return Tile::first_tile(thread_index()); }
 
-  template <int kWidth>
-  MQ_DEVICE void multiply(float (&sums)[kRowTiles][kWidth / 2], Cursor at, int stages) {
+  template <int kWidth, class Sum>
+  MQ_DEVICE void multiply(Sum (&sums)[kRowTiles][kWidth / 2], Cursor at, int stages) {
     constexpr bool kAhead = kDecodesAhead<kWidth>;
     Fragments fragments;
     Batch batches[1 + kAhead];
-    float unscaled[kWidth / 2] = {};
+    Product unscaled[kWidth / 2] = {};
     // Only then is a stage still being read when the next one begins.
     constexpr bool kLags = kAhead && !kPromotes;
     u32 previous = 0;
@@ -79,7 +90,11 @@ class WgmmaLoop {
         const auto await_next = [&]() -> const Stage& { return kNext > 0 || left == 1 ? stage : filled(at); };
 
         if constexpr (kAhead) load<kNext>(await_next(), fragments);
-        issue<kWidth, kFirstStep>(kPromotes ? unscaled : sums[kRowTile], batches[kBatch % (1 + kAhead)], stage);
+        if constexpr (kPromotes) {
+          issue<kWidth, kFirstStep>(unscaled, batches[kBatch % (1 + kAhead)], stage);
+        } else {
+          issue<kWidth, kFirstStep>(sums[kRowTile], batches[kBatch % (1 + kAhead)], stage);
+        }
         const Stage& next = kAhead ? stage : await_next();
         if constexpr (!kAhead && !kPromotes) load<kNext>(next, fragments);
         wait_wgmma_groups<kAhead>();
@@ -137,7 +152,7 @@ class WgmmaLoop {
   }
 
   template <int kWidth, int kFirstStep, int kSums>
-  static MQ_DEVICE void issue(float (&sums)[kSums], const Batch& batch, const Stage& stage) {
+  static MQ_DEVICE void issue(Product (&sums)[kSums], const Batch& batch, const Stage& stage) {
     const u32 tokens = describe_tokens(stage.activations);
     open_wgmma_group();
     unrolled<kBatchSteps>([&](auto index) {
@@ -149,7 +164,7 @@ class WgmmaLoop {
   }
 
   template <int kWidth>
-  MQ_DEVICE void promote(float (&sums)[kWidth / 2], float (&unscaled)[kWidth / 2], const Vector<float, 2>& row_scales,
+  MQ_DEVICE void promote(float (&sums)[kWidth / 2], Product (&unscaled)[kWidth / 2], const Vector<float, 2>& row_scales,
                          const Stage& stage) const {
     const u32 quad = weights_.codes / 16 % 4;  // the lane % 4, from a register that is in use anyway
 #pragma unroll

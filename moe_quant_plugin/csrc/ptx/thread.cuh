@@ -50,6 +50,7 @@ MQ_DEVICE u32 kept(u32 value) { return from_lane(value, thread_index()); }
 
 // Keeps the compiler from moving what writes or reads this register across a load, a fence or a wait.
 MQ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+MQ_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 MQ_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Bit i is lane i's vote. All 32 lanes must call it.

@@ -50,11 +50,11 @@ void copy_bulk(void* to, const void* from, unsigned bytes, void* barrier);
 // --- wgmma.cpp
 
 struct Wgmma {
-  enum class Type { kF16, kBf16, kE5m2, kE4m3 };
+  enum class Type { kF16, kBf16, kE5m2, kE4m3, kInt8 };
   Type a_type, b_type;
   unsigned width;
   bool adds;
-  float* sums;
+  void* sums;  // ints for kInt8, else floats
   const unsigned* a;
   unsigned b;  // an offset in shared memory
 };

@@ -22,6 +22,7 @@ float value_at(Type type, const void* values, int index) {
     return widen(type == Type::kBf16, static_cast<const unsigned short*>(values)[index]);
   }
   const unsigned byte = static_cast<const unsigned char*>(values)[index];
+  if (type == Type::kInt8) return static_cast<signed char>(byte);
   if (type == Type::kE5m2) return widen(false, byte << 8);
   return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * widen(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
 }
@@ -49,8 +50,11 @@ void multiply(Pending* lanes) {
       for (int k = 0; k < 4 * per_word; ++k) total += a[4 * per_word * half + k] * value_at(first.b_type, piece, k);
     }
     for (int row = 0; row < 16; ++row) {
-      float& sum = lanes[row % 8 * 4 + token % 8 / 2].started.front().sums[token / 8 * 4 + row / 8 * 2 + token % 2];
-      sum = first.adds ? sum + total[row] : total[row];
+      void* sums = lanes[row % 8 * 4 + token % 8 / 2].started.front().sums;
+      const int at = token / 8 * 4 + row / 8 * 2 + token % 2;
+      const auto add = [&](auto* typed, auto value) { typed[at] = first.adds ? typed[at] + value : value; };
+      // A float holds a step's 32 integer products exactly.
+      first.a_type == Type::kInt8 ? add(static_cast<int*>(sums), int(total[row])) : add(static_cast<float*>(sums), float(total[row]));
     }
   }
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane].started.pop_front();

@@ -64,6 +64,7 @@ MQ_DEVICE int from_partner(int value, u32 bits) { return from_lane(value, thread
 MQ_DEVICE u32 kept(u32 value) { return value; }
 
 MQ_DEVICE void pin(float&) {}
+MQ_DEVICE void pin(int&) {}
 MQ_DEVICE void pin(u32&) {}
 
 MQ_DEVICE u32 ballot(bool vote) {
