@@ -1,7 +1,7 @@
 """An estimate of how long a GEMM takes with a given tile. It only has to rank tiles.
 
 It counts the cycles of the busiest SM. Reading the weights is left out: every tile reads them once, and where that is
-the limit, the tile with the least other work is still the best. The constants were fitted to timings on an H200.
+the limit, the tile with the least other work is still the best. The constants come from timings on an H200.
 """
 
 import math
@@ -31,7 +31,7 @@ _WGMMA_JOB = 2400.0
 _WGMMA_START = 2800.0
 _FILL = 400.0  # a team of producers starting a stage
 _FILL_TOKEN = 3.0
-_ROUND_START = 3500.0  # of the launch that rounds activations to INT8
+_ROUND_START = 2000.0  # of the launch that rounds activations to INT8
 _ROUND = 0.15  # a value
 
 # By NVIDIA's rates, not by measurement: MMAs with FP32 sums take this many times as long as on Hopper.

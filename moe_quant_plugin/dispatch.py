@@ -12,7 +12,7 @@ from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import Format, Layout, ceil_div, round_up
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
-from moe_quant_plugin.tiles import MAX_REGISTERS, MAX_UNSORTED_SLOTS, MarlinTile, Tile, WgmmaTile
+from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS, MarlinTile, Tile, WgmmaTile
 
 
 class Architecture(NamedTuple):
@@ -55,7 +55,9 @@ _MOE_TILES = (
     MarlinTile(4, 1, 1, 2, 2, 2, 3),
 )
 _TILES_WITHOUT_WGMMA = (
-    MarlinTile(1, 1, 8, 2, 1, 1, 4),  # for little shared memory
+    MarlinTile(1, 1, 8, 2, 1, 1, 4),  # these three need less shared memory or fewer registers than the above
+    MarlinTile(1, 1, 16, 2, 1, 1, 2),
+    MarlinTile(2, 1, 8, 2, 2, 1, 2),
     MarlinTile(4, 1, 2, 2, 4, 1, 4),
     MarlinTile(2, 1, 2, 2, 8, 1, 3),
     MarlinTile(4, 2, 1, 2, 4, 1, 4),  # for few registers
@@ -81,12 +83,18 @@ _WGMMA_LINEAR_TILES = (
     WgmmaTile(2, 1, 2, 128, 1),
 )
 _WGMMA_MOE_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 96, 3), WgmmaTile(2, 1, 2, 128, 4))
-_WGMMA_INT8_TILES = (WgmmaTile(1, 2, 1, 64, 1), WgmmaTile(2, 1, 1, 128, 1), WgmmaTile(2, 1, 2, 128, 1))
+_WGMMA_INT8_TILES = (
+    WgmmaTile(1, 4, 1, 32, 2),
+    WgmmaTile(1, 2, 1, 64, 1),
+    WgmmaTile(2, 2, 1, 64, 1),
+    WgmmaTile(2, 1, 1, 128, 1),
+    WgmmaTile(2, 1, 2, 128, 1),
+)
 _BYTE_MOE_TILES = (WgmmaTile(2, 1, 2, 32, 2), *_WGMMA_MOE_TILES[1:])
 _GROUPED_TILES = (WgmmaTile(2, 2, 2, 32, 2), WgmmaTile(2, 1, 2, 64, 2), WgmmaTile(2, 1, 2, 128, 1))
 
 _SORT_CYCLES = 7000  # of the two more launches that a sorted call takes
-_ROUND_CYCLES = 2000  # what rounding the activations adds to those
+_ROUND_CYCLES = 2000  # what rounding the activations to FP8 adds to those
 
 
 class Gemm(NamedTuple):
@@ -159,7 +167,7 @@ def fit_tile(tile: Tile, form: Format, role: Role, card: Card, fp32_sums: bool) 
         # Up to 16 tokens, reading the weights takes longer than FP32 sums do.
         short_sums = row.has_short_sums and role.activations == "16bit" and tile.tokens > 16 and not fp32_sums
         tile = replace(tile, short_sums=short_sums)
-        fits = tile.registers(form, role.activations == "int8", card) <= MAX_REGISTERS
+        fits = tile.has_registers(form, role.activations == "int8", card)
         choices = [replace(tile, stages=n) for n in ((2, 1) if card.arch < 80 else range(tile.stages, 1, -1))] * fits
     return next((t for t in choices if kernels.gemm(form, t, role, card).shared_bytes <= card.shared_per_block), None)
 
@@ -167,12 +175,8 @@ def fit_tile(tile: Tile, form: Format, role: Role, card: Card, fp32_sums: bool) 
 def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
     kernel = kernels.gemm(layout.format, tile, role, card)
     most_blocks = card.sms if isinstance(tile, WgmmaTile) else 2**31 - 1
-    row_blocks = ceil_div(layout.rows, tile.rows)
-    if card.arch >= 90:  # while the kernel before is still running
-        prefetch_chunks = min(layout.chunks, 4 if role.indexed else 16)
-    else:  # where too few blocks have loads in flight to keep memory busy
-        prefetch_chunks = layout.chunks if not role.indexed and 2 * row_blocks <= card.sms else 0
-    return Gemm(kernel, role, tile.tokens, row_blocks, most_blocks, prefetch_chunks)
+    prefetch_chunks = min(layout.chunks, 4 if role.indexed else 16) if card.arch >= 90 else 0
+    return Gemm(kernel, role, tile.tokens, ceil_div(layout.rows, tile.rows), most_blocks, prefetch_chunks)
 
 
 def _rank(layout: Layout, role: Role, card: Card, load: costs.Load) -> dict[Tile, float]:

@@ -6,7 +6,6 @@ from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS
 from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
-MAX_REGISTERS = 304  # as MarlinTile.registers counts them, which is generously
 _RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
 _MAX_WGMMA_STAGES = 12
@@ -64,6 +63,10 @@ class MarlinTile:
         ahead = self.warp_token_tiles // 8 * 8  # activations that are loaded early
         runs = 48 if self.short_sums else 24 + 24 * form.groups_per_record * (form.record_bytes > 0) if int8 else 0
         return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs + ahead, 8)
+
+    def has_registers(self, form: Format, int8: bool, card: Card) -> bool:
+        """The count is generous: the assembler gets by with up to a sixth fewer."""
+        return self.registers(form, int8, card) <= min(256, _REGISTERS_PER_SM // self.threads) * 19 / 16
 
     def resident_blocks(self, form: Format, indexed: bool, int8: bool, card: Card) -> int:
         """How many blocks share an SM."""

@@ -51,7 +51,8 @@ struct Format {
     MQ_DEVICE void load(const u8* stage, const Places& places, int tile, int record) {
 #pragma unroll
       for (int half = 0; half < Codes::kBits / 4; ++half) {
-        const auto loaded = reinterpret_cast<const Vector<u32, 4>*>(stage + places.codes + tile * kTileBytes)[32 * half];
+        const auto loaded =
+            reinterpret_cast<const Vector<u32, 4>*>(stage + places.codes + tile * kTileBytes)[32 * half];
 #pragma unroll
         for (int i = 0; i < 4; ++i) words[4 * half + i] = loaded.at[i];
       }

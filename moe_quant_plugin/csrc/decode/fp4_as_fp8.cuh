@@ -56,7 +56,8 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
         const u32 word = words.at[2 * step + r], sizes = word & 0x77777777;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const u32 signs = kSignsPlaced ? word << 4 * half : permute_or_spread(word << 4, word, half ? 0xfbea : 0xd9c8);
+          const u32 signs =
+              kSignsPlaced ? word << 4 * half : permute_or_spread(word << 4, word, half ? 0xfbea : 0xd9c8);
           quads[2 * half + r] = and_xor(signs, 0x80808080, permute_or_spread(low, high, sizes >> 16 * half));
         }
       }

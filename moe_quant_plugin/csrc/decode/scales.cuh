@@ -1,7 +1,8 @@
 // Group scales, as layouts/scales.py stores them.
 //
 // `load` gives the scales of a lane's two rows for each group, from its part of a record. Those that multiply the
-// weights come as a pair of 16-bit floats, times 2^kShift to undo most of the codes' shift. FP32 ones multiply the sums.
+// weights come as a pair of 16-bit floats, times 2^kShift to undo most of the codes' shift. FP32 ones multiply the
+// sums.
 #pragma once
 #include "ptx/arithmetic.cuh"
 

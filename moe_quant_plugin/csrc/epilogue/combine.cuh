@@ -54,7 +54,9 @@ struct Combine : EpilogueDefaults {
     results.each_piece(rows, [&](const auto& piece) {
       auto term = piece.sums;
 #pragma unroll
-      for (int i = 0; i < sizeof term / 4; ++i) term.at[i] = (piece.product(i) + piece.biases.at[i]) * piece.routing_weight;
+      for (int i = 0; i < sizeof term / 4; ++i) {
+        term.at[i] = (piece.product(i) + piece.biases.at[i]) * piece.routing_weight;
+      }
       *reinterpret_cast<decltype(term)*>(params.terms.of(piece.slot) + piece.row) = term;
     });
   }

@@ -110,7 +110,8 @@ struct StagedResults {
       for (int i = 0; i < 4; ++i) total.at[i] *= factors.of_token[token][1];
     }
     const auto at = [&](const float* values) { return reinterpret_cast<const Quad*>(values)[quad]; };
-    return {total, at(factors.scales), at(factors.biases), factors.of_token[token][0], factors.slots[token], row_block * kRows + 4 * quad};
+    const int row = row_block * kRows + 4 * quad;
+    return {total, at(factors.scales), at(factors.biases), factors.of_token[token][0], factors.slots[token], row};
   }
 };
 

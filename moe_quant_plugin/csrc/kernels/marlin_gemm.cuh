@@ -43,7 +43,9 @@ struct MarlinGemm {
     for (int first = 0; first < work.count; first += Tile::kTokens) {
       const int tokens = work.count - first < Tile::kTokens ? work.count - first : Tile::kTokens;
       const auto slot_of = [&](int token) { return work.slot(first + token); };
-      const auto new_loader = [&] { return typename Loop::Loader(weights, params.input, work.expert, first_tile, tokens, slot_of); };
+      const auto new_loader = [&] {
+        return typename Loop::Loader(weights, params.input, work.expert, first_tile, tokens, slot_of);
+      };
       if (first > 0) sync_block();  // the last round's epilogue has finished with shared memory
 
       auto loader = new_loader();

@@ -27,7 +27,8 @@ struct Repack {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.rows - (params.is_gated ? 2 - r : 1);
-      const int row = wanted < last ? wanted : last, stored = params.is_gated ? row / 2 + row % 2 * (params.rows / 2) : row;
+      const int row = wanted < last ? wanted : last;
+      const int stored = params.is_gated ? row / 2 + row % 2 * (params.rows / 2) : row;
       const i64 piece = ((static_cast<i64>(expert) * params.rows + stored) * params.chunks + chunk) * kHalves + half;
       const auto source = reinterpret_cast<const Vector<u32, 8>*>(params.codes)[piece];
 #pragma unroll
@@ -39,7 +40,8 @@ struct Repack {
             const u32 pair = source.at[4 * word + index] >> 8 * t;
             to |= ((pair & 0xf) | (pair & 0xf0) << 12) << 4 * index;
           } else {
-            const u32 pair = (t < 2 ? source.at[4 * word + 2 * index] : source.at[4 * word + 2 * index + 1]) >> 16 * (t % 2);
+            const u32 pair =
+                (t < 2 ? source.at[4 * word + 2 * index] : source.at[4 * word + 2 * index + 1]) >> 16 * (t % 2);
             to |= ((pair & 0xff) | (pair & 0xff00) << 8) << 8 * index;
           }
         }

@@ -1,6 +1,7 @@
 // kernels/sort.cuh, with further blocks that round the tokens to FP8 meanwhile.
 //
-// The rounded rows are padded with zeros to a multiple of 128, and their values lie as decode/fp4_as_fp8.cuh wants them.
+// The rounded rows are padded with zeros to a multiple of 128, and their values lie as decode/fp4_as_fp8.cuh wants
+// them.
 #pragma once
 #include "decode/fp4_as_fp8.cuh"
 #include "epilogue/fp8.cuh"
@@ -48,7 +49,9 @@ struct SortAndRound {
 
     Vector<u32, 8> bytes = {};
 #pragma unroll
-    for (int i = 0; i < 32; i += 2) bytes.at[i / 4] |= round_to_e4m3(values[i] * inverse, values[i + 1] * inverse) << 8 * (i % 4);
+    for (int i = 0; i < 32; i += 2) {
+      bytes.at[i / 4] |= round_to_e4m3(values[i] * inverse, values[i + 1] * inverse) << 8 * (i % 4);
+    }
     params.rounded[part] = bytes;
     if (part % 4 == 0) params.scales[part / 4] = scale;
   }

@@ -18,7 +18,9 @@ struct SumTerms {
     const u32 token = block_x(), first = token * params.terms.top_k;
     u8* is_served = shared_memory();
     // The routing was complete before the first GEMM began.
-    if (thread_index() < params.terms.top_k) is_served[thread_index()] = params.routing.expert_of(first + thread_index()) >= 0;
+    if (thread_index() < params.terms.top_k) {
+      is_served[thread_index()] = params.routing.expert_of(first + thread_index()) >= 0;
+    }
     sync_block();
     wait_for_previous_kernel();
     release_next_kernel();

@@ -76,7 +76,9 @@ struct WgmmaGemm {
     sync_some<Tile::kConsumers>();
     if (part > 0) return;
 #pragma unroll 1
-    for (u32 other = 1; other < Tile::kDepthGroups; ++other) each_sum(other, [](float& own, float passed) { own += passed; });
+    for (u32 other = 1; other < Tile::kDepthGroups; ++other) {
+      each_sum(other, [](float& own, float passed) { own += passed; });
+    }
   }
 
   static MQ_DEVICE void consume(const Params& params, Shared& ring) {

@@ -54,7 +54,9 @@ class MarlinLoop {
         for (int i = 0; i < Tile::kWarpChunks; ++i) multiply_chunk<kShort>(ring_ + reading, i);
       } else if constexpr (Tile::kStageChunks > 1) {
 #pragma unroll 1
-        for (int i = 0; i < Tile::kWarpChunks && first_chunk() + i < left; ++i) multiply_chunk<kShort>(ring_ + reading, i);
+        for (int i = 0; i < Tile::kWarpChunks && first_chunk() + i < left; ++i) {
+          multiply_chunk<kShort>(ring_ + reading, i);
+        }
       }
       filling = reading;
       reading = reading + Loader::kStageBytes == kRingBytes ? 0 : reading + Loader::kStageBytes;
@@ -97,7 +99,9 @@ class MarlinLoop {
   static MQ_DEVICE u32 warp() { return thread_index() / 32; }
   static MQ_DEVICE int first_tile() { return warp() % Tile::kRowWarps * kRowTiles; }
   static MQ_DEVICE int first_token() { return warp() / Tile::kRowWarps % Tile::kTokenWarps * kTokenTiles * 8; }
-  static MQ_DEVICE int depth_warp() { return Tile::kDepthWarps > 1 ? warp() / (Tile::kRowWarps * Tile::kTokenWarps) : 0; }
+  static MQ_DEVICE int depth_warp() {
+    return Tile::kDepthWarps > 1 ? warp() / (Tile::kRowWarps * Tile::kTokenWarps) : 0;
+  }
 
   static MQ_DEVICE int token_of(int t, int i) { return first_token() + 8 * t + lane() % 4 * 2 + i; }
   static MQ_DEVICE int first_chunk() { return depth_warp() * Tile::kWarpChunks; }
@@ -132,7 +136,8 @@ class MarlinLoop {
 #pragma unroll
         for (int s = 0; s < kSteps; s += 2) {
           const int slab = chunk / Loader::kSlabChunks, step = chunk % Loader::kSlabChunks * kChunkSteps + first + s;
-          load_matrices(b[s / 2], stage + (step ? activations_[1] : activations_[0]) + (slab * Tile::kTokens + 8 * t) * 128);
+          load_matrices(b[s / 2],
+                        stage + (step ? activations_[1] : activations_[0]) + (slab * Tile::kTokens + 8 * t) * 128);
         }
 #pragma unroll
         for (int r = 0; r < kRowTiles; ++r) sums_.template add<kShort>(r, t, a[r], b, fragments[r], first);

@@ -98,7 +98,8 @@ MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_ti
 #pragma unroll 1
   for (u32 i = thread_index(); i < chunks * kPanels; i += kThreads) {
     const int tile = first_tile + i % kPanels * 4, chunk = i / kPanels;
-    prefetch(weights.first_codes<Format>(expert, tile) + chunk * 4 * Format::kTileBytes, kTogether * Format::kTileBytes);
+    prefetch(weights.first_codes<Format>(expert, tile) + chunk * 4 * Format::kTileBytes,
+             kTogether * Format::kTileBytes);
   }
   if constexpr (Format::kRecordBytes > 0) {
     const u32 panel = kThreads - 1 - thread_index();

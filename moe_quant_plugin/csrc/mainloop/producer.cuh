@@ -9,7 +9,8 @@ namespace mq {
 template <class Format, class Tile>
 class Producer {
   using Shared = Ring<Format, Tile>;
-  static constexpr int kTeams = Tile::kTeams, kAbreast = Tile::kTeamThreads / 8;  // eight threads take a token's 128 bytes
+  static constexpr int kTeams = Tile::kTeams;
+  static constexpr int kAbreast = Tile::kTeamThreads / 8;  // eight threads take a token's 128 bytes
   static constexpr int kTurns = Tile::kTokens / kAbreast;
   static constexpr int kWarpPanels = kMax<Tile::kPanels / (Tile::kTeamThreads / 32), 1>;
   static constexpr u32 kNoRow = ~0u;
@@ -37,7 +38,9 @@ class Producer {
       records[i] = weights_.first_record<Format>(expert, 4 * (row_block * Tile::kPanels + panel + i));
     }
     const float* token_scale = nullptr;
-    if (Format::kScalesTokens && slot >= 0) token_scale = input_.first_scale(slot) + u64{first} * input_.scale_block_stride;
+    if (Format::kScalesTokens && slot >= 0) {
+      token_scale = input_.first_scale(slot) + u64{first} * input_.scale_block_stride;
+    }
     auto at = stage_;
     at.advance(first);
     const auto fill = [&](int chunk, auto chunks) {

@@ -11,9 +11,9 @@ MQ_DEVICE void unrolled(Body body) {
   body(Constant<kCount - 1>{});
 }
 
-// A block's share of a GEMM. Its consumers are kDepthGroups x kRowGroups warpgroups, whose warps take kWarpRowTiles x 16
-// rows each, by up to kTokens tokens. The depth groups take the stages in turn. The main loop exists in kWidths widths,
-// so that a short run of tokens costs less than a full one.
+// A block's share of a GEMM. Its consumers are kDepthGroups x kRowGroups warpgroups, whose warps each take
+// kWarpRowTiles x 16 rows by up to kTokens tokens. The depth groups take the stages in turn. The main loop exists in
+// kWidths widths, so that a short run of tokens costs less than a full one.
 template <int kRowGroups_, int kDepthGroups_, int kWarpRowTiles_, int kTokens_, int kWidths_, int kStages_>
 struct WgmmaTile {
   static constexpr int kRowGroups = kRowGroups_, kDepthGroups = kDepthGroups_, kWarpRowTiles = kWarpRowTiles_;
@@ -21,7 +21,8 @@ struct WgmmaTile {
   static constexpr int kWarpgroups = kRowGroups * kDepthGroups, kProducers = 128, kConsumers = 128 * kWarpgroups;
   static constexpr int kPanels = kRowGroups * kWarpRowTiles, kRows = 64 * kPanels;
 
-  // Small stages come faster than one team of producers can start them, so several take turns. A team has a thread a token.
+  // Small stages come faster than one team of producers can start them, so several take turns.
+  // A team has a thread for each token.
   static constexpr int kTeams = kMin<kDepthGroups, kProducers / kTokens>, kTeamThreads = kProducers / kTeams;
 
   // All threads start with equal shares of the SM's registers. The producers then give most of theirs to the consumers.
@@ -33,7 +34,8 @@ struct WgmmaTile {
   static MQ_DEVICE u32 member(u32 thread) { return (thread - kProducers) % (128 * kRowGroups); }
   static MQ_DEVICE u32 first_tile(u32 thread) { return member(thread) / 32 * kWarpRowTiles; }
 
-  static_assert(kStages % kDepthGroups == 0 && kDepthGroups % kTeams == 0, "a stage keeps its team and its depth group");
+  static_assert(kStages % kDepthGroups == 0 && kDepthGroups % kTeams == 0,
+                "a stage keeps its team and its depth group");
   static_assert(kWarpgroups >= 2 && kWarpRowTiles <= 2 && kStages >= 2 * kDepthGroups);
 };
 

@@ -18,7 +18,9 @@ struct Spread {
   static constexpr int kCopies = (kChunks + kAbreast - 1) / kAbreast * kTurns;  // of a thread, at most
 
   static MQ_DEVICE int index(int turn, int offset) { return offset / kAbreast * kTurns + turn; }
-  static MQ_DEVICE u32 piece(int turn) { return kTurns > 1 ? thread_index() + turn * kThreads : thread_index() % kPieces; }
+  static MQ_DEVICE u32 piece(int turn) {
+    return kTurns > 1 ? thread_index() + turn * kThreads : thread_index() % kPieces;
+  }
   static MQ_DEVICE int first_chunk() { return kTurns > 1 ? 0 : thread_index() / kPieces; }
 
   // Thread i's first piece is the stage's piece i. This is how many bytes further on its others go.
@@ -56,7 +58,8 @@ class StageLoader {
 
   // `slot_of(token)` is asked only for the first `tokens`. The others' rows stay unwritten, and their sums unused.
   template <class SlotOf>
-  MQ_DEVICE StageLoader(const Weights& weights, const Input& input, int expert, int first_tile, int tokens, SlotOf slot_of)
+  MQ_DEVICE StageLoader(const Weights& weights, const Input& input, int expert, int first_tile, int tokens,
+                        SlotOf slot_of)
       : weights_(weights), input_(input), tokens_(tokens) {
 #pragma unroll
     for (int turn = 0; turn < CodeSpread::kTurns; ++turn) {
@@ -68,8 +71,8 @@ class StageLoader {
 #pragma unroll
       for (int turn = 0; turn < RecordSpread::kTurns; ++turn) {
         const u32 byte = RecordSpread::piece(turn) * 16;
-        records_[turn] =
-            weights.first_record<Format>(expert, first_tile + byte / Format::kRecordBytes) + byte % Format::kRecordBytes;
+        records_[turn] = weights.first_record<Format>(expert, first_tile + byte / Format::kRecordBytes) +
+                         byte % Format::kRecordBytes;
       }
     }
     column_ = RowSpread::first_chunk() * 64 + thread_index() % 8 * 8 - input.lead;
@@ -138,8 +141,8 @@ class StageLoader {
     RowSpread::each((chunks + kSlabChunks - 1) / kSlabChunks, [&](int turn, int offset) {
       const bool inside = static_cast<u32>(column_ + offset * 64) < input_.columns;  // padding meets zeros
       if (RowSpread::piece(turn) / 8 < tokens_) {
-        visit(kFirstRowCopy + RowSpread::index(turn, offset), stage + permuted_byte_ + RowSpread::distance(turn, offset),
-              rows_[turn] + offset * 64, inside);
+        visit(kFirstRowCopy + RowSpread::index(turn, offset),
+              stage + permuted_byte_ + RowSpread::distance(turn, offset), rows_[turn] + offset * 64, inside);
       }
     });
   }

@@ -20,7 +20,8 @@ class WgmmaLoop {
   // Four warpgroups do not decode ahead. They wait less often with a whole stage as their batch, if that fits.
   static constexpr bool kTakesWholeStages =
       Tile::kWarpgroups == 4 &&
-      kRowTiles * Tile::kTokens / 2 + 4 * kSteps + sizeof(typename Format::Fragment) / 2 + 24 <= Tile::kConsumerRegisters;
+      kRowTiles * Tile::kTokens / 2 + 4 * kSteps + sizeof(typename Format::Fragment) / 2 + 24 <=
+          Tile::kConsumerRegisters;
   static constexpr int kBatchSteps =
       Format::kScalesSums ? Format::kGroup / Format::kStepColumns : kTakesWholeStages ? kSteps : 4;
   static constexpr int kBatches = kRowTiles * kSteps / kBatchSteps;
@@ -31,7 +32,8 @@ class WgmmaLoop {
   template <int kWidth>
   static constexpr bool kDecodesAhead =
       Tile::kWarpgroups == 2 && kBatches % 2 == 0 &&
-      (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <= Tile::kConsumerRegisters;
+      (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <=
+          Tile::kConsumerRegisters;
 
  public:
   MQ_DEVICE explicit WgmmaLoop(Shared& ring) : ring_(ring) {}
@@ -57,7 +59,9 @@ class WgmmaLoop {
         int integers[kRowTiles][kWidth / 2] = {};
         multiply<kWidth>(integers, first, own_stages);
 #pragma unroll
-        for (int i = 0; i < kRowTiles * kWidth / 2; ++i) sums[i % kRowTiles][i / kRowTiles] = integers[i % kRowTiles][i / kRowTiles];
+        for (int i = 0; i < kRowTiles * kWidth / 2; ++i) {
+          sums[i % kRowTiles][i / kRowTiles] = integers[i % kRowTiles][i / kRowTiles];
+        }
       }
     }
     finish(sums, part);
@@ -86,7 +90,9 @@ class WgmmaLoop {
         constexpr int kBatch = decltype(index)::kValue, kNext = (kBatch + 1) % kBatches;
         constexpr int kRowTile = kBatch * kBatchSteps / kSteps, kFirstStep = kBatch * kBatchSteps % kSteps;
         Vector<float, 2> row_scales = {};
-        if constexpr (Format::kScalesSums) row_scales = fragments[0].scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
+        if constexpr (Format::kScalesSums) {
+          row_scales = fragments[0].scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
+        }
         const auto await_next = [&]() -> const Stage& { return kNext > 0 || left == 1 ? stage : filled(at); };
 
         if constexpr (kAhead) load<kNext>(await_next(), fragments);
@@ -156,7 +162,8 @@ class WgmmaLoop {
     const u32 tokens = describe_tokens(stage.activations);
     open_wgmma_group();
     unrolled<kBatchSteps>([&](auto index) {
-      constexpr int kStep = kFirstStep + decltype(index)::kValue, kBytes = kStep / 4 * Tile::kTokens * 128 + kStep % 4 * 32;
+      constexpr int kStep = kFirstStep + decltype(index)::kValue;
+      constexpr int kBytes = kStep / 4 * Tile::kTokens * 128 + kStep % 4 * 32;
       constexpr bool kAdds = !kPromotes || kStep > kFirstStep;
       wgmma<typename Format::Operands, kWidth, kAdds>(sums, batch[decltype(index)::kValue], tokens + kBytes / 16);
     });
@@ -177,7 +184,8 @@ class WgmmaLoop {
       for (int i = 0; i < 8; ++i) {
         pin(unscaled[first + i]);
         const float of_row = row_scales.at[i / 2 % 2], of_token = token_scales.at[i / 4 * 2 + i % 2];
-        const float value = Format::kScalesSums && Format::kScalesTokens ? unscaled[first + i] * of_row : unscaled[first + i];
+        const float value =
+            Format::kScalesSums && Format::kScalesTokens ? unscaled[first + i] * of_row : unscaled[first + i];
         sums[first + i] += value * (Format::kScalesTokens ? of_token : of_row);
         pin(sums[first + i]);
       }
@@ -189,7 +197,8 @@ class WgmmaLoop {
   // Counted from a stage's codes, which its records follow.
   const typename Format::Places weights_ = {
       first_tile() / 4 * Shared::kCodeBytes + first_tile() % 4 * Format::kTileBytes,
-      Tile::kPanels * Shared::kCodeBytes + first_tile() / 4 * Shared::kRecordBytes + first_tile() % 4 * Format::kRecordBytes};
+      Tile::kPanels * Shared::kCodeBytes + first_tile() / 4 * Shared::kRecordBytes +
+          first_tile() % 4 * Format::kRecordBytes};
 };
 
 }  // namespace mq

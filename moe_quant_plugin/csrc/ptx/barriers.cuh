@@ -45,7 +45,7 @@ MQ_DEVICE void wait_at(Barrier* barrier, u32 parity) {
       : "memory");
 }
 
-// True in one lane of the warp, which all must call it. Unlike a test of the lane, it keeps operands in uniform registers.
+// True in one lane. All 32 must call it. Unlike a test of the lane, it keeps operands in uniform registers.
 MQ_DEVICE bool is_elected() {
   u32 elected;
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));

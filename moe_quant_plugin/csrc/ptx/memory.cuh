@@ -51,12 +51,10 @@ MQ_DEVICE void wait_copies() {
 }
 
 // Asks L2 for `bytes` (a multiple of 16) at an aligned address. One thread calls it for a range.
+// It pays only while the previous kernel is still running, so before sm90 it does nothing.
 MQ_DEVICE void prefetch(const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-#else
-#pragma unroll 4
-  for (u32 i = 0; i < bytes; i += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(from) + i));
 #endif
 }
 

@@ -45,7 +45,7 @@ MQ_DEVICE int from_lane(int value, u32 from) { return __shfl_sync(0xffffffffu, v
 // The value of the lane that differs from this one in `bits`.
 MQ_DEVICE int from_partner(int value, u32 bits) { return __shfl_xor_sync(0xffffffffu, value, bits); }
 
-// The value, computed once. The compiler would otherwise save a register by working it out again in every round of a loop.
+// The value, computed once. To save a register, the compiler would otherwise work it out in every round of a loop.
 MQ_DEVICE u32 kept(u32 value) { return from_lane(value, thread_index()); }
 
 // Keeps the compiler from moving what writes or reads this register across a load, a fence or a wait.

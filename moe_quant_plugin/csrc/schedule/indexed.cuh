@@ -58,7 +58,8 @@ struct Indexed {
   template <class Visit>
   static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
     const SlotRun run = params.lists.runs[item];
-    visit(run.expert, run.count, [&](int token) { return token < run.count ? params.lists.sorted[run.first + token] : -1; });
+    visit(run.expert, run.count,
+          [&](int token) { return token < run.count ? params.lists.sorted[run.first + token] : -1; });
   }
 
  private:
@@ -68,7 +69,9 @@ struct Indexed {
     expert = load_fresh(&run->expert);
     count = load_fresh(&run->count);
 #pragma unroll 1
-    for (int i = thread_index(); i < count; i += kThreads) shared_.slots[i] = load_fresh(params.lists.sorted + first + i);
+    for (int i = thread_index(); i < count; i += kThreads) {
+      shared_.slots[i] = load_fresh(params.lists.sorted + first + i);
+    }
   }
 
   // There is an item for each expert or, if they are fewer, for each slot. Then an expert's first slot takes them all.

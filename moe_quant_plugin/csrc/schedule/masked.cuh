@@ -1,4 +1,5 @@
-// Each group has `capacity` rows, of which the first counts[group] are in use. See schedule/dense.cuh for the interface.
+// Each group has `capacity` rows, of which the first counts[group] are in use.
+// See schedule/dense.cuh for the interface.
 #pragma once
 #include "ptx/thread.cuh"
 

@@ -27,7 +27,9 @@ struct F16Table {
   }
 } const f16_table;
 
-float first_of(bool is_bf16, unsigned pair) { return is_bf16 ? from_bits(pair << 16) : f16_table.values[pair & 0xffff]; }
+float first_of(bool is_bf16, unsigned pair) {
+  return is_bf16 ? from_bits(pair << 16) : f16_table.values[pair & 0xffff];
+}
 float second_of(bool is_bf16, unsigned pair) { return first_of(is_bf16, pair >> 16); }
 
 // Drops the low bits, rounding to nearest and ties to even. A carry moves into the exponent, as it should.

@@ -54,7 +54,8 @@ void multiply(Pending* lanes) {
       const int at = token / 8 * 4 + row / 8 * 2 + token % 2;
       const auto add = [&](auto* typed, auto value) { typed[at] = first.adds ? typed[at] + value : value; };
       // A float holds a step's 32 integer products exactly.
-      first.a_type == Type::kInt8 ? add(static_cast<int*>(sums), int(total[row])) : add(static_cast<float*>(sums), float(total[row]));
+      first.a_type == Type::kInt8 ? add(static_cast<int*>(sums), int(total[row]))
+                                  : add(static_cast<float*>(sums), float(total[row]));
     }
   }
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane].started.pop_front();
