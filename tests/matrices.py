@@ -63,6 +63,7 @@ class Scheme:
     block_rows: int = 1
     offset: int = 0
     shuffled: bool = False
+    unruly: bool = False  # FP4 scales that are negative, or far apart
 
     def __str__(self):
         words = [self.kind, str(self.dtype)[6:], f"g{self.group}" if self.group else "channel"]
@@ -72,6 +73,7 @@ class Scheme:
             "block": self.block_rows > 1,
             f"offset{self.offset}": self.offset,
             "shuffled": self.shuffled,
+            "unruly": self.unruly,
         }
         return "-".join(words + [word for word, present in extras.items() if present])
 
@@ -106,8 +108,12 @@ class Scheme:
             shape = (experts, rows, -(-2 * columns // self.group))
         if self.kind == "nvfp4":
             scales, row_scales = integers(0, 127, *shape), floats(1 / 300, experts, rows)
+            if self.unruly:
+                scales += 128 * integers(0, 2, *shape)
         elif self.kind == "mxfp4":
             scales = integers(0, 5, *shape) + (122 - columns.bit_length() // 2)
+            if self.unruly:
+                scales -= 40 * integers(0, 2, *shape)
         else:
             size = {"int4": 0.2, "int8": 0.012, "fp8": 0.01}[self.kind]
             blocks = floats(size, experts, -(-rows // self.block_rows), shape[2])

@@ -4,20 +4,23 @@ import torch
 
 from kernel_runs import FP8_SUM_ERROR, GROUPED_TILES, assert_within, plan_gemm, put
 from matrices import fp8_rows, random_fp4
-from moe_quant_plugin import kernels, ops
+from moe_quant_plugin import dispatch, kernels, ops
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.grouped import check_grouped
 
 LARGE = GROUPED_TILES[-1]
 
 
-def run(device, a, a_scales, weights, index, tile):
+def run(device, a, a_scales, weights, index, tile=None, expected_rows=128):
     role = kernels.MASKED if a.dim() == 3 else kernels.CONTIGUOUS
     packed, a, index = put(device, weights._packed), device.copy(a), device.copy(index)
-    a_scales = device.copy(a_scales) if a_scales.is_contiguous() else device.copy(a_scales.mT).mT
-    out = device.empty((*a.shape[:-1], packed.layout.rows), torch.bfloat16)
+    a_scales, out = put(device, a_scales), device.empty((*a.shape[:-1], packed.layout.rows), torch.bfloat16)
     check_grouped(out, a, a_scales, index, role, packed)
-    gemm = plan_gemm(device, packed.layout, tile, role)
+    if tile:
+        gemm = plan_gemm(device, packed.layout, tile, role)
+    else:
+        gemm = dispatch.grouped_plan(packed.layout.key, role, device.card, len(packed.codes), expected_rows)
+        assert gemm.kernel in dispatch.grouped_kernels(packed.layout, device.card)
     device.load([gemm.kernel])
     launches.grouped(device, a, a_scales, packed, index, out, gemm)
     return out.cpu()

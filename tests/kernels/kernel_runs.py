@@ -99,7 +99,10 @@ def sum_error(card, tile=None):
 def put(device, value):
     if isinstance(value, ops.PackedMatrix):
         return replace(value, **{name: device.copy(tensor) for name, tensor in value.tensors().items()})
-    return None if value is None else device.copy(value)
+    if value is None or value.is_contiguous():
+        return None if value is None else device.copy(value)
+    memory = device.copy(value.new_empty(0).set_(value.untyped_storage()))  # so that a view keeps its strides
+    return memory.as_strided(value.shape, value.stride(), memory.storage_offset() + value.storage_offset())
 
 
 def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR):
@@ -182,7 +185,7 @@ class Layer:
         w13, w2 = (put(device, packed) for packed in self.pack())
         experts = Experts(w13, w2, put(device, self.w13_bias), put(device, self.w2_bias), self.activation)
         routing = Routing(device.copy(weights), device.copy(ids), put(device, self.expert_map), self.weight_on_input)
-        x, card, count = device.copy(x), device.card, len(w13.codes)
+        x, card, count = put(device, x), device.card, len(w13.codes)
         check_moe(x, experts, routing)
         require(device, w13.layout)
         function = self.activation.function
@@ -211,16 +214,19 @@ class Layer:
         corners = [activate(sums + sign * slack, self.activation, self.gated) for sign in (1, -1, signs, -signs)]
         return hidden, (torch.stack(corners) - hidden).abs().amax(0) + 1e-6 * (1 + hidden.abs())
 
+    def choices(self, ids):
+        """Each expert here that is chosen, with the tokens that choose it and the ranks that they give it."""
+        experts = range(len(self.w13[1]))
+        for name, expert in enumerate(experts if self.expert_map is None else self.expert_map.tolist()):
+            if expert in experts and (ids == name).any():
+                yield expert, *(ids == name).nonzero(as_tuple=True)
+
     def expect(self, x, weights, ids, sum_error=SUM_ERROR):
         """The result in float64, and the bound of its error."""
         w13, w2 = self.w13[1], self.w2[1]
         out = torch.zeros(len(x), w2.shape[1], dtype=torch.float64)
         bound = torch.zeros_like(out)
-        names = enumerate(range(len(w13)) if self.expert_map is None else self.expert_map.tolist())
-        for name, expert in names:
-            if not 0 <= expert < len(w13):
-                continue
-            tokens, ranks = (ids == name).nonzero(as_tuple=True)
+        for expert, tokens, ranks in self.choices(ids):
             weight = weights[tokens, ranks, None].double()
             before, after = (weight, torch.ones_like(weight)) if self.weight_on_input else (1, weight)
             sums, slack = multiply(x[tokens].double() * before, w13[expert], self.roundings, self.dtype, sum_error)
@@ -236,12 +242,15 @@ class Layer:
     def check(self, device, weights, ids, *, x=None, **plan):
         x = randn(len(ids), self.w13[1].shape[2], dtype=self.dtype) if x is None else x
         actual = self.run(device, x, weights, ids, **plan)
-        expected, bound = self.expect(x, weights, ids, sum_error(device.card, plan.get("tile")))
+        self.assert_right(actual, x, weights, ids, sum_error(device.card, plan.get("tile")))
+        return actual
+
+    def assert_right(self, actual, x, weights, ids, sum_error=SUM_ERROR):
+        expected, bound = self.expect(x, weights, ids, sum_error)
         assert_within(actual, expected, bound)
         # Roundings are independent, so each row as a whole stays far inside the worst case.
         error = (actual.cpu().double() - expected).norm(dim=1)
         assert (error <= 4 * torch.finfo(self.dtype).eps * expected.norm(dim=1) + bound.norm(dim=1) / 16).all()
-        return actual
 
 
 def route(tokens, experts, top_k, seed=0):

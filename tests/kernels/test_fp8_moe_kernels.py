@@ -3,57 +3,18 @@
 import pytest
 import torch
 
-from kernel_runs import FP8_MOE_TILES, FP8_SUM_ERROR, Layer, Recording, assert_within, randn, route, route_to_each_width
+from kernel_runs import FP8_MOE_TILES, Layer, randn, route, route_to_each_width
 from matrices import BF16, FP16, Scheme
 from moe_quant_plugin.ops import Activation
+from rounded_runs import check_moe
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
 NARROW = FP8_MOE_TILES[0]
 
 
-def fp8_rows(recording):
-    """The rounded hidden activations and the rounded input, each as float64 in plain order with its scales."""
-    found = []
-    for codes, scales in recording.with_next(torch.uint8):
-        values = codes.view(torch.float8_e4m3fn).double().unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
-        scales = scales.double().repeat_interleave(128, 1)
-        found.append((values.flatten(1) * scales, scales))
-    return found
-
-
-def assert_rounded(rounded, scales, exact, slack):
-    """Each block's largest size sets its scale, and each value is the nearest that E4M3 then has."""
-    exact, slack = (torch.nn.functional.pad(t, (0, rounded.shape[1] - t.shape[1])) for t in (exact, slack))
-    slack = slack + 1e-6 * exact.abs()
-    largest, leeway = (t.unflatten(1, (-1, 128)).amax(2).repeat_interleave(128, 1) for t in (exact.abs(), slack))
-    assert ((scales - (largest / 448).clamp(min=2.0**-126)).abs() <= leeway / 448 + 1e-6 * scales).all()
-    spacing = 2.0 ** ((exact.abs() + slack) / scales).log2().floor().clamp(min=-6) / 8 * scales
-    assert ((rounded - exact).abs() <= spacing / 2 + slack).all()
-
-
 def check(device, layer, weights, ids, tile=NARROW, x=None):
-    """Holds each step to float64, given the rounded values that the step before it left."""
-    (w13, w2), recording = (layer.w13[1], layer.w2[1]), Recording(device)
-    x = randn(len(ids), w13.shape[2], dtype=layer.dtype) if x is None else x
-    actual = layer.run(recording, x, weights, ids, tile=tile)
-    (hidden, hidden_scales), (rounded, scales) = fp8_rows(recording)
-    assert_rounded(rounded, scales, x.double(), torch.zeros(x.shape))
-
-    expected, bound = torch.zeros(actual.shape).double(), torch.zeros(actual.shape).double()
-    for expert in range(len(w13)):
-        tokens, ranks = (ids == expert).nonzero(as_tuple=True)
-        slots, weight = tokens * ids.shape[1] + ranks, weights[tokens, ranks, None].double()
-        before, after = (weight, 1) if layer.weight_on_input else (1, weight)
-        rows = rounded[tokens, : x.shape[1]] * before
-        sums = rows @ w13[expert].T + (0 if layer.w13_bias is None else layer.w13_bias[expert].double())
-        exact, drift = layer.activate(sums, FP8_SUM_ERROR * rows.abs() @ w13[expert].abs().T)
-        assert_rounded(hidden[slots], hidden_scales[slots], exact, drift)
-        rows = hidden[slots, : w2.shape[2]]
-        terms = rows @ w2[expert].T + (0 if layer.w2_bias is None else layer.w2_bias[expert].double())
-        expected.index_add_(0, tokens, terms * after)
-        bound.index_add_(0, tokens, (FP8_SUM_ERROR * rows.abs() @ w2[expert].abs().T + 1e-6 * terms.abs()) * after)
-    assert_within(actual, expected, bound)
-    return actual
+    x = randn(len(ids), layer.w13[1].shape[2], dtype=layer.dtype) if x is None else x
+    return check_moe(device, layer, x, weights, ids, tile)
 
 
 @pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)

@@ -3,20 +3,8 @@
 import pytest
 import torch
 
-from kernel_runs import (
-    FP8_MOE_TILES,
-    INT8_TILES,
-    SUM_ERROR,
-    WGMMA,
-    Layer,
-    Recording,
-    assert_within,
-    multiply,
-    randn,
-    rounding,
-    route,
-    run_linear,
-)
+import rounded_runs
+from kernel_runs import FP8_MOE_TILES, INT8_TILES, WGMMA, Layer, randn, route, run_linear
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
 
@@ -25,40 +13,9 @@ NARROW = INT8_TILES[0]
 both_loops = pytest.mark.parametrize("tile", [NARROW, WGMMA], ids=["marlin", "wgmma"])
 
 
-def rounded_rows(recording):
-    """Each buffer of rounded activations, as float64 in packed column order, with its scales."""
-    found = []
-    for codes, scales in recording.with_next(torch.int8):
-        plain = codes.unflatten(1, (-1, 2, 8, 2)).permute(0, 1, 4, 2, 3).flatten(1)
-        found.append((plain.double() * scales.double(), scales.double()))
-    return found
-
-
-def in_plain_order(rounded, packed, expert=0):
-    layout = packed.layout
-    if packed.columns is None:
-        return rounded[:, layout.lead : layout.lead + layout.columns]
-    return rounded[:, packed.columns[expert].argsort()[-layout.columns :]]
-
-
-def assert_rounded(rounded, scales, exact, slack=0.0):
-    """A row's largest size maps to 127, and each value is the nearest step."""
-    slack = slack + 1e-6 * exact.abs()
-    wanted = (exact.abs().amax(1, keepdim=True) / 127).clamp(min=2.0**-126)
-    assert ((scales - wanted).abs() <= slack.amax(1, keepdim=True) / 127 + 1e-6 * scales).all()
-    assert ((rounded - exact).abs() <= scales / 2 + slack).all()
-
-
 def check_linear(device, matrix, weights, x, tile=NARROW):
-    packed, recording = ops.pack(matrix, x.dtype, activations="int8"), Recording(device)
-    assert packed.layout.rounds_to_int8
-    bias = randn(matrix.rows, dtype=x.dtype)
-    actual = run_linear(recording, device.copy(x), packed, bias, tile)
-    ((rounded, scales),) = rounded_rows(recording)
-    rounded = in_plain_order(rounded, packed)
-    assert_rounded(rounded, scales, x.double())
-    expected, bound = multiply(rounded, weights[0], 0, x.dtype)
-    assert_within(actual, expected + bias.double(), bound)
+    packed, bias = ops.pack(matrix, x.dtype, activations="int8"), randn(matrix.rows, dtype=x.dtype)
+    rounded_runs.check_linear(device, x, packed, weights[0], bias, tile=tile)
 
 
 @pytest.mark.parametrize("tile", INT8_TILES, ids=str)
@@ -127,28 +84,10 @@ def test_a_nan_stays_in_its_row(device):
     ids=str,
 )
 def test_experts(device, scheme, tile):
-    layer, recording = Layer.random(scheme, 3, 648, 520, has_bias=True, activations="int8"), Recording(device)
+    layer = Layer.random(scheme, 3, 648, 520, has_bias=True, activations="int8")
     (weights, ids), x = route(tile.tokens + 5, 3, 2), randn(tile.tokens + 5, 648, dtype=FP16)
     ids[:, 0], ids[3] = 1, -1
-    actual = layer.run(recording, x, weights, ids, tile=tile)
-    (inputs, input_scales), (hidden, hidden_scales) = rounded_rows(recording)
-    w13, w2 = layer.pack()
-    expected, bound = torch.zeros(actual.shape).double(), torch.zeros(actual.shape).double()
-    for expert in range(3):
-        tokens, ranks = (ids == expert).nonzero(as_tuple=True)
-        slots, weight = 2 * tokens + ranks, weights[tokens, ranks, None].double()
-        at = slots if w13.layout.gathered else tokens
-        rows = in_plain_order(inputs[at], w13, expert)
-        assert_rounded(rows, input_scales[at], x[tokens].double())
-        sums, slack = multiply(rows, layer.w13[1][expert], 0, FP16)
-        exact, drift = layer.activate(sums + layer.w13_bias[expert].double(), slack)
-        rows = in_plain_order(hidden[slots], w2, expert)
-        assert_rounded(rows, hidden_scales[slots], exact, drift + rounding(exact.abs() + drift, FP16))
-        terms, slack = multiply(rows, layer.w2[1][expert], 0, FP16)
-        terms += layer.w2_bias[expert].double()
-        expected.index_add_(0, tokens, terms * weight)
-        bound.index_add_(0, tokens, (slack + SUM_ERROR * terms.abs()) * weight)
-    assert_within(actual, expected, bound)
+    rounded_runs.check_moe(device, layer, x, weights, ids, tile)
 
 
 @pytest.mark.parametrize(

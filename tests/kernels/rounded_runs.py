@@ -1,0 +1,109 @@
+"""Runs ops that may round their activations to 8 bits. Each step is held to float64, given the step before it."""
+
+import torch
+
+from kernel_runs import (
+    FP8_SUM_ERROR,
+    SUM_ERROR,
+    Recording,
+    assert_within,
+    multiply,
+    put,
+    rounding,
+    run_linear,
+    sum_error,
+)
+
+
+def int8_rows(recording):
+    """Each buffer of rounded activations, as float64 in packed column order, with its scales."""
+    found = []
+    for codes, scales in recording.with_next(torch.int8):
+        plain = codes.unflatten(1, (-1, 2, 8, 2)).permute(0, 1, 4, 2, 3).flatten(1)
+        found.append((plain.double() * scales.double(), scales.double()))
+    return found
+
+
+def fp8_rows(recording):
+    """The same for FP8."""
+    found = []
+    for codes, scales in reversed(recording.with_next(torch.uint8)):  # the hidden rows are allocated first
+        values = codes.view(torch.float8_e4m3fn).double().unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
+        scales = scales.double().repeat_interleave(128, 1)
+        found.append((values.flatten(1) * scales, scales))
+    return found
+
+
+def in_plain_order(rounded, packed, expert=0):
+    layout = packed.layout
+    if packed.columns is None:
+        return rounded[:, layout.lead : layout.lead + layout.columns]
+    return rounded[:, packed.columns[expert].argsort()[-layout.columns :]]
+
+
+def assert_int8(rounded, scales, exact, slack=0.0):
+    """A row's largest size maps to 127, and each value is the nearest step."""
+    slack = slack + 1e-6 * exact.abs()
+    wanted = (exact.abs().amax(1, keepdim=True) / 127).clamp(min=2.0**-126)
+    assert ((scales - wanted).abs() <= slack.amax(1, keepdim=True) / 127 + 1e-6 * scales).all()
+    assert ((rounded - exact).abs() <= scales / 2 + slack).all()
+
+
+def assert_fp8(rounded, scales, exact, slack=0.0):
+    """Each block's largest size sets its scale, and each value is the nearest that E4M3 then has."""
+    slack, padding = slack + 1e-6 * exact.abs(), (0, scales.shape[1] - exact.shape[1])
+    rounded, exact, slack = (torch.nn.functional.pad(t, padding) for t in (rounded, exact, slack))
+    largest, leeway = (t.unflatten(1, (-1, 128)).amax(2).repeat_interleave(128, 1) for t in (exact.abs(), slack))
+    assert ((scales - (largest / 448).clamp(min=2.0**-126)).abs() <= leeway / 448 + 1e-6 * scales).all()
+    spacing = 2.0 ** ((exact.abs() + slack) / scales).log2().floor().clamp(min=-6) / 8 * scales
+    assert ((rounded - exact).abs() <= spacing / 2 + slack).all()
+
+
+def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=None):
+    """`roundings` counts only if the call keeps 16-bit activations."""
+    recording = Recording(device)
+    actual = run_linear(recording, put(device, x), packed, bias, tile)
+    if found := int8_rows(recording):
+        ((rounded, scales),) = found
+        rounded = in_plain_order(rounded, packed)
+        assert_int8(rounded, scales, x.double())
+        expected, bound = multiply(rounded, weights, 0, x.dtype)
+    else:
+        assert tile is None, "a tile of the tests' choice always rounds"
+        expected, bound = multiply(x, weights, roundings, x.dtype, sum_error(device.card))
+    assert_within(actual, expected if bias is None else expected + bias.double(), bound)
+
+
+def check_moe(device, layer, x, weights, ids, tile=None):
+    recording = Recording(device)
+    actual = layer.run(recording, x, weights, ids, tile=tile)
+    if found := int8_rows(recording) or fp8_rows(recording):
+        assert_within(actual, *_expect_rounded(layer, x, weights, ids, *found))
+    else:
+        assert tile is None, "a tile of the tests' choice always rounds"
+        layer.assert_right(actual, x, weights, ids, sum_error(device.card))
+    return actual
+
+
+def _expect_rounded(layer, x, weights, ids, inputs, hidden):
+    is_fp8, (w13, w2) = layer.activations == "fp8", layer.pack()
+    assert_rounded, error = (assert_fp8, FP8_SUM_ERROR) if is_fp8 else (assert_int8, SUM_ERROR)
+    expected = torch.zeros(len(x), w2.layout.rows, dtype=torch.float64)
+    bound = torch.zeros_like(expected)
+    for expert, tokens, ranks in layer.choices(ids):
+        slots, weight = tokens * ids.shape[1] + ranks, weights[tokens, ranks, None].double()
+        before, after = (weight, torch.ones_like(weight)) if layer.weight_on_input else (1, weight)
+        at = slots if w13.layout.gathered else tokens
+        rows = in_plain_order(inputs[0][at], w13, expert)
+        assert_rounded(rows, inputs[1][at], x[tokens].double())
+        sums, slack = multiply(rows * before, layer.w13[1][expert], 0, x.dtype, error)
+        exact, drift = layer.activate(sums + (0 if layer.w13_bias is None else layer.w13_bias[expert].double()), slack)
+        if not is_fp8:  # INT8 values are made from 16-bit ones
+            drift += rounding(exact.abs() + drift, x.dtype)
+        rows = in_plain_order(hidden[0][slots], w2, expert)
+        assert_rounded(rows, hidden[1][slots], exact, drift)
+        terms, slack = multiply(rows, layer.w2[1][expert], 0, x.dtype, error)
+        terms += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
+        expected.index_add_(0, tokens, terms * after)
+        bound.index_add_(0, tokens, (slack + SUM_ERROR * terms.abs()) * after.abs())
+    return expected, bound
