@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 
 from moe_quant_plugin.layouts.layout import Format
+from moe_quant_plugin.limits import MAX_EXPERTS
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
 from moe_quant_plugin.tiles import MarlinTile, Tile, WgmmaTile
-
-MAX_EXPERTS = 4096  # as in csrc/kernels/sort.cuh
 
 _TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _CODES = {

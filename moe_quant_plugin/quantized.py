@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from moe_quant_plugin.limits import check_matrix
+
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _FLOAT_SCALES = (torch.float16, torch.bfloat16, torch.float32)
 _TENSORS = ("codes", "scales", "zeros", "row_scales", "group_index")
@@ -65,8 +67,11 @@ class QuantizedMatrix:
     row_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.weight_type, WeightType):
+            raise TypeError(f"weight_type must be a WeightType, such as WeightType.INT4; got {self.weight_type!r}")
         if self.codes.dim() != 3 or 0 in self.codes.shape:
             raise ValueError(f"codes must be [experts, rows, bytes] and not empty; got {list(self.codes.shape)}")
+        check_matrix(self.experts, self.rows, self.columns)
         if self.group_size is not None and self.group_size < 1:
             raise ValueError(f"group_size must be positive, or None for one group a row; got {self.group_size}")
         if not 0 <= self.group_offset < (self.group_size or 1):
@@ -103,7 +108,7 @@ class QuantizedMatrix:
     @property
     def groups(self) -> int:
         if self.group_index is not None and self.scales is not None and self.scales.dim():
-            return self.scales.shape[-1]
+            return max(1, self.scales.shape[-1])
         return 1 if self.group_size is None else -(-(self.columns + self.group_offset) // self.group_size)
 
     def select(self, experts: slice) -> "QuantizedMatrix":
@@ -122,6 +127,9 @@ class QuantizedMatrix:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """W as [E, N, K], computed in `dtype`, which should be float32 or float64."""
+        # On a GPU, gathering would end in a device fault.
+        if self.group_index is not None and ((self.group_index < 0) | (self.group_index >= self.groups)).any():
+            raise ValueError(f"group_index names a group that has no scale; keep it from 0 to {self.groups - 1}")
         codes = split_codes(self.codes, self.weight_type.bits)[..., : self.columns]
         group = self.column_groups()[:, None].expand(codes.shape)
         if self.weight_type.is_integer:

@@ -1,5 +1,6 @@
 """auto-round's own format: GPTQ or AWQ tensors, with overrides for single modules."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -33,8 +34,8 @@ class AutoRound(Dialect):
         self._default = self._parse(config)
         blocks = options.names(config, "block_name_to_quantize", "to_quant_block_names")
         self._blocks = NameList(name.strip() for entry in blocks for name in entry.split(","))
-        extra = option(config, "extra_config", dict, {})
-        self._overrides = {key: self._parse({**config, **option(extra, key, dict)}) for key in extra}
+        extra, settings = option(config, "extra_config", dict, {}), dict(config)
+        self._overrides = {key: self._parse(ChainMap(option(extra, key, dict), settings)) for key in extra}
         self._patterns = [key for key in extra if any(mark in key for mark in "*+?^$([|\\")]
         self._expressions = Expressions()
         for pattern in self._patterns:

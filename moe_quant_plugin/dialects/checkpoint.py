@@ -13,6 +13,7 @@ from moe_quant_plugin.dialects import mimo
 from moe_quant_plugin.dialects.detect import SideFiles, detect_dialect
 from moe_quant_plugin.dialects.headers import DAMAGED, PLAIN_DTYPES, Header, Module, read_headers, read_json, split_name
 from moe_quant_plugin.dialects.scheme import KV_SCALES, Scheme
+from moe_quant_plugin.plain_text import plain_error
 
 ROUTERS = ("gate", "router", "shared_expert_gate")
 
@@ -38,7 +39,7 @@ def common_scheme(layer: str, parts: Mapping[str, Scheme | None]) -> Scheme | No
     (first, scheme), *others = parts.items()
     for name, other in others:
         if other != scheme:
-            raise ValueError(
+            raise plain_error(
                 f"{layer} computes {first} and {name} as one matrix, but they are stored differently "
                 f"({scheme or 'not quantized'}; {other or 'not quantized'}). "
                 "Download the checkpoint again if it is damaged, or quantize these modules alike"
@@ -68,7 +69,7 @@ class Checkpoint:
             if expert := _EXPERT.fullmatch(module):
                 self.experts.setdefault(expert[1], {}).setdefault(expert[2], []).append(module)
         if self.modules and not any(map(_is_quantized, self.modules.values())):
-            raise ValueError(
+            raise plain_error(
                 f"the config says {self.dialect.name}, but the checkpoint's tensors are not quantized; "
                 "remove quantization_config from config.json and serve it without --quantization moe_quant"
             )
@@ -77,7 +78,7 @@ class Checkpoint:
     def from_folder(cls, folder: Path) -> "Checkpoint":
         model = read_json(folder / "config.json")
         if model is None:
-            raise ValueError(f"{folder} has no config.json; name the folder of a checkpoint")
+            raise plain_error(f"{folder} has no config.json; name the folder of a checkpoint")
         return cls(model, lambda name: read_json(folder / name), read_headers(folder))
 
     @property
@@ -111,7 +112,7 @@ class Checkpoint:
             if not nearest or len(faults) < len(nearest):
                 nearest = faults
         cause = nearest[0] if nearest else "weight is quantized, but the config gives no scheme"
-        raise ValueError(f"{name}.{cause}; {DAMAGED}")
+        raise plain_error(f"{name}.{cause}; {DAMAGED}")
 
     def stored_experts(self, layer: str, projections: list[str]) -> Scheme | None:
         """The one scheme that these projections have in all of a layer's experts."""
@@ -120,5 +121,5 @@ class Checkpoint:
             for name in self.experts[layer].get(projection, ()):
                 unlike.setdefault(frozenset(self.modules[name].items()), name)
         if not unlike:
-            raise ValueError(f"{layer} has no tensors for {' or '.join(projections)}; {DAMAGED}")
+            raise plain_error(f"{layer} has no tensors for {' or '.join(projections)}; {DAMAGED}")
         return common_scheme(layer, {name: self.stored(name) for name in unlike.values()})

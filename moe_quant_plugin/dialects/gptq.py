@@ -1,5 +1,6 @@
 """GPTQ, in its v1 and v2 formats, as GPTQModel, AutoGPTQ and Optimum write it."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -95,11 +96,11 @@ class Gptq(Dialect):
         self._only = NameList(options.names(config, "modules_in_block_to_quantize"))
         self._expressions = Expressions()
         self._overrides: list[tuple[str, GptqScheme | None]] = []
-        dynamic = option(config, "dynamic", dict, {})
+        dynamic, settings = option(config, "dynamic", dict, {}), dict(config)
         for key in dynamic:
             pattern = key[2:] if key.startswith(("+:", "-:")) else key
             self._expressions.add(pattern)
-            scheme = None if key.startswith("-:") else self._parse({**config, **option(dynamic, key, dict, {})})
+            scheme = None if key.startswith("-:") else self._parse(ChainMap(option(dynamic, key, dict, {}), settings))
             self._overrides.append((pattern, scheme))
 
     def _parse(self, config: Mapping[str, Any]) -> GptqScheme:

@@ -1,18 +1,23 @@
 """The names, dtypes and shapes of a checkpoint's tensors, read without their data."""
 
+import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from moe_quant_plugin.plain_text import plain_error
+
 PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DAMAGED = "the checkpoint is damaged or mislabelled, so download or quantize it again"
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_MAX_JSON_BYTES = 2**28  # the index of the largest models has a fifth of that
+_MAX_NAME, _MAX_NAME_PARTS, _MAX_AXES = 1024, 64, 64  # so that matching a name and multiplying a shape stay quick
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -49,6 +54,12 @@ def split_name(tensor: str) -> tuple[str, str]:
     return module, suffix
 
 
+def _is_shape(sizes: list[Any]) -> bool:
+    """Whether torch could give a tensor these sizes."""
+    are_sizes = len(sizes) <= _MAX_AXES and all(type(size) is int and 0 <= size < 2**63 for size in sizes)
+    return are_sizes and math.prod(filter(None, sizes)) < 2**63
+
+
 def parse_headers(entries: Mapping[str, Any]) -> dict[str, Header]:
     """Headers from the entries of a safetensors file's table."""
     headers = {}
@@ -56,10 +67,14 @@ def parse_headers(entries: Mapping[str, Any]) -> dict[str, Header]:
         match entry:
             case _ if name == "__metadata__":
                 pass
-            case {"dtype": str(dtype), "shape": [*shape]} if all(type(size) is int and size >= 0 for size in shape):
+            case _ if len(name) > _MAX_NAME or name.count(".") >= _MAX_NAME_PARTS:
+                raise plain_error(
+                    f"the name {name:.200}... has over {_MAX_NAME} characters or {_MAX_NAME_PARTS} parts; {DAMAGED}"
+                )
+            case {"dtype": str(dtype), "shape": [*shape]} if _is_shape(shape):
                 headers[name] = Header(_DTYPES.get(dtype, dtype), tuple(shape))
             case _:
-                raise ValueError(f"the header of tensor {name} gives no dtype and shape; {DAMAGED}")
+                raise plain_error(f"the header of tensor {name} gives no dtype and shape; {DAMAGED}")
     return headers
 
 
@@ -69,22 +84,40 @@ def _parse_json(text: bytes, source: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):
-        raise ValueError(f"{source} does not hold the JSON object that it should; {DAMAGED}")
+        raise plain_error(f"{source} does not hold the JSON object that it should; {DAMAGED}")
     return content
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise plain_error(f"{path} cannot be read ({error.strerror}); check it, or download it again") from None
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
     """None if there is no such file."""
-    return _parse_json(path.read_bytes(), path) if path.is_file() else None
+    with _reading(path):
+        if not path.is_file():
+            return None
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise plain_error(f"{path} is larger than the {_MAX_JSON_BYTES:,} bytes that it may have; {DAMAGED}")
+        return _parse_json(path.read_bytes(), path)
 
 
 def _read_file(path: Path) -> dict[str, Header]:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing; download the checkpoint again")
+    with _reading(path):
+        if not path.is_file():
+            raise plain_error(f"{path} is missing; download the checkpoint again")
+        return _read_table(path)
+
+
+def _read_table(path: Path) -> dict[str, Header]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > min(_MAX_HEADER_BYTES, path.stat().st_size - 8):
-            raise ValueError(f"{path} is cut short, or is not a safetensors file; download it again")
+            raise plain_error(f"{path} is cut short, or is not a safetensors file; download it again")
         entries = _parse_json(file.read(length), path)
     headers = parse_headers(entries)
     _check_extents(path, entries, headers, path.stat().st_size - 8 - length)
@@ -99,15 +132,15 @@ def _check_extents(path: Path, entries: Mapping[str, Any], headers: Mapping[str,
             case [int(start), int(stop)] if isinstance(dtype, str) or stop - start == math.prod(shape) * dtype.itemsize:
                 extents.append((start, stop, name))
             case _:
-                raise ValueError(f"{path} gives {name} other bytes than its dtype and shape need; {DAMAGED}")
+                raise plain_error(f"{path} gives {name} other bytes than its dtype and shape need; {DAMAGED}")
     end = 0
     for start, stop, name in sorted(extents):
         if start != end or stop < start:
-            raise ValueError(f"{path} has a gap or an overlap before {name}; {DAMAGED}")
+            raise plain_error(f"{path} has a gap or an overlap before {name}; {DAMAGED}")
         end = stop
     if end != size:
         fault = "is cut short" if end > size else "is too long"
-        raise ValueError(f"{path} {fault}: its tensors take {end:,} bytes, and it has {size:,}; download it again")
+        raise plain_error(f"{path} {fault}: its tensors take {end:,} bytes, and it has {size:,}; download it again")
 
 
 def read_headers(folder: Path) -> dict[str, Header]:
@@ -117,7 +150,11 @@ def read_headers(folder: Path) -> dict[str, Header]:
     index = folder / "model.safetensors.index.json"
     if files and (table := read_json(index)) is not None:
         places = table.get("weight_map")
-        if not isinstance(places, dict):
-            raise ValueError(f"{index} has no weight_map; {DAMAGED}")
-        files = {folder / name for name in set(map(str, places.values()))}
+        if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
+            raise plain_error(f"{index} has no weight_map from tensors to files; {DAMAGED}")
+        names = sorted(set(places.values()))
+        for name in names:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise plain_error(f"{index} names the file {name}, which is outside its folder; {DAMAGED}")
+        files = {folder / name for name in names}
     return {name: header for path in sorted(files) for name, header in _read_file(path).items()}

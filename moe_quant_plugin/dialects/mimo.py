@@ -11,11 +11,12 @@ from moe_quant_plugin.dialects.headers import DAMAGED, Module
 from moe_quant_plugin.dialects.options import option
 from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layouts.layout import ceil_div
+from moe_quant_plugin.plain_text import plain_error
 from moe_quant_plugin.quantized import WeightType
 
 
 def is_mimo(model: Mapping[str, Any]) -> bool:
-    return str(model.get("model_type")).startswith("mimo_v2")
+    return isinstance(kind := model.get("model_type"), str) and kind.startswith("mimo_v2")
 
 
 def count_slabs(model: Mapping[str, Any], module: str, scheme: Scheme) -> int:
@@ -23,7 +24,10 @@ def count_slabs(model: Mapping[str, Any], module: str, scheme: Scheme) -> int:
     is_slabbed = is_mimo(model) and module.endswith(".qkv_proj") and scheme.weight_type is WeightType.FP8
     if not (is_slabbed and scheme.group_size):
         return 0
-    return option(model.get("text_config") or model, "num_key_value_heads", int)
+    slabs = option(model.get("text_config") or model, "num_key_value_heads", int)
+    if slabs < 1:
+        raise plain_error(f"'num_key_value_heads' in config.json must be positive; got {slabs}. Correct it")
+    return slabs
 
 
 def as_one_grid(model: Mapping[str, Any], name: str, scheme: Scheme, module: Module) -> Module:
@@ -45,7 +49,7 @@ def split_qkv(
     codes, scales = tensors[scheme.codes], scheme.read_scales(tensors[scheme.scales])
     block, slab_rows = scheme.block_rows or 1, sum(widths) // slabs
     if len(codes) != sum(widths) or any(width % slabs for width in widths):
-        raise ValueError(f"{module}.{scheme.codes} is not {slabs} slabs that add up to {widths} rows; {DAMAGED}")
+        raise plain_error(f"{module}.{scheme.codes} is not {slabs} slabs that add up to {widths} rows; {DAMAGED}")
     row = torch.arange(len(codes), device=codes.device).view(slabs, slab_rows)
     slab_blocks = ceil_div(slab_rows, block)
     has_own_grids = len(scales) == slabs * slab_blocks

@@ -1,8 +1,10 @@
 """Typed access to a quantization config, and the refusals that dialects share."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from moe_quant_plugin.plain_text import plain_error
 from moe_quant_plugin.quantized import WeightType
 
 _MAX_SIZE = 2**24
@@ -10,14 +12,16 @@ _KINDS = {int: "an integer", bool: "true or false", str: "a string", list: "a li
 
 
 def refuse(what: str) -> NoReturn:
-    raise ValueError(
+    raise plain_error(
         f"moe_quant does not support {what}; serve this checkpoint without --quantization moe_quant, "
         "or use one with INT4, INT8, FP8, NVFP4 or MXFP4 weights"
     )
 
 
 def _malformed(key: str, wanted: str, value: object) -> NoReturn:
-    raise ValueError(f"{key!r} in the quantization config must be {wanted}; got {value!r:.200}. Correct the config")
+    raise plain_error(
+        f"{key!r} in the quantization config must be {wanted}; got {reprlib.repr(value)}. Correct the config"
+    )
 
 
 def option(config: Mapping[str, Any], key: str, kind: type, default: Any = ...) -> Any:
@@ -52,7 +56,7 @@ def group_size(config: Mapping[str, Any], key: str = "group_size") -> int | None
 
 def block_size(config: Mapping[str, Any], key: str) -> tuple[int, int]:
     sizes = config.get(key)
-    if isinstance(sizes, str) and all(size.isdecimal() for size in sizes.split("x")):
+    if isinstance(sizes, str) and all(size.isdecimal() and len(size) < 10 for size in sizes.split("x")):
         sizes = [int(size) for size in sizes.split("x")]
     if not isinstance(sizes, list | tuple) or [type(n) is int and 1 <= n <= _MAX_SIZE for n in sizes] != [True, True]:
         _malformed(key, "two positive sizes", config.get(key))

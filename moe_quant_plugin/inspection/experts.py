@@ -7,6 +7,7 @@ from moe_quant_plugin.dialects.headers import DAMAGED, Header
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.inspection.model import Model
 from moe_quant_plugin.layers.lookup import STACKED_GATE_UP, Lookup
+from moe_quant_plugin.plain_text import plain_error
 
 
 class Experts(NamedTuple):
@@ -33,7 +34,7 @@ def read_experts(model: Model, lookup: Lookup, layer: str) -> Experts:
     first = fused or ([gate, up] if is_gated else [up])
     for name in (*first, down):
         if name not in stored:
-            raise ValueError(f"{layer} has no tensors for {name}; {DAMAGED}")
+            raise plain_error(f"{layer} has no tensors for {name}; {DAMAGED}")
     schemes = lookup.experts(layer, first, down)
     if stored[down] == [f"{layer}.{down}"]:
         return _stacked(model, [f"{layer}.{name}" for name in (first[0], down)], schemes)
@@ -44,13 +45,13 @@ def read_experts(model: Model, lookup: Lookup, layer: str) -> Experts:
         scheme = schemes[name == down] if schemes else None
         for module in (f"{layer}.{expert}.{name}" for expert in range(count)):
             if module not in modules or (size := matrix_size(modules[module], scheme)) is None:
-                raise ValueError(f"{module} is missing; {DAMAGED}")
+                raise plain_error(f"{module} is missing; {DAMAGED}")
             if not sizes:
                 model.check_size(module, *size)
                 hidden, width = size
                 sizes = dict.fromkeys(first, (width * (1 + len(fused)), hidden)) | {down: size}
             if size != sizes[name]:
-                raise ValueError(f"{module} is {size[0]}x{size[1]}, which does not fit {layer}.0.{down}; {DAMAGED}")
+                raise plain_error(f"{module} is {size[0]}x{size[1]}, which does not fit {layer}.0.{down}; {DAMAGED}")
     return Experts(schemes, count, hidden, width, is_gated)
 
 
@@ -59,18 +60,19 @@ def _stacked(model: Model, modules: list[str], schemes: tuple[Scheme, Scheme] | 
     count, hidden = model.experts, model.hidden
     width = model.number("moe_intermediate_size", "intermediate_size")
     if not (count and hidden and width):
-        raise ValueError(f"config.json does not give the number and size of the experts in {modules[1]}; correct it")
+        raise plain_error(f"config.json does not give the number and size of the experts in {modules[1]}; correct it")
     for module, scheme, size in zip(modules, schemes or (), ((2 * width, hidden), (hidden, width)), strict=False):
         tensors = model.checkpoint.modules.get(module, {})
         for role, suffix in scheme.suffixes.items():
             if model.type == "gpt_oss":
                 suffix = {Role.CODES: "blocks", Role.SCALES: "scales"}.get(role, suffix)
             if suffix not in tensors:
-                raise ValueError(f"{module}.{suffix} is missing; {DAMAGED}")
+                raise plain_error(f"{module}.{suffix} is missing; {DAMAGED}")
             found, shape = tensors[suffix], (count, *scheme.shape(role, *size))
-            is_whole = math.prod(found.shape) == math.prod(shape) or role is Role.GLOBAL_SCALE or not scheme.block_rows
+            is_per_tensor = role is Role.GLOBAL_SCALE or (role is Role.SCALES and not scheme.block_rows)
+            is_whole = is_per_tensor or math.prod(found.shape) == math.prod(shape)
             if not is_whole or found.dtype not in scheme.dtypes(role):
-                raise ValueError(f"{module}.{suffix} is {found}, but {scheme} needs {list(shape)} here; {DAMAGED}")
+                raise plain_error(f"{module}.{suffix} is {found}, but {scheme} needs {list(shape)} here; {DAMAGED}")
         if model.type == "gpt_oss" and "bias" not in tensors:
-            raise ValueError(f"{module}.bias is missing; {DAMAGED}")
+            raise plain_error(f"{module}.bias is missing; {DAMAGED}")
     return Experts(schemes, count, hidden, width, True)

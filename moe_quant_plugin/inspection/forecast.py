@@ -19,6 +19,7 @@ from moe_quant_plugin.layers.slices import expert_share
 from moe_quant_plugin.layers.staging import Span
 from moe_quant_plugin.layers.summary import Summary
 from moe_quant_plugin.layouts.layout import Layout
+from moe_quant_plugin.limits import check_routing
 
 
 class Forecast:
@@ -109,6 +110,9 @@ class Forecast:
             self.other_bytes += itemsize * count * (2 + gated) * hidden * even
             self.plain.setdefault("MoE", []).append(layer)
             return
+
+        with naming(layer):
+            check_routing(count, model.number("num_experts_per_tok") or 1)
 
         def slices(rank: int) -> list[Slice]:
             share, staged = expert_share(schemes[0], width, rank, model.ranks, gpt_oss=gpt_oss)

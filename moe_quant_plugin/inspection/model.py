@@ -2,6 +2,7 @@
 
 import enum
 import re
+import reprlib
 from typing import Any
 
 from moe_quant_plugin.dialects.checkpoint import ROUTERS, Checkpoint
@@ -9,6 +10,7 @@ from moe_quant_plugin.dialects.headers import DAMAGED
 from moe_quant_plugin.layers.lookup import USUAL_PARTS
 from moe_quant_plugin.layers.rewrite import OFTEN_PLAIN_IN_VLLM
 from moe_quant_plugin.layouts.layout import round_up
+from moe_quant_plugin.plain_text import plain_error
 
 # The model types whose list of modules is known, and which the tests compare with real engines.
 TESTED = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe")
@@ -57,8 +59,10 @@ class Model:
     def number(self, *keys: str) -> int | None:
         """The first of these that the config gives."""
         for key in keys:
-            if (value := self.config.get(key)) is not None and (type(value) is not int or value < 0):
-                raise ValueError(f"{key!r} in config.json must be a whole number; got {value!r:.80}. Correct it")
+            if (value := self.config.get(key)) is not None and (type(value) is not int or not 0 <= value < 2**31):
+                raise plain_error(
+                    f"{key!r} in config.json must be a whole number below 2^31; got {reprlib.repr(value)}. Correct it"
+                )
             if value:
                 return value
         return None
@@ -84,7 +88,7 @@ class Model:
 
     def divide(self, what: str, size: int, ranks: int | None = None) -> int:
         if size % (ranks or self.ranks):
-            raise ValueError(f"vLLM cannot split {what} ({size}) evenly among {self.ranks} ranks; use another --tp")
+            raise plain_error(f"vLLM cannot split {what} ({size}) evenly among {self.ranks} ranks; use another --tp")
         return size // (ranks or self.ranks)
 
     def share(self, module: str, rows: int, columns: int) -> tuple[int, int]:
@@ -108,7 +112,7 @@ class Model:
         if self._kv_heads and self.ranks % self._kv_heads:
             self.divide("the KV heads", self._kv_heads)
         if self.type == "qwen3_moe" and self.experts and self.ranks > self.experts:
-            raise ValueError(f"vLLM allows this model no more ranks than its {self.experts} experts; use another --tp")
+            raise plain_error(f"vLLM allows this model no more ranks than its {self.experts} experts; use another --tp")
 
     def check_modules(self) -> None:
         """Every matrix of a tested model type is there."""
@@ -134,7 +138,7 @@ class Model:
         for module in modules:
             fused = module.removesuffix(leaf(module)) + _FUSED.get(leaf(module), leaf(module))
             if self.checkpoint.modules.keys().isdisjoint((module, fused)):
-                raise ValueError(f"{module} is missing; {DAMAGED}")
+                raise plain_error(f"{module} is missing; {DAMAGED}")
 
     def check_size(self, module: str, rows: int, columns: int) -> None:
         """A matrix of a tested model type has the size that the config gives it."""
@@ -150,4 +154,4 @@ class Model:
         sizes |= dict.fromkeys(("down_proj", "w2"), (self.hidden, width))
         wanted = [size or found for size, found in zip(sizes.get(name, (None, None)), (rows, columns), strict=True)]
         if self.type in TESTED and wanted != [rows, columns]:
-            raise ValueError(f"{module} is {rows}x{columns}, but config.json needs {wanted[0]}x{wanted[1]}; {DAMAGED}")
+            raise plain_error(f"{module} is {rows}x{columns}, but config.json needs {wanted[0]}x{wanted[1]}; {DAMAGED}")

@@ -9,7 +9,10 @@ import torch
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.staging import Span, Staging
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout
+from moe_quant_plugin.limits import check_matrix
 from moe_quant_plugin.quantized import WeightType
+
+_MAX_WEIGHTS = 2**26  # three times what the few rows of the widest models come to
 
 
 class Slice(NamedTuple):
@@ -24,9 +27,12 @@ class Slice(NamedTuple):
 
 def rehearse(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[Layout, int]:
     """The layout, and the bytes of one packed matrix."""
+    check_matrix(1, sum(piece.parts), piece.columns.total)
     # Dropping whole periods of rows keeps the way in which the parts meet blocks of scales.
     period = math.lcm(PANEL_ROWS, piece.scheme.block_rows or 1)
     parts = [(rows - 1) % period + 1 + period * (rows > period) for rows in piece.parts]
+    if sum(parts) * piece.columns.length > _MAX_WEIGHTS:
+        raise ValueError(f"{piece.scheme} of this size is too large to try out; learn how it runs by loading it")
     staging = Staging(piece.scheme, 1, parts, piece.columns, dtype, first_row=piece.first_row, gated=piece.gated)
     _fill(staging)
     packed = staging.pack(activations, "auto")

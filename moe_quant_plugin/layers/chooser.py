@@ -23,6 +23,7 @@ from moe_quant_plugin.layers.lookup import Lookup
 from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, is_read_by_attention
 from moe_quant_plugin.layers.rewrite import Rewriter, Weights, within_range
+from moe_quant_plugin.plain_text import plain_error
 
 
 class Chooser:
@@ -68,7 +69,7 @@ class Chooser:
         dtype = getattr(layer, "params_dtype", self._ledger.policy.dtype)
         if reads_weight or dtype == torch.float32:
             if not modules and not self._ledger.is_dummy:
-                raise ValueError(f"{name} must be dequantized, which needs safetensors; convert the checkpoint")
+                raise plain_error(f"{name} must be dequantized, which needs safetensors; convert the checkpoint")
             for module in modules:
                 self._rewriter.expand(module, dtype)
             self._ledger.summary.note(name, EXPANDED)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-from moe_quant_plugin.dialects import mimo
+from moe_quant_plugin.dialects import mimo, options
 from moe_quant_plugin.layers.config import MoeQuantConfig
 
 
@@ -14,7 +14,7 @@ class MoeQuantFp8Config(MoeQuantConfig, Fp8Config):  # type: ignore[misc]
         super().maybe_update_config(model_name, hf_config, revision)
         config, model = self._config, self.chooser.lookup.checkpoint.model
         self.activation_scheme = config.get("activation_scheme", "dynamic")
-        self.ignored_layers = list(config.get("ignored_layers") or config.get("modules_to_not_convert") or [])
+        self.ignored_layers = options.names(config, "ignored_layers") or options.names(config, "modules_to_not_convert")
         self.store_dtype = config.get("store_dtype")
         # Given a block size, MiMo pads its attention rows to suit vLLM's kernels.
         self.weight_block_size = None if mimo.is_mimo(model) else config.get("weight_block_size")

@@ -51,7 +51,8 @@ class MoeQuantLinearMethod(LinearMethodBase):
         first = layer.tp_rank * input_size_per_partition if input_size_per_partition != input_size else 0
         columns = Span(first, input_size_per_partition, input_size)
         self._parts = list(output_partition_sizes)
-        self._matrix = Matrix(Staging(self._scheme, 1, self._parts, columns, params_dtype))
+        with naming(self._name):
+            self._matrix = Matrix(Staging(self._scheme, 1, self._parts, columns, params_dtype))
         self._matrix.register(layer, lambda role: self._loader(layer, role), self._stored)
 
     def _loader(self, layer: Any, role: Role | None) -> Callable:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from moe_quant_plugin.dialects.checkpoint import Checkpoint, common_scheme
 from moe_quant_plugin.dialects.scheme import Scheme
+from moe_quant_plugin.plain_text import plain_error
 
 # For models that fuse these without saying so.
 USUAL_PARTS = {
@@ -72,5 +73,5 @@ class Lookup:
         if w13 and w2:
             return w13, w2
         if w13 or w2:
-            raise ValueError(f"{layer} has only one of its two matrices quantized; quantize both, or neither")
+            raise plain_error(f"{layer} has only one of its two matrices quantized; quantize both, or neither")
         return None

@@ -16,6 +16,7 @@ from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, add_parameter, naming, remove_parameter
 from moe_quant_plugin.layers.slices import expert_share
 from moe_quant_plugin.layers.staging import Span, Staging, separate_halves
+from moe_quant_plugin.limits import check_routing
 
 _PARTS = {"w1": 0, "w3": 1, "w2": 0, "gpt_oss_w13": 0, "gpt_oss_w2": 0, None: 0}
 
@@ -98,8 +99,10 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         if self._gpt_oss:
             names, rows, parts = ["gate_up_proj"], Span(*(2 * size for size in share)), [2 * width.length]
         gating = {"gated": moe.is_act_and_mul, "interleaved": moe.activation.value == "swigluoai"}
-        first = Staging(self._schemes[0], num_experts, parts, hidden, params_dtype, first_row=rows.start, **gating)
-        second = Staging(self._schemes[1], num_experts, [hidden_size], width, params_dtype)
+        with naming(self._name):
+            check_routing(num_experts, moe.experts_per_token)
+            first = Staging(self._schemes[0], num_experts, parts, hidden, params_dtype, first_row=rows.start, **gating)
+            second = Staging(self._schemes[1], num_experts, [hidden_size], width, params_dtype)
         self._projections = (
             _Projection("w13_", first, rows, names, idle=not share.length),
             _Projection("w2_", second, hidden, [layer.ckpt_down_proj_name], idle=not share.length),

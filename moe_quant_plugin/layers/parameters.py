@@ -11,6 +11,7 @@ from moe_quant_plugin.dialects.headers import Module
 from moe_quant_plugin.dialects.scheme import Role
 from moe_quant_plugin.layers.staging import Staging
 from moe_quant_plugin.ops import PackedMatrix
+from moe_quant_plugin.plain_text import plain_error
 
 # MLA looks for the codes by name, and would cast activations to the dtype of one called `weight`.
 _PACKED_NAMES = {"codes": "qweight", "scales": "packed_scales", "row_scales": "row_scales", "columns": "column_order"}
@@ -22,7 +23,7 @@ def naming(layer: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{layer}: {error}") from None
+        raise plain_error(f"{layer}: {error}") from None
 
 
 def add_parameter(layer: nn.Module, name: str, data: Tensor, **attributes: Any) -> nn.Parameter:

@@ -12,6 +12,7 @@ from moe_quant_plugin.dialects.headers import DAMAGED, PLAIN_DTYPES, split_name
 from moe_quant_plugin.dialects.scheme import KV_SCALES, Scheme
 from moe_quant_plugin.layers.parameters import naming
 from moe_quant_plugin.layers.staging import Span, Staging
+from moe_quant_plugin.plain_text import plain_error
 
 Weights = Iterable[tuple[str, Tensor]]
 Rule = Callable[[dict[str, Tensor]], Weights]  # from a module's tensors, by suffix, to what vLLM should see
@@ -32,7 +33,7 @@ def expand(module: str, scheme: Scheme, dtype: torch.dtype, tensors: dict[str, T
                 staging.load(role, tensors[suffix], 0, 0, span)
             weight[span.indices] = staging.read(slice(None)).dequantize()[0]
             if not weight[span.indices].isfinite().all():
-                raise ValueError(f"a weight or its scale is not finite; {DAMAGED}")
+                raise plain_error(f"a weight or its scale is not finite; {DAMAGED}")
     return [(f"{module}.weight", weight)]
 
 
@@ -43,7 +44,7 @@ def within_range(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Te
         if is_narrowed and split_name(name)[1] in ("weight", "bias"):
             largest = max(abs(float(end)) for end in tensor.aminmax())
             if torch.finfo(dtype).max < largest < math.inf:
-                raise ValueError(
+                raise plain_error(
                     f"{name} holds a value of size {largest:.3g}, which float16 cannot; "
                     "serve this model with --dtype bfloat16, on a card of sm80 or later"
                 )

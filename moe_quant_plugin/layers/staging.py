@@ -12,6 +12,7 @@ from moe_quant_plugin import ops
 from moe_quant_plugin.dialects.headers import DAMAGED, Header
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layouts.layout import ceil_div
+from moe_quant_plugin.limits import check_matrix
 from moe_quant_plugin.quantized import QuantizedMatrix, WeightType, join_codes, split_codes
 
 
@@ -54,6 +55,7 @@ class Staging:
         self.scheme, self.experts, self.columns, self.dtype = scheme, experts, columns, dtype
         self.gated, self.interleaved = gated, interleaved
         self.rows = sum(parts)
+        check_matrix(experts, self.rows, columns.length)
         self._part_starts = [0, *itertools.accumulate(parts)]
         self._loaded: set[tuple[Role, int, int]] = set()
         # Scales are kept once for each step of rows. No step straddles two parts, or two stored blocks.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.layouts.layout import Layout
+from moe_quant_plugin.plain_text import plain
 
 _NUMBERED = re.compile(r"(.*?\.)(0|[1-9][0-9]{0,8})(\..*)")
 
@@ -55,7 +56,7 @@ def abridge(layers: Iterable[str]) -> str:
             numbers.setdefault((match[1], match[3]), set()).add(int(match[2]))
         else:
             numbers.setdefault((layer, ""), set())
-    return ", ".join(f"{before}{_runs(found)}{after}" for (before, after), found in numbers.items())
+    return plain(", ".join(f"{before}{_runs(found)}{after}" for (before, after), found in numbers.items()))
 
 
 def _runs(numbers: set[int]) -> str:

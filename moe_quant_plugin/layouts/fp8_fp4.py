@@ -18,6 +18,7 @@ from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, FP8_BLOCK, Format, Layout, PackedMatrix, ScaleType
 from moe_quant_plugin.layouts.packing import CodePacker
 from moe_quant_plugin.layouts.scales import FP8_SPAN, decode_scales, encode_scales, spans_at_most, stored_dtype
+from moe_quant_plugin.limits import check_matrix
 from moe_quant_plugin.quantized import E2M1_VALUES, QuantizedMatrix, WeightType, join_codes, scale_values, split_codes
 
 _MX_GROUP = 32
@@ -43,6 +44,7 @@ def _choose_layout(codes: Tensor, scales: Tensor) -> Layout:
             f"got {codes.dtype} {list(codes.shape)}"
         )
     groups, rows, columns = codes.shape[0], codes.shape[1], 2 * codes.shape[2]
+    check_matrix(groups, rows, columns)
     group = {torch.float32: FP8_BLOCK, torch.uint8: _MX_GROUP}.get(scales.dtype)
     if group is None or scales.shape != (groups, rows, columns // group) or scales.device != codes.device:
         raise ValueError(

@@ -10,6 +10,7 @@ from moe_quant_plugin.layouts.columns import Placement, place_columns
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout, PackedMatrix, ScaleType, round_up
 from moe_quant_plugin.layouts.scales import decode_scales, encode_scales, stored_dtype
 from moe_quant_plugin.layouts.survey import Reader, scales_rows, survey
+from moe_quant_plugin.limits import MAX_MATRICES, check_matrix
 from moe_quant_plugin.quantized import QuantizedMatrix, WeightType, join_codes
 
 CodePacker = Callable[[Tensor, Layout], Tensor]
@@ -21,14 +22,18 @@ def code_bytes(
     weight_type: WeightType, rows: int, columns: int, *, group_size: int | None = None, group_offset: int = 0
 ) -> int:
     """The bytes of one expert's packed codes, unless activation order adds padding."""
+    check_matrix(1, rows, columns)
     groups = (torch.arange(columns, device="cpu")[None] + group_offset) // (group_size or columns)
     return round_up(rows, PANEL_ROWS) * place_columns(weight_type, groups).depth * weight_type.bits // 8
 
 
 def _reuse(old: Tensor | None, experts: int, size: int, device: torch.device) -> tuple[Tensor, int]:
     """[experts, size] bytes, in `old`'s storage if that fits, and by how much an expert grows there."""
-    if old is not None and (len(old) != experts or not old.is_contiguous()):
-        raise ValueError(f"a tensor to reuse must be contiguous with {experts} experts first; got {list(old.shape)}")
+    if old is not None and (len(old) != experts or not old.is_contiguous() or old.device != device):
+        raise ValueError(
+            f"a tensor to reuse must be contiguous on {device} with {experts} experts first; "
+            f"got {list(old.shape)} on {old.device}"
+        )
     # A storage much larger than the result would stay allocated, unused.
     if old is None or old.storage_offset() or not 1 <= old.untyped_storage().nbytes() / (experts * size) <= 1.02:
         return torch.empty(experts, size, dtype=torch.uint8, device=device), 0
@@ -71,8 +76,8 @@ def pack_batches(
     reuse: tuple[Tensor | None, Tensor | None],
     pack_codes: CodePacker,
 ) -> PackedMatrix:
-    if experts < 1:
-        raise ValueError(f"there must be at least one expert to pack; got {experts}")
+    if not 1 <= experts <= MAX_MATRICES:
+        raise ValueError(f"there must be at least one expert to pack, and at most {MAX_MATRICES:,}; got {experts:,}")
     layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, activations, accumulation)
     batches = _batches(experts, _BATCHES * (2 if layout.gathered else 1))  # reordering takes more copies
     device, bits = placement.groups.device, layout.format.weight_type.bits

@@ -10,9 +10,10 @@ from moe_quant_plugin import dispatch, kernels
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.fp8_fp4 import Fp8Fp4Weights, pack_groups
 from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix
+from moe_quant_plugin.limits import check_call
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.loading import pack_codes
-from moe_quant_plugin.ops.operands import MAX_SLOTS, check_packed, expect
+from moe_quant_plugin.ops.operands import check_devices, check_packed, expect
 from moe_quant_plugin.runtime.gpu import gpu
 
 _ALIGNMENT = 128  # of the groups in the contiguous form
@@ -40,10 +41,14 @@ def check_grouped(out: Tensor, a: Tensor, a_scales: Tensor, index: Tensor, role:
             f"a_scales must be torch.float32 {list(shape)} on {device}; "
             f"got {a_scales.dtype} {list(a_scales.shape)} on {a_scales.device}"
         )
-    if a.data_ptr() % 16 or out.data_ptr() % 16:
+    first_read, first_written, size = a.data_ptr(), out.data_ptr(), a.numel()
+    if (first_read | first_written) % 16:
         raise ValueError("a and out must start on a 16-byte boundary; clone them")
-    if a.numel() > MAX_SLOTS * layout.columns or max(a_scales.stride()) >= 2**32:
-        raise ValueError(f"the limits are {MAX_SLOTS} rows a call and strides below 2^32 in a_scales; split the call")
+    if -out.nbytes < first_written - first_read < size:
+        raise ValueError("out overlaps a, which is still being read as results are written; give it memory of its own")
+    if max(a_scales.stride()) >= 2**32:
+        raise ValueError(f"a_scales must have strides below 2^32; got {list(a_scales.stride())}. Clone it")
+    check_call(size // layout.columns, layout.rows)
 
 
 def _grouped_gemm(
@@ -70,8 +75,8 @@ for _backend in ("CPU", "CUDA"):
 
 
 @torch.library.register_fake("moe_quant::grouped_gemm", lib=_library)
-def _grouped_gemm_fake(*_: Any) -> None:
-    return None
+def _grouped_gemm_fake(out: Tensor, *arguments: Any) -> None:
+    check_devices(out, arguments)
 
 
 def _call(

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from moe_quant_plugin.activation import SWIGLU, Activation
 from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
 from moe_quant_plugin.ops import launches, reference
-from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
+from moe_quant_plugin.ops.operands import Experts, Routing, check_devices, check_linear, check_moe, refuse_classes
 from moe_quant_plugin.runtime.gpu import gpu
 
 _activation = functools.cache(Activation)
@@ -63,12 +63,14 @@ for _backend in ("CPU", "CUDA"):
 
 
 @torch.library.register_fake("moe_quant::linear", lib=_library)
-def _linear_fake(x: Tensor, layout: str, *_: Any) -> Tensor:
+def _linear_fake(x: Tensor, layout: str, *arguments: Any) -> Tensor:
+    check_devices(x, arguments)
     return x.new_empty(*x.shape[:-1], Layout.from_key(layout).rows)
 
 
 @torch.library.register_fake("moe_quant::moe", lib=_library)
 def _moe_fake(x: Tensor, *arguments: Any) -> Tensor:
+    check_devices(x, arguments)
     return x.new_empty(x.shape[0], Layout.from_key(arguments[9]).rows)
 
 
@@ -85,6 +87,8 @@ def _is_plain_call(x: Tensor) -> bool:
 
 def linear(x: Tensor, weights: PackedMatrix, bias: Tensor | None = None) -> Tensor:
     """`x @ W.T + bias`, for x of shape [..., K]. On a GPU, call `prepare_linear` once first."""
+    if not isinstance(weights, PackedMatrix):
+        refuse_classes(weights=(weights, PackedMatrix))
     return _run_linear(x, weights, bias) if _is_plain_call(x) else _linear_op(x, *_flatten(weights), bias)
 
 
@@ -106,6 +110,8 @@ def moe(
     An id that names no expert here, such as -1 or one that `expert_map` sends to -1, adds nothing. With
     `weight_on_input`, the routing weight multiplies x instead of the result. On a GPU, call `prepare_moe` once first.
     """
+    if not (isinstance(w13, PackedMatrix) and isinstance(w2, PackedMatrix) and isinstance(activation, Activation)):
+        refuse_classes(w13=(w13, PackedMatrix), w2=(w2, PackedMatrix), activation=(activation, Activation))
     if topk_ids.dtype is torch.int64:
         topk_ids = topk_ids.clamp(-1, 2**31 - 1).int()
     if topk_weights.dtype in (torch.float16, torch.bfloat16):

@@ -1,16 +1,16 @@
 """The operands of the ops, and the checks that keep a wrong one from reaching a kernel."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from moe_quant_plugin.activation import Activation
-from moe_quant_plugin.kernels import MAX_EXPERTS
-from moe_quant_plugin.layouts.layout import PackedMatrix
+from moe_quant_plugin.layouts.layout import PackedMatrix, ScaleType
+from moe_quant_plugin.limits import MAX_SLOTS, check_call, check_routing
 
-MAX_SLOTS = 2**24  # rows of a linear call, or tokens times top-k
-MAX_TOP_K = 64
+_EXPONENT = ScaleType.EXPONENT  # quicker to look up
 
 
 class Experts(NamedTuple):
@@ -26,6 +26,20 @@ class Routing(NamedTuple):
     ids: Tensor
     expert_map: Tensor | None
     weight_on_input: bool
+
+
+def refuse_classes(**operands: tuple[object, type]) -> NoReturn:
+    """Names the first operand that is not of its class."""
+    name, (value, kind) = next(item for item in operands.items() if not isinstance(*item[1]))
+    origin = " from ops.pack" if kind is PackedMatrix else ""
+    raise TypeError(f"{name} must be a {kind.__name__}{origin}; got {type(value).__name__}")
+
+
+def check_devices(first: Tensor, others: Iterable[object]) -> None:
+    """For the ops' fakes. One meta tensor sends a real call there, and its result would be uninitialized memory."""
+    for other in others:
+        if isinstance(other, Tensor) and other.device != first.device:
+            raise ValueError(f"the operands are on both {first.device} and {other.device}; move them to one device")
 
 
 def expect(name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
@@ -45,7 +59,7 @@ def check_packed(name: str, packed: PackedMatrix, experts: int, device: torch.de
     if layout.records or packed.scales is not None:
         expect(f"{name}.scales", packed.scales, torch.uint8, (experts, layout.scale_bytes), device)
         address |= 0 if packed.scales is None else packed.scales.data_ptr()
-    if packed.row_scales is not None:
+    if packed.row_scales is not None or layout.format.scale_type is _EXPONENT:  # those are relative to the row's
         expect(f"{name}.row_scales", packed.row_scales, torch.float32, (experts, layout.rows), device)
     if layout.gathered or packed.columns is not None:
         expect(f"{name}.columns", packed.columns, torch.int32, (experts, layout.depth), device)
@@ -69,13 +83,12 @@ def check_linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> None:
         raise ValueError("these weights were packed with gated=True, which only the first matrix of ops.moe may be")
     if bias is not None:
         expect("bias", bias, x.dtype, (packed.layout.rows,), device)
-    if x.numel() > MAX_SLOTS * packed.layout.columns:
-        raise ValueError(f"x has more than {MAX_SLOTS} rows; split the call")
+    check_call(x.numel() // packed.layout.columns, packed.layout.rows)
 
 
 def check_moe(x: Tensor, experts: Experts, routing: Routing) -> None:
     w13, w2, ids, device = experts.w13, experts.w2, routing.ids, x.device
-    count = w13.codes.shape[0]
+    count = w13.codes.shape[0] if w13.codes.ndim else 1
     _check_input(x, w13)
     check_packed("w13", w13, count, device)
     check_packed("w2", w2, count, device)
@@ -92,12 +105,12 @@ def check_moe(x: Tensor, experts: Experts, routing: Routing) -> None:
     if x.dim() != 2 or ids.dim() != 2:
         raise ValueError(f"x and topk_ids must have one row a token; got {list(x.shape)} and {list(ids.shape)}")
     shape = (x.shape[0], ids.shape[1])
+    check_routing(count, shape[1])
     expect("topk_ids", ids, torch.int32, shape, device)
     expect("topk_weights", routing.weights, torch.float32, shape, device)
     if routing.expert_map is not None:
-        expect("expert_map", routing.expert_map, torch.int32, (max(1, routing.expert_map.numel()),), device)
-    if not (1 <= shape[1] <= MAX_TOP_K and 1 <= count <= MAX_EXPERTS and ids.numel() <= MAX_SLOTS):
-        raise ValueError(
-            f"the limits are top-k 1 to {MAX_TOP_K}, 1 to {MAX_EXPERTS} experts and {MAX_SLOTS} routed rows a call; "
-            f"got top-k {shape[1]}, {count} experts and {ids.numel()} rows"
-        )
+        known = routing.expert_map.numel()
+        if not 1 <= known <= MAX_SLOTS:
+            raise ValueError(f"expert_map must have 1 to {MAX_SLOTS:,} entries, one for each global id; got {known:,}")
+        expect("expert_map", routing.expert_map, torch.int32, (known,), device)
+    check_call(shape[0] * shape[1], max(w13.layout.rows, w2.layout.rows))

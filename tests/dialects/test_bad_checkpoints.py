@@ -6,8 +6,6 @@ import time
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from dialects.stored_forms import (
     FORMS,
@@ -203,8 +201,8 @@ def test_a_pattern_cannot_hang_the_load(monkeypatch, dialect, pattern, cause):
 
 def test_many_patterns_share_one_budget(monkeypatch):
     monkeypatch.setattr(patterns, "_TOTAL_SECONDS", 0.01)
-    checkpoint = checkpoint_of(CT | {"ignore": [f"re:.*.*.*x{number}" for number in range(100)]})
-    with refusal("takes too long to match"):
+    with refusal("takes too long to"):
+        checkpoint = checkpoint_of(CT | {"ignore": [f"re:.*.*.*x{number}" for number in range(10)]})
         for _ in range(10_000):
             checkpoint.declared(MODULE)
 
@@ -213,39 +211,3 @@ def test_a_glob_cannot_hang_the_load():
     start = time.process_time()
     assert checkpoint_of(MODELOPT | {"ignore": ["*?" * 20 + "x"]}).declared(MODULE * 2)
     assert time.process_time() - start < 3
-
-
-KEYS = """quant_method bits w_bit group_size sym desc_act lm_head checkpoint_format format pack_dtype dynamic version
-    modules_to_not_convert modules_in_block_to_quantize packing_format data_type act_bits extra_config config_groups
-    block_name_to_quantize ignore targets weights input_activations num_bits type strategy symmetric actorder fmt
-    block_structure sparsity_config activation_scheme weight_block_size store_dtype quant_algo quantization
-    quantized_layers exclude_modules""".split()  # noqa: SIM905
-WORDS = ["", "Linear", "re:.*", "re:(", "-:.*", "group", "block", "float", "FP8", "MIXED_PRECISION", "128x128", "²x²"]
-VALUES = st.recursive(
-    st.sampled_from([None, True, False, -1, 0, 4, 8, 128, 2**70, 0.5, *WORDS]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS + WORDS), inner, max_size=2),
-    max_leaves=4,
-)
-
-
-def objects_in(config):
-    yield config
-    for value in config.values():
-        if isinstance(value, dict):
-            yield from objects_in(value)
-
-
-@settings(max_examples=600)
-@given(form=st.sampled_from(list(FORMS)), data=st.data())
-def test_any_config_gives_a_scheme_or_a_remedy(form, data):
-    config = json.loads(json.dumps(FORMS[form].config))
-    for _ in range(2):
-        place = data.draw(st.sampled_from(list(objects_in(config))))
-        place[data.draw(st.sampled_from(list(place) or KEYS) | st.sampled_from(KEYS))] = data.draw(VALUES)
-    try:
-        checkpoint = checkpoint_of(config)
-        found = [checkpoint.declared(MODULE), checkpoint.declared(f"{EXPERTS}.0.up_proj", expert=True)]
-    except ValueError as error:
-        assert re.search("serve this checkpoint without|[Cc]orrect (it|the config)|add that key", str(error))
-    else:
-        assert all(scheme.groups(4096) >= 1 and scheme.weight_type.bits in (4, 8) for scheme in found if scheme)

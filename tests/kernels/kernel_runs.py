@@ -35,6 +35,7 @@ GROUPED_TILES = _tiles(_MXFP4, kernels.MASKED, H100)
 SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
 SHORT_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
+SHORT_SUM_UNDERFLOW = 2.0**-12  # relative to a token's largest such sum: 2^-14, for rows with up to 4 times its scale
 FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
 
 
@@ -108,7 +109,10 @@ def put(device, value):
 def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR):
     """x @ weights.T, and the bound of its error."""
     x = x.double()
-    return x @ weights.T, x.abs() @ (roundings * rounding(weights, dtype) + sum_error * weights.abs()).T
+    bound = x.abs() @ (roundings * rounding(weights, dtype) + sum_error * weights.abs()).T
+    if sum_error == SHORT_SUM_ERROR:
+        bound += SHORT_SUM_UNDERFLOW * (x.abs() @ weights.abs().T).amax(-1, keepdim=True)
+    return x @ weights.T, bound
 
 
 def run_linear(device, x, packed, bias=None, tile=None):

@@ -1,4 +1,7 @@
-"""A small case of each kernel, run again under AddressSanitizer on the host and under compute-sanitizer on a GPU."""
+"""A small case of each kernel, run again under AddressSanitizer on the host and under compute-sanitizer on a GPU.
+
+The latter also takes the first cases of the sweep.
+"""
 
 import os
 import shutil
@@ -24,11 +27,11 @@ from kernel_runs import (
 from matrices import BF16, FP16, Scheme
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import launches
-from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", FP16, 128)
 CASES = f"{__file__}::test_small_case"
+SWEEP = f"{Path(__file__).with_name('test_sweep.py')}::test_on_a_gpu"
 
 
 def moe(scheme, **plan):
@@ -74,10 +77,7 @@ SMALL_CASES = {
 
 
 @pytest.mark.parametrize("case", SMALL_CASES)
-def test_small_case(device, case, monkeypatch):
-    if os.environ.get("MOE_QUANT_TEST_SANITIZER") == "racecheck":  # see csrc/mainloop/ring.cuh
-        options = compiler.options
-        monkeypatch.setattr(compiler, "options", lambda arch: [*options(arch), "-DMQ_RELEASING_LANES=32"])
+def test_small_case(device, case):
     SMALL_CASES[case](device)
 
 
@@ -94,9 +94,9 @@ def test_under_compute_sanitizer(tool):
     ours = "regex=marlin_|wgmma_|sort_slots|sort_and_round|round_to|sum_terms|gather_columns|repack_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment["MOE_QUANT_TEST_SANITIZER"] = tool
+    environment |= {"MOE_QUANT_TEST_SANITIZER": tool, "MOE_QUANT_SWEEP_CASES": "30"}
     result = subprocess.run(
-        [*command, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", CASES],
+        [*command, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", CASES, SWEEP],
         cwd=Path(__file__).parents[2],
         env=environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         stdout=subprocess.PIPE,

@@ -33,7 +33,7 @@ def sweep(seeds, test, real=None):
             raise
 
 
-@batches(6, 1)
+@batches(5, 1)
 def test_on_the_host(seeds):
     sweep(seeds, test_on_the_host)
 

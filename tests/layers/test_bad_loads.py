@@ -134,6 +134,15 @@ def test_biases_that_do_not_match_the_architecture(tmp_path):
         whole_experts(tmp_path, form, tensors, SIZES, has_bias=True)
 
 
+def test_layers_past_the_size_limits_are_refused_as_they_are_built(tmp_path):
+    with as_rank():
+        config = quant_config(write_folder(tmp_path, FORMS["gptq"].config))
+        with refusal(f"{EXPERTS}: the limits are 1 to 4,096 experts", "got 4,097"):
+            build_experts(config, 4097, 2**14, 2**14)
+        with refusal(f"{LINEAR}: the limits are", "got 1 of 65,536 by 2,097,152"):
+            build_linear(config, 2**16, 2**21)
+
+
 def test_weights_cannot_be_reloaded(tmp_path):
     layer = whole_linear(tmp_path, FORMS["gptq"], FORMS["gptq"].random(64, 256)[0], (64, 256))
     with refusal(LINEAR, "does not support reloading weights; restart the engine"):

@@ -3,10 +3,13 @@
 import gc
 import logging
 import pickle
+import re
 import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
@@ -87,19 +90,52 @@ def test_only_the_packed_weights_stay_and_they_are_no_larger(tmp_path, form):
     assert held_bytes(layer) <= 1.03 * sum(tensor.nbytes for tensor in tensors.values())
 
 
-@pytest.mark.gpu
+class CpuMemory(TorchDispatchMode):
+    """What torch.cuda's counters give, for the tensors that are made on the CPU while this is active."""
+
+    held = peak = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        given = [t.untyped_storage() if torch.is_tensor(t) else t for t in tree_leaves((args, kwargs))]
+        result = function(*args, **kwargs or {})
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
+            if not any(storage is old for old in given):
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def extra_memory(work):
+    """The most bytes that it held, and those that it left."""
+    if DEVICE.type == "cpu":
+        with CpuMemory() as memory:
+            work()
+        return memory.peak, memory.held
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+
+
 @pytest.mark.parametrize(
     "form", ["mxfp4", "mxfp4-interleaved", "gptq", "awq", "fp8-block", "modelopt-nvfp4", "gptq-desc-act"]
 )
-def test_repacking_takes_at_most_a_tenth_of_a_large_layer(tmp_path, form):
+def test_repacking_takes_a_small_part_of_a_large_layer(tmp_path, form):
+    """On a GPU, the layer has at least 1 GiB of gate and up weights. On a CPU, torch repacks, with more copies."""
+    if DEVICE.type == "cpu" and form not in ("mxfp4-interleaved", "awq"):
+        pytest.skip("two formats stand for all on a CPU")
+    sizes, most = ((256, 4096, 1024), 0.1) if DEVICE.type == "cuda" else ((32, 512, 256), 0.3)
     activation = "swigluoai" if form.endswith("-interleaved") else "silu"
-    layer = dummy_experts(tmp_path, FORMS[form.removesuffix("-interleaved")], (256, 4096, 1024), activation=activation)
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    size, before = held_bytes(layer), torch.cuda.memory_allocated()
-    finish(layer)
-    assert torch.cuda.max_memory_allocated() - before <= 0.1 * size
-    assert torch.cuda.memory_allocated() - before <= 0.03 * size
+    layer = dummy_experts(tmp_path, FORMS[form.removesuffix("-interleaved")], sizes, activation=activation)
+    size, (peak, left) = held_bytes(layer), extra_memory(lambda: finish(layer))
+    print(peak / size, left / size)
+    assert 0 < peak <= most * size
+    assert left <= 0.03 * size
 
 
 @pytest.mark.gpu
@@ -160,6 +196,23 @@ def test_one_summary_names_the_schemes_and_every_slower_layer(tmp_path, log):
     assert "GPTQ checkpoint" in summary
     assert "1 MoE layer: INT4 in groups of 128 with zero points in activation order" in summary
     assert f"{LINEAR}, {EXPERTS}: its columns are in activation order" in summary
+
+
+def test_names_from_a_checkpoint_are_plain_text_in_the_summary_and_in_errors(tmp_path, log):
+    name, shown = "a\x1b[2J\n\x9b\u202e.gate", r"a\x1b[2J\n\x9b\u202e.gate"
+    form, norm = FORMS["fp8-tensor"], torch.full((1,), 1e30, dtype=torch.bfloat16)
+    tensors = form.random(64, 256)[0]
+    write_folder(tmp_path, form.config, named(LINEAR, tensors) | named(name, tensors))
+    with as_rank(config=engine_config(torch.float16)):
+        config = quant_config(tmp_path)
+        layer = build_linear(config, 64, 256)
+    damaged = named(name, tensors | {"weight_scale": torch.tensor(torch.nan)})
+    with pytest.raises(ValueError, match=f"^{re.escape(shown)}: a weight or its scale is not finite"):
+        list(config.chooser.rewrite(damaged.items()))
+    with pytest.raises(ValueError, match=f"^{re.escape(shown)}_norm.weight holds a value"):
+        list(config.chooser.rewrite([(f"{name}_norm.weight", norm)]))
+    load_linear(layer, {None: tensors})
+    assert f"{shown}: vLLM computes this module itself" in log.text
 
 
 @pytest.mark.parametrize("form", ["gptq-asym", "ct-int4-asym", "fp8-block-e8m0"])
