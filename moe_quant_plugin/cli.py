@@ -4,13 +4,14 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from moe_quant_plugin.settings import CHOICES, Settings
 
 if TYPE_CHECKING:
-    from moe_quant_plugin.inspection.forecast import Forecast
+    from moe_quant_plugin.dialects.checkpoint import Checkpoint
+    from moe_quant_plugin.layers.policy import Policy
 
 _ARCH_WITHOUT_GPU = 90
 _MAX_RANKS = 1024
@@ -31,32 +32,91 @@ def _ranks(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moe-quant", description="Tools for vLLM's --quantization moe_quant.")
-    purpose = "say whether and how a checkpoint runs on a card, from its config and safetensors headers"
-    add = parser.add_subparsers(required=True).add_parser("inspect", help=purpose, description=purpose).add_argument
-    add("model", metavar="MODEL", help="a folder or a hub name")
+    commands = parser.add_subparsers(required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> Callable[..., object]:
+        found = commands.add_parser(name, help=purpose, description=purpose)
+        found.set_defaults(run=run)
+        return found.add_argument
+
+    def add_model(add: Callable[..., object], *settings: str) -> None:
+        add("model", metavar="MODEL", help="a folder or a hub name")
+        add("--dtype", choices=_DTYPES, default="auto", help="as in vLLM (default: auto)")
+        for setting in settings:
+            add(f"--{setting}", choices=CHOICES[setting], default="auto", help="the plugin's setting (default: auto)")
+
+    add = command("inspect", _inspect, "say whether and how a checkpoint runs on a card, from its config and headers")
     add("--arch", type=_arch, help=f"such as sm75 (default: this machine's GPU, or sm{_ARCH_WITHOUT_GPU} without one)")
-    add("--dtype", choices=_DTYPES, default="auto", help="as in vLLM (default: auto)")
     add("--tp", type=_ranks, default=1, metavar="N", help="the tensor-parallel size (default: 1)")
-    add("--activations", choices=CHOICES["activations"], default="auto", help="the plugin's setting (default: auto)")
+    add_model(add, "activations")
     add("--json", action="store_true", help="print one JSON object")
+
+    add = command("build", _build, "compile a checkpoint's kernels into the cache, with no GPU and no weights")
+    several = {"nargs": "+", "action": "extend"}
+    add("--arch", type=_arch, **several, help="one or more, such as sm80 sm90 (default: this machine's GPUs)")
+    add("--tp", type=_ranks, **several, metavar="N", help="one or more tensor-parallel sizes (default: 1)")
+    add_model(add, *CHOICES)
+
+    command("doctor", _doctor, "check the versions, the cards, the cache and each kind of kernel")
     return parser
 
 
-def _forecast(arguments: argparse.Namespace) -> "Forecast":
-    import torch  # here, so that --help answers at once
+# The commands import torch themselves, so that --help answers at once.
+
+
+def _policy(checkpoint: "Checkpoint", arch: int, dtype: str, settings: Settings) -> "Policy":
+    import torch
 
     from moe_quant_plugin import dispatch
-    from moe_quant_plugin.inspection.forecast import Forecast, default_dtype
+    from moe_quant_plugin.inspection.forecast import default_dtype
+    from moe_quant_plugin.layers.policy import Policy
+
+    supported, named = dispatch.architecture(arch).dtypes, _DTYPES[dtype]
+    return Policy(arch, getattr(torch, named) if named else default_dtype(checkpoint, supported), settings)
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from moe_quant_plugin.inspection import report
+    from moe_quant_plugin.inspection.forecast import Forecast
     from moe_quant_plugin.inspection.source import open_checkpoint
-    from moe_quant_plugin.layers.policy import Policy, current_arch
+    from moe_quant_plugin.layers.policy import current_arch
 
     arch = arguments.arch
     if arch is None:
         arch = current_arch("cuda" if torch.cuda.is_available() else "cpu") or _ARCH_WITHOUT_GPU
-    supported, named = dispatch.architecture(arch).dtypes, _DTYPES[arguments.dtype]
     checkpoint = open_checkpoint(arguments.model)
-    dtype = getattr(torch, named) if named else default_dtype(checkpoint, supported)
-    return Forecast(checkpoint, Policy(arch, dtype, Settings(arguments.activations)), arguments.tp)
+    policy = _policy(checkpoint, arch, arguments.dtype, Settings(arguments.activations))
+    forecast = Forecast(checkpoint, policy, arguments.tp)
+    if arguments.json:
+        print(json.dumps(report.as_object(forecast), indent=2))
+    else:
+        _print_plain(report.as_lines(forecast), sys.stdout)
+    return 0
+
+
+def _build(arguments: argparse.Namespace) -> int:
+    from moe_quant_plugin.inspection.source import open_checkpoint
+    from moe_quant_plugin.prebuild import model
+
+    cards, checkpoint = model.cards(arguments.arch), open_checkpoint(arguments.model)
+    settings = Settings(**{setting: getattr(arguments, setting) for setting in CHOICES})
+    policies = {card: _policy(checkpoint, card.arch, arguments.dtype, settings) for card in cards}
+    _print_plain(model.fill_cache(checkpoint, policies, arguments.tp or [1]), sys.stdout)
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from moe_quant_plugin.doctor.findings import examine
+
+    problems = 0
+    for topic, text, is_problem in examine():
+        first, *rest = f"{'PROBLEM: ' * is_problem}{text}".splitlines()
+        _print_plain([f"{topic:<9}{first}", *(" " * 9 + line for line in rest)], sys.stdout)
+        problems += is_problem
+    print(f"Found {problems} problem{'s' * (problems > 1)}." if problems else "Found no problem.")
+    return int(problems > 0)
 
 
 def _print_plain(lines: Iterable[str], stream: TextIO) -> None:
@@ -64,25 +124,18 @@ def _print_plain(lines: Iterable[str], stream: TextIO) -> None:
     encoding = stream.encoding or "ascii"
     for line in lines:
         text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from moe_quant_plugin.inspection import report
-
     try:
-        forecast = _forecast(arguments)
+        return arguments.run(arguments)
     except (ValueError, OSError) as error:
-        if arguments.json:
+        if getattr(arguments, "json", False):
             print(json.dumps({"error": str(error)}))
         _print_plain([f"moe-quant: {error}"], sys.stderr)
         return 1
-    if arguments.json:
-        print(json.dumps(report.as_object(forecast), indent=2))
-    else:
-        _print_plain(report.as_lines(forecast), sys.stdout)
-    return 0
 
 
 if __name__ == "__main__":

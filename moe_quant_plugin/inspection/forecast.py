@@ -30,6 +30,7 @@ class Forecast:
         other_bytes: Of all other weights, which is the same on every rank.
         plain: The names of the layers that are not quantized, and so run on vLLM's kernels, by kind.
         caveats: Why the figures may be off.
+        pieces: Each different share of a layer that a rank packs, as its activation type and its one or two slices.
     """
 
     def __init__(self, checkpoint: Checkpoint, policy: Policy, ranks: int) -> None:
@@ -37,6 +38,7 @@ class Forecast:
         self.packed_bytes, self.other_bytes = [0] * ranks, 0
         self.plain: dict[str, list[str]] = {}
         self.caveats: list[str] = []
+        self.pieces: set[tuple[str, tuple[Slice, ...]]] = set()
         self._checkpoint, self._model = checkpoint, Model(checkpoint, ranks)
         self._rehearsed: dict[tuple, tuple[Layout, int]] = {}
         self._walk()
@@ -130,7 +132,9 @@ class Forecast:
             self.policy.admit(*schemes)
             activations, _ = self.policy.activations(kind, schemes)
             for rank in range(self._model.ranks):
-                for piece in slices(rank):
+                pieces = tuple(slices(rank))
+                self.pieces.add((activations, pieces))
+                for piece in pieces:
                     key = piece, piece.scheme.scale_dtype, activations  # schemes compare without that dtype
                     if key not in self._rehearsed:
                         self._rehearsed[key] = rehearse(piece, self.policy.dtype, activations)

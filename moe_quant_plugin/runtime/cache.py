@@ -15,6 +15,8 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
+BUNDLE = Path(__file__).resolve().parents[1] / "cubins"  # in some wheels: such entries, in a folder for each target
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _unwritable: set[Path] = set()
 _unwritable_lock = threading.Lock()
@@ -32,10 +34,10 @@ def make_key(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def read(key: str) -> bytes | None:
+def read(key: str, place: Path | None = None) -> bytes | None:
     """The entry's content, or None if it is missing, unreadable or damaged."""
     try:
-        entry = (folder() / key).read_bytes()
+        entry = ((place or folder()) / key).read_bytes()
     except OSError:
         return None
     checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
@@ -45,15 +47,23 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     """Stores an entry if the folder allows it, and warns once for a folder that does not."""
     place = folder()
+    try:
+        store(key, content, place)
+    except OSError as error:
+        _warn_once(place, error)
+
+
+def store(key: str, content: bytes, place: Path) -> None:
+    """Stores an entry, or raises OSError."""
     draft = place / f".{key}.{uuid.uuid4().hex}"
     try:
         place.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_checksum(key, content) + content)
         draft.replace(place / key)
-    except OSError as error:
+    except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
-        _warn_once(place, error)
+        raise
 
 
 def _checksum(key: str, content: bytes) -> bytes:

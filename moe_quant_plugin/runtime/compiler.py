@@ -1,12 +1,16 @@
 """Turns kernels into cubins with NVRTC. Needs no GPU and no driver."""
 
+import contextlib
 import functools
+import logging
 import os
 import random
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -15,6 +19,8 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from moe_quant_plugin.runtime import cache
 from moe_quant_plugin.runtime.headers import included_headers
 from moe_quant_plugin.runtime.kernel import Kernel
+
+_logger = logging.getLogger("vllm.moe_quant")  # vLLM shows only the loggers under its own name
 
 
 class CompileError(RuntimeError):
@@ -91,29 +97,69 @@ def compile_kernel(kernel: Kernel, arch: int, runs_on: int | None = None) -> Com
 
 
 def compile_all(kernels: Iterable[Kernel], arch: int, runs_on: int | None = None) -> dict[str, Compiled]:
-    """Each kernel's machine code by its name: from the cache, or else compiled in parallel and stored there."""
+    """Each kernel's machine code by its name: ready-made, cached, or else compiled in parallel and cached."""
     unique = {kernel.name: kernel for kernel in kernels}
-    compiler_version()  # loads NVRTC before the threads need it
     # Ranks that start together take the kernels in different orders, and so find each other's in the cache.
     order = random.Random().sample(list(unique), len(unique))
-    # NVRTC releases the GIL and compiles separate programs side by side.
+    start = time.monotonic()
+    with _threads() as pool:
+        results = {name: pool.submit(_find_or_compile, unique[name], arch, runs_on) for name in order}
+        found = {name: results[name].result() for name in unique}
+    if count := sum(is_new for _, is_new in found.values()):
+        seconds = time.monotonic() - start
+        _logger.info("moe_quant: compiled %d kernels for sm%d in %.1f s, into %s", count, arch, seconds, cache.folder())
+    return {name: compiled for name, (compiled, _) in found.items()}
+
+
+def precompile(kernels: Iterable[Kernel], arch: int, place: Path) -> Iterator[bool]:
+    """Makes the kernels ready-made ones in this folder, and yields for each whether it had to be compiled."""
+
+    def make(kernel: Kernel) -> bool:
+        key = portable_key(kernel, arch)
+        if cache.read(key, place) or cache.read(key, cache.BUNDLE / f"sm{arch}"):
+            return False
+        cached = cache.read(_own_key(key))
+        cache.store(key, cached or _to_entry(compile_kernel(kernel, arch)), place)
+        return not cached
+
+    with _threads() as pool:
+        yield from pool.map(make, kernels)
+
+
+def portable_key(kernel: Kernel, arch: int, runs_on: int | None = None) -> str:
+    """The key of a ready-made kernel. It leaves out the compiler, since the machine that serves may have another."""
+    return cache.make_key(kernel.source(), included_headers(kernel.source()), _all_options(arch, runs_on))
+
+
+def _own_key(portable: str) -> str:
+    """The key of a kernel that is compiled on demand, and so again by each new compiler."""
+    return cache.make_key(portable, compiler_version())
+
+
+@contextlib.contextmanager
+def _threads() -> Iterator[ThreadPoolExecutor]:
+    """NVRTC releases the GIL and compiles separate programs side by side."""
+    compiler_version()  # loads NVRTC before the threads need it
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="nvrtc")
     try:
-        results = {name: pool.submit(_compile_through_cache, unique[name], arch, runs_on) for name in order}
-        return {name: results[name].result() for name in unique}
+        yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile_through_cache(kernel: Kernel, arch: int, runs_on: int | None) -> Compiled:
-    headers = included_headers(kernel.source())
-    key = cache.make_key(kernel.source(), headers, _all_options(arch, runs_on), compiler_version())
-    if (entry := cache.read(key)) is not None:
+def _find_or_compile(kernel: Kernel, arch: int, runs_on: int | None) -> tuple[Compiled, bool]:
+    """The machine code, and whether it was compiled now."""
+    key = portable_key(kernel, arch, runs_on)
+    if entry := cache.read(key, cache.BUNDLE / f"sm{arch}") or cache.read(key) or cache.read(_own_key(key)):
         log, _, cubin = entry.partition(b"\0")
-        return Compiled(cubin, log.decode())
-    compiled = _compile(kernel, headers, arch, runs_on)
-    cache.write(key, compiled.log.encode() + b"\0" + compiled.cubin)
-    return compiled
+        return Compiled(cubin, log.decode()), False
+    compiled = compile_kernel(kernel, arch, runs_on)
+    cache.write(_own_key(key), _to_entry(compiled))
+    return compiled, True
+
+
+def _to_entry(compiled: Compiled) -> bytes:
+    return compiled.log.encode() + b"\0" + compiled.cubin
 
 
 def _compile(kernel: Kernel, headers: dict[str, str], arch: int, runs_on: int | None) -> Compiled:

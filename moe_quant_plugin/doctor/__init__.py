@@ -1,0 +1,1 @@
+"""`moe-quant doctor`: whether this installation and this machine can serve."""

@@ -1,0 +1,53 @@
+"""The kernels that setup.py puts in a wheel: those of the common formats, with the default settings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from moe_quant_plugin import dispatch, kernels
+from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType
+from moe_quant_plugin.prebuild.targets import card_of
+from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.runtime.compiler import portable_key, precompile
+from moe_quant_plugin.runtime.kernel import Card, Kernel
+
+
+def _formats(row: dispatch.Architecture) -> Iterator[Format]:
+    """docs/install.md lists these."""
+    for dtype in row.dtypes:
+        for group in (32, 64, 128):
+            for has_zeros in (False, True):
+                yield Format(WeightType.INT4, dtype, ScaleType.HALF, group, has_zeros)
+        yield Format(WeightType.INT8, dtype, ScaleType.HALF, 128, False)
+    usual = torch.bfloat16 if torch.bfloat16 in row.dtypes else torch.float16  # such checkpoints are BF16 models
+    yield Format(WeightType.FP8, usual, ScaleType.FLOAT_BLOCK, 128, False)
+    yield Format(WeightType.FP8, usual, ScaleType.NONE, 128, False)
+    yield Format(WeightType.NVFP4, usual, ScaleType.E4M3, 16, False)
+    if WeightType.MXFP4 in row.weights:
+        yield Format(WeightType.MXFP4, usual, ScaleType.EXPONENT, 32, False)
+
+
+def bundled_kernels(card: Card) -> set[Kernel]:
+    found = set(kernels.REPACK.values())
+    for form in _formats(dispatch.architecture(card.arch)):
+        # Kernels do not depend on a matrix's size.
+        plain, gated = (
+            Layout(form, 128, 128, is_gated, 2, 1, 0, gathered=True, rounds_to_fp8=form.weight_type is WeightType.MXFP4)
+            for is_gated in (False, True)
+        )
+        found.update(dispatch.linear_kernels(plain, card), dispatch.moe_kernels(gated, plain, "silu", card))
+    return found
+
+
+def write_bundle(arch: int, folder: Path) -> None:
+    """Leaves exactly this architecture's kernels in the folder, and keeps those that an earlier build compiled."""
+    wanted = bundled_kernels(card_of(arch))
+    print(f"Bundling {len(wanted)} kernels for sm{arch}", flush=True)
+    for done, _ in enumerate(precompile(wanted, arch, folder), 1):
+        if done % 100 == 0:
+            print(f"  {done} of {len(wanted)}", flush=True)
+    keys = {portable_key(kernel, arch) for kernel in wanted}
+    for entry in list(folder.iterdir()):
+        if entry.name not in keys:
+            entry.unlink()
