@@ -163,6 +163,26 @@ def test_an_emulated_build_has_an_entry_of_its_own(kernel: Kernel, compilations:
     assert len(compilations) == len(targets)
 
 
+def test_a_ready_made_kernel_outlives_the_compiler_but_not_its_source(
+    kernel: Kernel, compilations: list[str], cache_folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    cubin, other = build(kernel).cubin, replace(kernel, name="other")
+    assert list(compiler.precompile([kernel, other], 90, cache_folder)) == [False, True]
+    monkeypatch.setattr(compiler, "compiler_version", lambda: "13.99+1")
+    assert build(kernel).cubin == cubin
+    assert build(other).resources.registers > 0
+    assert compilations == ["write", "other"]
+    (tmp_path / "inner.cuh").write_text("constexpr int kValue = 2;")
+    assert build(kernel).cubin != cubin
+
+
+def test_only_a_compilation_is_logged(kernel: Kernel, monkeypatch: pytest.MonkeyPatch) -> None:
+    lines = []
+    monkeypatch.setattr(compiler._logger, "info", lambda text, *values: lines.append(text % values))
+    assert build(kernel) == build(kernel)
+    assert [line.split(" in ")[0] for line in lines] == ["moe_quant: compiled 1 kernels for sm90"]
+
+
 def test_where_the_cache_lies(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
