@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from moe_quant_plugin.settings import NAME
 
-TESTED_VLLM = ("0.35",)  # pyproject.toml has the same bounds
+TESTED_VLLM = ("0.34", "0.35")  # pyproject.toml has the same bounds
 OVERRIDE = "MOE_QUANT_ALLOW_UNTESTED_VLLM"
 VLLM_REQUIREMENT = f"vllm=={TESTED_VLLM[-1]}.*"
 

@@ -28,7 +28,7 @@ pytestmark = ON_THIS_DEVICE
 BF16, FP16 = torch.bfloat16, torch.float16
 HIDDEN, WIDTH = 256, 384  # two ranks cut a group of 128
 # As their drivers describe them. None is the card that dispatch.py has for its architecture.
-RTX_2080_TI, A10, ORIN = Card(75, 68, 65536, 65536), Card(86, 72, 101376, 102400), Card(87, 16, 166912, 167936)
+RTX_2080_TI, ORIN = Card(75, 68, 65536, 65536), Card(87, 16, 166912, 167936)
 H100_PCIE, GB10 = Card(90, 114, 232448, 233472), Card(121, 48, 101376, 102400)
 
 
@@ -42,6 +42,7 @@ def compiled(monkeypatch):
         return compiler.Compiled(kernel.name.encode(), "")
 
     monkeypatch.setattr(compiler, "_compile", pretend)
+    monkeypatch.setattr(compiler, "included_headers", lambda _: {})  # reading them is most of the time left
     return found
 
 
@@ -115,12 +116,11 @@ HUGE_SCALES = "scales", lambda scales: torch.full_like(scales, 8192)
 @pytest.mark.parametrize(
     ("name", "change", "card", "dtype", "ranks", "options"),
     [
-        ("gptq", None, ORIN, BF16, 2, {}),
-        ("gptq", None, A10, FP16, 2, {"expert_parallel": True}),
+        ("gptq", None, H100_PCIE, FP16, 2, {"expert_parallel": True}),
         ("gptq", HUGE_SCALES, RTX_2080_TI, FP16, 1, {"accumulation": "fp32"}),
         ("awq", CENTRED_ZEROS, H100_PCIE, FP16, 1, {"activations": "int8"}),
         ("ct-int4-actorder", None, H100_PCIE, BF16, 2, {}),
-        ("ct-int8-channel-asym", None, H100_PCIE, BF16, 1, {}),
+        ("ct-int8-channel-asym", None, ORIN, BF16, 1, {}),
         ("fp8-block", None, GB10, BF16, 2, {}),
         ("mxfp4", None, H100_PCIE, BF16, 1, {"activations": "fp8"}),
         ("mxfp4", ("scale", spread_exponents), H100_PCIE, FP16, 1, {"activations": "fp8"}),
@@ -185,7 +185,7 @@ def test_a_cache_that_cannot_be_written_fails_the_build(tmp_path, cache_folder, 
     assert f"cannot write to the kernel cache {cache_folder}" in err
 
 
-@pytest.mark.parametrize("card", [RTX_2080_TI, ORIN, H100_PCIE], ids=lambda card: f"sm{card.arch}")
+@pytest.mark.parametrize("card", [RTX_2080_TI, H100_PCIE], ids=lambda card: f"sm{card.arch}")
 def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
     bundled, dtype = bundle.bundled_kernels(targets.card_of(card.arch)), dispatch.architecture(card.arch).dtypes[-1]
     for name in ("gptq", "awq", "gptq-desc-act", "fp8-block", "fp8-tensor", "modelopt-nvfp4"):

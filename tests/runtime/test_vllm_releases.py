@@ -47,7 +47,7 @@ def assert_refuses_only_the_flag(config, message):
             use()
 
 
-@pytest.mark.parametrize("version", ["0.35.0", "0.35.2+cu130"])
+@pytest.mark.parametrize("version", ["0.34.0", "0.35.2+cu130"])
 def test_a_tested_release_gets_the_plugin(register, version):
     assert register(version) is MoeQuantConfig
 

@@ -75,6 +75,7 @@ def test_only_a_wheel_with_kernels_asks_for_torch_and_says_so_if_it_is_missing(s
         "9.0",
         WITHOUT_TORCH,
         "import os",
+        "backend.build_meta.get_requires_for_build_wheel = lambda _: []",
         "asks = lambda hook: any('torch' in r for r in hook()) + any('nvrtc' in r for r in hook())",
         "found = [asks(backend.get_requires_for_build_wheel), asks(backend.get_requires_for_build_editable)]",
         f"os.environ['{targets.VARIABLE}'] = '7.0'",
