@@ -33,6 +33,7 @@ MODELS = [
     "GptOssForCausalLM",
     "DeepseekV3ForCausalLM",
     "Glm4MoeForCausalLM",
+    "GraniteMoeForCausalLM",
 ]
 
 
@@ -47,6 +48,7 @@ class EngineError(Exception):
 def engine_environment(device: str, folder: Path) -> dict[str, str]:
     """For a process that runs vLLM: offline, on one thread, with its hub cache and compile cache in `folder`."""
     environment = os.environ | {
+        "HF_ASSETS_CACHE": str(folder / "assets"),
         "HF_HOME": str(folder / "huggingface"),
         "HF_HUB_CACHE": str(folder / "hub"),
         "HF_HUB_OFFLINE": "1",

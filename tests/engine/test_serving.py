@@ -3,72 +3,42 @@
 import contextlib
 import http.client
 import json
-import socket
-import subprocess
-import sys
-import time
+import math
 
-import pytest
-
+from benchmarks.soak.run import Plan, soak
+from benchmarks.soak.server import HOST, serving, vllm_serve
 from engine_checks import LIMIT, command_line, engine_options, expected, token_errors
-from engine_server import HANG_SECONDS, engine_environment, stop_process_group
+from engine_server import HANG_SECONDS, engine_environment
 from moe_quant_plugin.testing import write_checkpoint
 
-HOST = "127.0.0.1"
 
-
-def request(port, path, body=None):
+def request(port, path, body):
     with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=HANG_SECONDS)) as connection:
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
-        connection.request(method, path, content, {"Content-Type": "application/json"})
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
         response = connection.getresponse()
         return response.status, response.read().decode()
 
 
-@pytest.fixture
-def port():
-    """Bound but not listening: the server may bind it too, and the system deals it to no other engine meanwhile."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((HOST, 0))
-        yield holder.getsockname()[1]
-
-
 @contextlib.contextmanager
-def serving(folder, device, port, scratch):
-    """Yields once the server is healthy."""
-    vllm = "vllm.entrypoints.cli.main" if device == "cuda" else "moe_quant_plugin.testing.cpu"
-    options = engine_options(device, compiled=True) | {"host": HOST, "port": port, "max_logprobs": 256}
-    with (scratch / "serve.log").open("w") as log:
-        server = subprocess.Popen(
-            [sys.executable, "-m", vllm, "serve", folder, *command_line(options)],
-            env=engine_environment(device, scratch),
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+def started(folder, device, scratch):
+    options = engine_options(device, compiled=True) | {"max_logprobs": 256}
+    command = [*vllm_serve(on_gpu=device == "cuda"), folder, *command_line(options)]
     try:
-        deadline = time.monotonic() + HANG_SECONDS
-        while server.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(ConnectionError):
-                if request(port, "/health")[0] == 200:
-                    break
-            time.sleep(0.5)
-        else:
-            pytest.fail("the server did not come up")
-        yield
+        with serving(command, engine_environment(device, scratch), scratch / "serve.log", HANG_SECONDS) as server:
+            yield server
     finally:
-        stop_process_group(server)
         print((scratch / "serve.log").read_text()[-8000:])
 
 
-def test_completions(device, port, tmp_path):
+def test_completions_after_a_short_soak(device, tmp_path):
     # Stock vLLM refuses activation order, so no other code than the plugin's can be answering.
     folder = write_checkpoint(tmp_path / "model", quantization="gptq-int4-act-order")
     prompt, logits = expected(folder)
-    with serving(folder, device, port, tmp_path):
-        scored = request(port, "/v1/completions", {"prompt": prompt, "max_tokens": 1, "prompt_logprobs": 256})
-        sampled = request(port, "/v1/completions", {"prompt": "Hello", "max_tokens": 8, "seed": 1})
+    with started(folder, device, tmp_path) as server:
+        # Other tests share the GPU, so its memory says nothing here.
+        soak(server, Plan(12, streams=6, warm_up=0, max_prompt=40, max_tokens=6, cancel_share=0.3, max_growth=math.inf))
+        scored = request(server.port, "/v1/completions", {"prompt": prompt, "max_tokens": 1, "prompt_logprobs": 256})
+        sampled = request(server.port, "/v1/completions", {"prompt": "Hello", "max_tokens": 8, "seed": 1})
     assert (scored[0], sampled[0]) == (200, 200), (scored[1][:500], sampled[1])
 
     rows = json.loads(scored[1])["choices"][0]["prompt_logprobs"][1:]
