@@ -35,21 +35,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 
 
 def start_engine(model: str, words: list[str], defaults: dict[str, Any]) -> Any:
-    from vllm import LLM, EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage=argparse.SUPPRESS))
-    parser.set_defaults(model=model, quantization="moe_quant", max_model_len=1024, max_num_seqs=1, **defaults)
-    return LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(words)))
-
-
-def count_plugin_layers(model: torch.nn.Module) -> int:
-    methods = (type(getattr(layer, "quant_method", None)) for layer in model.modules())
-    return sum(method.__module__.startswith("moe_quant_plugin.") for method in methods)
-
-
-def main() -> None:
-    arguments, engine_words = parse_arguments()
+    """A quiet engine in this process. `words` are vLLM's options, which override `defaults`."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -58,25 +44,43 @@ def main() -> None:
     if not on_gpu:
         use_cpu_engine()
 
+    from vllm import LLM, EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage=argparse.SUPPRESS))
+    parser.set_defaults(model=model, quantization="moe_quant", max_num_seqs=1, enforce_eager=not on_gpu, **defaults)
+    try:
+        return LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(words)))
+    except (ValueError, OSError) as error:
+        sys.exit(f"Cannot load {model}: {error}")
+
+
+def count_plugin_layers(model: torch.nn.Module) -> int:
+    methods = (type(getattr(layer, "quant_method", None)) for layer in model.modules())
+    return sum(method.__module__.startswith("moe_quant_plugin.") for method in methods)
+
+
+def what_ran(engine: Any) -> str:
+    on_gpu = torch.cuda.device_count() > 0
+    where = f"the CUDA kernels, on {torch.cuda.get_device_name()}" if on_gpu else "the CPU reference (no GPU found)"
+    return f"{engine.apply_model(count_plugin_layers)[0]} quantized layers ran {where}"
+
+
+def main() -> None:
+    arguments, engine_words = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
         model = arguments.model or str(write_checkpoint(folder, "qwen3_moe", "gptq-int4"))
         print(f"Model: {arguments.model or 'a tiny Qwen3-MoE with random weights, GPTQ 4-bit'}", flush=True)
-        defaults = {"enforce_eager": not on_gpu} | ({} if arguments.model else TINY_ENGINE)
-        try:
-            engine = start_engine(model, engine_words, defaults)
-        except (ValueError, OSError) as error:
-            sys.exit(f"Cannot load {model}: {error}")
+        engine = start_engine(model, engine_words, {"max_model_len": 1024} | ({} if arguments.model else TINY_ENGINE))
 
         from vllm import SamplingParams
 
         sampling = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
         (result,) = engine.generate([arguments.prompt], sampling, use_tqdm=False)
-        layers = engine.apply_model(count_plugin_layers)[0]
 
-    where = f"the CUDA kernels, on {torch.cuda.get_device_name()}" if on_gpu else "the CPU reference (no GPU found)"
     print(f"Prompt: {arguments.prompt}")
     print(f"Output: {result.outputs[0].text}")
-    print(f"Generated {len(result.outputs[0].token_ids)} tokens; {layers} quantized layers ran {where}.")
+    print(f"Generated {len(result.outputs[0].token_ids)} tokens; {what_ran(engine)}.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from moe_quant_plugin.dialects.checkpoint import Checkpoint, common_scheme
+from moe_quant_plugin.dialects.headers import PLAIN_DTYPES
 from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.plain_text import plain_error
 
@@ -13,6 +14,7 @@ USUAL_PARTS = {
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
 }
 STACKED_GATE_UP = ["gate_up_proj", "w13"]
+GRANITE_STACKS = ["input_linear", "output_linear"]  # On disk they stand in the place of `experts`.
 
 
 class Lookup:
@@ -60,6 +62,11 @@ class Lookup:
             return None
         return common_scheme(layer, {part: checkpoint.declared(part, head=head) for part in self._parts(layer, fused)})
 
+    def _has_plain_stacks(self, layer: str) -> bool:
+        stacks = [self._find(layer.removesuffix("experts") + name) for name in GRANITE_STACKS]
+        tensors = [self.checkpoint.modules.get(stack or "", {}) for stack in stacks]
+        return all(stack.keys() == {"weight"} and stack["weight"].dtype in PLAIN_DTYPES for stack in tensors)
+
     def experts(self, layer: str, first: list[str], second: str) -> tuple[Scheme, Scheme] | None:
         """The schemes of a layer's two matrices, given the names of their projections."""
         checkpoint, on_disk = self.checkpoint, self._find(layer)
@@ -67,6 +74,8 @@ class Lookup:
         if on_disk and second in stored:
             w13 = checkpoint.stored_experts(on_disk, first + STACKED_GATE_UP)
             w2 = checkpoint.stored_experts(on_disk, [second])
+        elif self._has_plain_stacks(layer):
+            return None
         else:
             declared = {name: checkpoint.declared(f"{layer}.0.{name}", expert=True) for name in (*first, second)}
             w13, w2 = common_scheme(layer, {name: declared[name] for name in first}), declared[second]

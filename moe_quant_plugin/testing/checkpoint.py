@@ -13,7 +13,15 @@ from torch import Tensor
 from moe_quant_plugin.testing import models
 from moe_quant_plugin.testing.formats import FORMATS, Format
 
-_MIXTRAL_NAMES = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+# Where a model's published checkpoints name things otherwise than transformers does.
+_NAMES_ON_DISK = {
+    "mixtral": {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
+    "granitemoe": {
+        ".router": ".router.layer",
+        ".experts.gate_up_proj": ".input_linear.weight",
+        ".experts.down_proj": ".output_linear.weight",
+    },
+}
 
 
 def write_checkpoint(
@@ -32,7 +40,7 @@ def write_checkpoint(
     by transformers in float32 from the dequantized weights.
 
     Args:
-        architecture: qwen3_moe, mixtral, gpt_oss, deepseek_v3 or glm4_moe.
+        architecture: qwen3_moe, mixtral, gpt_oss, deepseek_v3, glm4_moe or granitemoe.
         quantization: gptq-int4, gptq-int8, gptq-int4-act-order, awq-int4, fp8-block, fp8-tensor, nvfp4, mxfp4,
             or None for BF16.
         shards: How many safetensors files share the tensors.
@@ -45,6 +53,8 @@ def write_checkpoint(
         _check_choice("quantization of gpt_oss", quantization, ["mxfp4"])
     if quantize_lm_head:
         _check_choice("quantization of lm_head", quantization, [n for n, f in FORMATS.items() if not f.experts_only])
+    if quantize_lm_head and architecture == "granitemoe":
+        raise ValueError("granitemoe ties its head to the embedding; leave quantize_lm_head out")
     if kv_cache_scales and architecture == "deepseek_v3":
         raise ValueError("deepseek_v3 caches no separate keys and values; leave kv_cache_scales out")
     if not 1 <= shards <= 16:
@@ -60,6 +70,8 @@ def write_checkpoint(
     models.fit_routers(model, prompt, generator)
 
     tensors = _stored_tensors(model, quantized)
+    if model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
     if kv_cache_scales:
         for layer, part in itertools.product(range(model.config.num_hidden_layers), "kv"):
             scale = 0.02 + 0.02 * torch.rand((), generator=generator)  # vLLM keeps it in the model's dtype.
@@ -92,8 +104,11 @@ def _quantize(model: Any, scheme: Format, lm_head: bool) -> dict[str, dict[str, 
 
 
 def _stored_tensors(model: Any, quantized: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
-    # transformers stacks the experts; checkpoints hold them one by one.
-    tensors = {name: t.bfloat16() for name, t in model.state_dict().items() if not name.endswith("_proj")}
+    tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    if model.config.model_type == "granitemoe" and not quantized:
+        return tensors
+    # transformers stacks the experts; other checkpoints hold them one by one.
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("_proj")}
     stacks: dict[str, list[dict[str, Tensor]]] = {}
     for name, matrix in models.matrices(model):
         tensors.pop(f"{name}.weight", None)
@@ -110,7 +125,7 @@ def _stored_tensors(model: Any, quantized: dict[str, dict[str, Tensor]]) -> dict
 
 
 def _name_on_disk(architecture: str, name: str) -> str:
-    for ours, theirs in _MIXTRAL_NAMES.items() if architecture == "mixtral" else ():
+    for ours, theirs in _NAMES_ON_DISK.get(architecture, {}).items():
         name = name.replace(ours, theirs)
     return name
 

@@ -28,21 +28,25 @@ def _groups(weight: Tensor, size: int) -> Tensor:
 
 def _pack_words(fields: Tensor, bits: int) -> Tensor:
     """Unsigned fields along the last axis to int32 words, the first field lowest."""
-    shifted = fields.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)
-    return shifted.sum(-1).to(torch.int32)
+    shifted = fields.int().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits, dtype=torch.int32)
+    return shifted.sum(-1, dtype=torch.int32)
 
 
 def _round_to_integers(weight: Tensor, bits: int, group: Tensor, symmetric: bool) -> tuple[Tensor, ...]:
     """Codes [N, K], zero points and FP16 scales [N, groups], and their values. Column k is in `group[k]`."""
     top = 2**bits - 1
-    members = [weight[:, group == index] for index in range(int(group.max()) + 1)]
-    low = torch.stack([member.amin(1) for member in members], 1).clamp(max=0)
-    high = torch.stack([member.amax(1) for member in members], 1).clamp(min=0)
+
+    def take(values: Tensor, columns: Tensor) -> Tensor:
+        return values.float().gather(1, columns.expand(len(values), -1))
+
+    members = _groups(take(weight, group.argsort()), int((group == 0).sum()))
+    low, high = members.amin(2).clamp(max=0), members.amax(2).clamp(min=0)
     span = 2 * torch.maximum(-low, high) if symmetric else high - low
     scales = (span / top).clamp(min=1e-6).half()
     zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(0, top)
-    codes = ((weight / scales[:, group]).round() + zeros[:, group]).clamp(0, top)
-    return codes, zeros, scales, (codes - zeros[:, group]) * scales[:, group]
+    step, zero = take(scales, group), take(zeros, group)
+    codes = ((weight / step).round() + zero).clamp(0, top)
+    return codes, zeros, scales, (codes - zero) * step
 
 
 def _round_to_e2m1(scaled: Tensor) -> tuple[Tensor, Tensor]:

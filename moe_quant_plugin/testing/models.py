@@ -55,6 +55,14 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "scoring_func": "sigmoid",
     },
     "glm4_moe": {**_SHARED_EXPERTS, "head_dim": 64, "attention_bias": True, "use_qk_norm": True},
+    "granitemoe": {
+        "num_local_experts": _EXPERTS,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.8,
+        "logits_scaling": 2.0,
+    },
 }
 
 
@@ -105,7 +113,7 @@ def routers(model: Any) -> dict[str, nn.Module]:
 
 
 def _is_router(name: str) -> bool:
-    return name.endswith((".mlp.gate", ".mlp.router"))
+    return name.endswith((".mlp.gate", ".mlp.router", ".block_sparse_moe.router"))
 
 
 def fit_routers(model: Any, prompt: Tensor, generator: torch.Generator) -> None:

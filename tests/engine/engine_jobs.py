@@ -1,7 +1,10 @@
 """What the engine tests do inside an engine's process. These only observe; the tests judge."""
 
+import contextlib
 import importlib.util
+import io
 import os
+import runpy
 import sys
 from typing import Any
 
@@ -72,6 +75,20 @@ def choose_quantization(models: list[str], plugins: str | None = None) -> dict[s
     configs = [EngineArgs(model, skip_tokenizer_init=True).create_engine_config() for model in models]
     choices = [[config.model_config.quantization, repr(type(config.quant_config))] for config in configs]
     return {"choices": choices, "imported": _imported_modules()}
+
+
+def run_script(path: str, arguments: list[str], typed: str = "") -> dict[str, Any]:
+    """What a script prints, and what it exits with. Unlike a new interpreter, this need not import vLLM again."""
+    sys.argv, sys.stdin, status = [path, *arguments], io.StringIO(typed), None
+    sys.path.insert(0, os.path.dirname(path))
+    output = io.StringIO()
+    output.fileno = sys.stdout.fileno  # vLLM asks for it.
+    with contextlib.redirect_stdout(output):
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as ending:
+            status = ending.code
+    return {"output": output.getvalue(), "status": status}
 
 
 def _imported_modules() -> list[str]:

@@ -1,6 +1,7 @@
 """The writer of tiny checkpoints. The engine tests show that what it writes means what it says."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_the_prompt_needs_every_expert(architecture):
     model, prompt = models.build_model(architecture, generator), torch.arange(models.PROMPT_LENGTH)
     models.fit_routers(model, prompt, generator)
     logits = models.compute_logits(model, prompt)
-    downs = [matrix for name, matrix in models.matrices(model) if ".1.mlp.experts." in name and "down" in name]
+    downs = [matrix for name, matrix in models.matrices(model) if re.search(r"\.1\.\w+\.experts.*down", name)]
     assert len(downs) == 8
     for matrix in downs:
         matrix.neg_()
@@ -59,6 +60,7 @@ def test_the_prompt_needs_every_expert(architecture):
         ({"architecture": "gpt_oss"}, "choose from mxfp4"),
         ({"quantization": "mxfp4", "quantize_lm_head": True}, "lm_head"),
         ({"architecture": "deepseek_v3", "kv_cache_scales": True}, "leave kv_cache_scales out"),
+        ({"architecture": "granitemoe", "quantize_lm_head": True}, "leave quantize_lm_head out"),
         ({"shards": 0}, "from 1 to 16"),
     ],
 )

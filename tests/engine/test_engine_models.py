@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from engine_checks import LIMIT, Run, engine_options
 from moe_quant_plugin.layers.policy import current_arch
 from moe_quant_plugin.testing import write_checkpoint
+from moe_quant_plugin.testing.formats import FORMATS
 
 EXPERTS = {"routed_experts"}
 ATTENTION = {"qkv_proj", "o_proj"}
@@ -67,6 +68,21 @@ def test_deepseek_v3_fp8_blocks_with_mla_and_shared_experts(engines, tmp_path):
 
 def test_glm4_moe_nvfp4_with_biases_and_shared_experts(engines, tmp_path):
     check(engines, write_checkpoint(tmp_path, "glm4_moe", "nvfp4"), EXPERTS | ATTENTION | DENSE_MLP)
+
+
+def test_granite_moe_quantized_only_in_attention_with_its_experts_stacked_as_published(engines, tmp_path):
+    """Tools that quantize each nn.Linear leave Granite so, and list its experts nowhere."""
+    plain, folder = (write_checkpoint(tmp_path / str(kind), "granitemoe", kind) for kind in (None, "gptq-int4"))
+    tensors = {name: t for name, t in load_file(folder / "model.safetensors").items() if ".experts." not in name}
+    for name, stack in load_file(plain / "model.safetensors").items():
+        if name.endswith("put_linear.weight"):  # The values that the expected logits come from.
+            tensors[name] = (
+                FORMATS["gptq-int4"].quantize(stack.flatten(0, 1).float(), name)[1].view_as(stack).bfloat16()
+            )
+    save_file(tensors, folder / "model.safetensors")
+    run = Run(engines, folder, engine_options(engines.device, compiled=False))
+    assert run.worst_error < LIMIT
+    assert run.plugin_layers() == ATTENTION
 
 
 def test_kv_cache_scales_reach_an_fp8_cache(engines, tmp_path):
