@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
+from moe_quant_plugin.plain_text import plain
 from moe_quant_plugin.settings import CHOICES, Settings
 
 if TYPE_CHECKING:
@@ -123,8 +124,7 @@ def _print_plain(lines: Iterable[str], stream: TextIO) -> None:
     """Names come from the checkpoint, so characters that a terminal would act on are shown as escapes."""
     encoding = stream.encoding or "ascii"
     for line in lines:
-        text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(plain(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -133,7 +133,6 @@ def test_repacking_takes_a_small_part_of_a_large_layer(tmp_path, form):
     activation = "swigluoai" if form.endswith("-interleaved") else "silu"
     layer = dummy_experts(tmp_path, FORMS[form.removesuffix("-interleaved")], sizes, activation=activation)
     size, (peak, left) = held_bytes(layer), extra_memory(lambda: finish(layer))
-    print(peak / size, left / size)
     assert 0 < peak <= most * size
     assert left <= 0.03 * size
 
