@@ -64,7 +64,7 @@ def model_kernels(checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Seq
         pieces |= {piece for piece in Forecast(checkpoint, policy, 1).pieces if len(piece[1]) == 2}
     # A model's class chooses its experts' function, and need not go by the config.
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
-    found = set()
+    found: set[Kernel] = set()
     for activations, slices in pieces:
         found.update(kernels.REPACK[piece.scheme.weight_type.bits] for piece in slices)
         for first, *rest in itertools.product(*(possible_layouts(piece, policy, activations) for piece in slices)):
