@@ -91,9 +91,13 @@ def test_only_the_packed_weights_stay_and_they_are_no_larger(tmp_path, form):
 
 
 class CpuMemory(TorchDispatchMode):
-    """What torch.cuda's counters give, for the tensors that are made on the CPU while this is active."""
+    """What torch.cuda's counters give on a CPU: tensors made while this is active, less the old ones that are freed."""
 
-    held = peak = 0
+    def __init__(self, old):
+        super().__init__()
+        self.held = self.peak = 0
+        for storage in {id(s): s for s in (tensor.untyped_storage() for tensor in old)}.values():
+            weakref.finalize(storage, self._add, -storage.nbytes())
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         given = [t.untyped_storage() if torch.is_tensor(t) else t for t in tree_leaves((args, kwargs))]
@@ -109,16 +113,16 @@ class CpuMemory(TorchDispatchMode):
         self.peak = max(self.peak, self.held)
 
 
-def extra_memory(work):
-    """The most bytes that it held, and those that it left."""
+def memory_to_finish(layer):
+    """The most extra bytes that repacking held, and those that it left."""
     if DEVICE.type == "cpu":
-        with CpuMemory() as memory:
-            work()
+        with CpuMemory(layer.parameters()) as memory:
+            finish(layer)
         return memory.peak, memory.held
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    work()
+    finish(layer)
     return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
 
 
@@ -132,7 +136,7 @@ def test_repacking_takes_a_small_part_of_a_large_layer(tmp_path, form):
     sizes, most = ((256, 4096, 1024), 0.1) if DEVICE.type == "cuda" else ((32, 512, 256), 0.3)
     activation = "swigluoai" if form.endswith("-interleaved") else "silu"
     layer = dummy_experts(tmp_path, FORMS[form.removesuffix("-interleaved")], sizes, activation=activation)
-    size, (peak, left) = held_bytes(layer), extra_memory(lambda: finish(layer))
+    size, (peak, left) = held_bytes(layer), memory_to_finish(layer)
     assert 0 < peak <= most * size
     assert left <= 0.03 * size
 
