@@ -35,7 +35,6 @@ GROUPED_TILES = _tiles(_MXFP4, kernels.MASKED, H100)
 SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
 SHORT_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
-SHORT_SUM_UNDERFLOW = 2.0**-12  # relative to a token's largest such sum: 2^-14, for rows with up to 4 times its scale
 FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
 
 
@@ -106,12 +105,12 @@ def put(device, value):
     return memory.as_strided(value.shape, value.stride(), memory.storage_offset() + value.storage_offset())
 
 
-def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR):
-    """x @ weights.T, and the bound of its error."""
+def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR, underflow=0.0):
+    """x @ weights.T, and the bound of its error. `underflow` is relative to a token's largest sum of sizes."""
     x = x.double()
     bound = x.abs() @ (roundings * rounding(weights, dtype) + sum_error * weights.abs()).T
-    if sum_error == SHORT_SUM_ERROR:
-        bound += SHORT_SUM_UNDERFLOW * (x.abs() @ weights.abs().T).amax(-1, keepdim=True)
+    if underflow:
+        bound += underflow * (x.abs() @ weights.abs().T).amax(-1, keepdim=True)
     return x @ weights.T, bound
 
 
@@ -225,19 +224,19 @@ class Layer:
             if expert in experts and (ids == name).any():
                 yield expert, *(ids == name).nonzero(as_tuple=True)
 
-    def expect(self, x, weights, ids, sum_error=SUM_ERROR):
+    def expect(self, x, weights, ids, sum_error=SUM_ERROR, underflow=0.0):
         """The result in float64, and the bound of its error."""
-        w13, w2 = self.w13[1], self.w2[1]
+        w13, w2, errors = self.w13[1], self.w2[1], (self.roundings, self.dtype, sum_error, underflow)
         out = torch.zeros(len(x), w2.shape[1], dtype=torch.float64)
         bound = torch.zeros_like(out)
         for expert, tokens, ranks in self.choices(ids):
             weight = weights[tokens, ranks, None].double()
             before, after = (weight, torch.ones_like(weight)) if self.weight_on_input else (1, weight)
-            sums, slack = multiply(x[tokens].double() * before, w13[expert], self.roundings, self.dtype, sum_error)
+            sums, slack = multiply(x[tokens].double() * before, w13[expert], *errors)
             sums += 0 if self.w13_bias is None else self.w13_bias[expert].double()
             hidden, drift = self.activate(sums, slack)
             drift += rounding(hidden.abs() + drift, self.dtype)
-            terms, slack = multiply(hidden, w2[expert], self.roundings, self.dtype, sum_error)
+            terms, slack = multiply(hidden, w2[expert], *errors)
             terms += 0 if self.w2_bias is None else self.w2_bias[expert].double()
             out.index_add_(0, tokens, terms * after)
             bound.index_add_(0, tokens, (slack + drift @ w2[expert].abs().T + SUM_ERROR * terms.abs()) * after.abs())
@@ -249,8 +248,8 @@ class Layer:
         self.assert_right(actual, x, weights, ids, sum_error(device.card, plan.get("tile")))
         return actual
 
-    def assert_right(self, actual, x, weights, ids, sum_error=SUM_ERROR):
-        expected, bound = self.expect(x, weights, ids, sum_error)
+    def assert_right(self, actual, x, weights, ids, sum_error=SUM_ERROR, underflow=0.0):
+        expected, bound = self.expect(x, weights, ids, sum_error, underflow)
         assert_within(actual, expected, bound)
         # Roundings are independent, so each row as a whole stays far inside the worst case.
         error = (actual.cpu().double() - expected).norm(dim=1)

@@ -15,6 +15,11 @@ from kernel_runs import (
 )
 
 
+def _errors_of_16_bits(card):
+    """Turing's subnormal runs lose 2^-14 of a token's largest, and the sweep has rows of up to 4 times its scale."""
+    return sum_error(card), 4 * 2.0**-14 if card.arch == 75 else 0.0
+
+
 def int8_rows(recording):
     """Each buffer of rounded activations, as float64 in packed column order, with its scales."""
     found = []
@@ -70,7 +75,7 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
         expected, bound = multiply(rounded, weights, 0, x.dtype)
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
-        expected, bound = multiply(x, weights, roundings, x.dtype, sum_error(device.card))
+        expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card))
     assert_within(actual, expected if bias is None else expected + bias.double(), bound)
 
 
@@ -81,7 +86,7 @@ def check_moe(device, layer, x, weights, ids, tile=None):
         assert_within(actual, *_expect_rounded(layer, x, weights, ids, *found))
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
-        layer.assert_right(actual, x, weights, ids, sum_error(device.card))
+        layer.assert_right(actual, x, weights, ids, *_errors_of_16_bits(device.card))
     return actual
 
 
