@@ -124,6 +124,12 @@ def architecture(arch: int) -> Architecture:
     return ARCHITECTURES[max(known for known in ARCHITECTURES if known <= arch)]
 
 
+def multiplies_fp8(arch: int, weight_type: WeightType) -> bool:
+    """Whether the card has kernels for these weights with FP8 activations."""
+    row = architecture(arch)
+    return row.has_wgmma and weight_type is WeightType.MXFP4
+
+
 def require_support(arch: int, weight_type: WeightType, dtype: torch.dtype) -> None:
     row = architecture(arch)
     if weight_type not in row.weights:

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 
 NAME = "moe_quant"
 
-CHOICES = {"activations": ("auto", "16bit", "int8", "fp8"), "accumulation": ("auto", "fp32")}
+CHOICES = {
+    "activations": ("auto", "16bit", "int8", "fp8"),
+    "accumulation": ("auto", "fp32"),
+    "cuda_core_gemm": ("auto", "on", "off"),
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     activations: str = "auto"
     accumulation: str = "auto"
+    cuda_core_gemm: str = "auto"
 
     def __post_init__(self) -> None:
         for key, choices in CHOICES.items():

@@ -81,7 +81,9 @@ def _parse_group(group: Mapping[str, Any], default_format: str) -> Scheme:
     stored = option(group, "format", str, default_format)
     if stored == "dense" or "marlin" in stored or (is_integer and stored in ("int-quantized", "naive-quantized")):
         options.refuse(f"{scheme} in the compressed-tensors format {stored!r}")
-    return replace(scheme, declares_fp8=activations is not None and option(activations, "num_bits", int, 8) == 8)
+    if activations is None or option(activations, "num_bits", int, 8) != 8:
+        return scheme
+    return scheme.with_fp8_activations(static=not activations.get("dynamic"))
 
 
 class CompressedTensors(Dialect):

@@ -19,7 +19,8 @@ class Fp8(Dialect):
         if "e4m3" not in option(config, "fmt", str, "e4m3") or "fnuz" in option(config, "fmt", str, ""):
             options.refuse(f"FP8 weights of the fmt {config['fmt']!r}")
         self.skipped = NameList(options.names(config, "ignored_layers", "modules_to_not_convert"))
-        self._declares_fp8 = config.get("activation_scheme") in ("dynamic", "static")
+        activations = config.get("activation_scheme")
+        self._activations = {"declared": activations in ("dynamic", "static"), "static": activations == "static"}
         self._dense = FP8_PER_TENSOR
         if config.get("weight_block_size") is not None:
             # Despite their name, these scales multiply.
@@ -37,7 +38,7 @@ class Fp8(Dialect):
         return {"fp8": self._dense, "nvfp4": NVFP4}.get(stored, MXFP4)
 
     def scheme(self, module: str, expert: bool) -> Scheme:
-        return replace(self._experts if expert else self._dense, declares_fp8=self._declares_fp8)
+        return (self._experts if expert else self._dense).with_fp8_activations(**self._activations)
 
     def candidates(self, module: str, expert: bool) -> Iterator[Scheme]:
         schemes = [self.scheme(module, expert), self._dense, MXFP4, NVFP4, FP8_PER_TENSOR, FP8_PER_CHANNEL]
@@ -45,4 +46,4 @@ class Fp8(Dialect):
             schemes += [replace(self._dense, scales="weight_scale")]
         else:
             schemes += [replace(FP8_PER_TENSOR, scales="weight_scale_inv"), fp8_blocks(128, 128, "weight_scale_inv")]
-        return (replace(scheme, declares_fp8=self._declares_fp8) for scheme in schemes)
+        return (scheme.with_fp8_activations(**self._activations) for scheme in schemes)

@@ -1,7 +1,6 @@
 """NVIDIA ModelOpt's exports: FP8, NVFP4, and mixtures of the two."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from moe_quant_plugin.dialects import options
@@ -25,7 +24,8 @@ def _parse(config: Mapping[str, Any]) -> Scheme:
         options.refuse(f"ModelOpt's quant_algo {algorithm!r}")
     if _ALGORITHMS[algorithm] is NVFP4 and option(config, "group_size", int, 16) != 16:
         options.refuse(f"NVFP4 with a group_size of {config['group_size']}")
-    return replace(_ALGORITHMS[algorithm], declares_fp8=algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"))
+    declared = algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+    return _ALGORITHMS[algorithm].with_fp8_activations(declared=declared, static=algorithm == "FP8")
 
 
 class ModelOpt(Dialect):

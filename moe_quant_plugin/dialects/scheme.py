@@ -1,7 +1,7 @@
 """How one matrix is stored: its tensors, their shapes, and the way from each to the canonical form."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
@@ -32,6 +32,7 @@ class Role(enum.Enum):
     ZEROS = "zeros"
     GLOBAL_SCALE = "global_scale"
     GROUP_INDEX = "group_index"
+    INPUT_SCALE = "input_scale"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class Scheme:
         symmetric: Every zero point is 2 ** (bits - 1), whether or not a tensor says so.
         reordered: The group index may put any column in any group.
         declares_fp8: The config says that this matrix is meant to be used with FP8 activations.
+        input_scale: The suffix of those activations' static scale. Loading does not require that tensor.
         scale_dtype: None for the model's dtype.
     """
 
@@ -60,6 +62,7 @@ class Scheme:
     symmetric: bool = True
     reordered: bool = False
     declares_fp8: bool = field(default=False, compare=False)
+    input_scale: str | None = field(default=None, compare=False)
     scale_dtype: torch.dtype | None = field(default=None, compare=False)
 
     optional: ClassVar[tuple[str, ...]] = UNUSED  # suffixes that may come with no role
@@ -76,7 +79,12 @@ class Scheme:
 
     @property
     def suffixes(self) -> dict[Role, str]:
-        return {role: suffix for role in Role if (suffix := getattr(self, role.value))}
+        """Of the tensors that make up the matrix."""
+        return {role: name for role in Role if role is not Role.INPUT_SCALE and (name := getattr(self, role.value))}
+
+    def with_fp8_activations(self, *, declared: bool = True, static: bool = False) -> "Scheme":
+        is_static = declared and static and self.weight_type is WeightType.FP8
+        return replace(self, declares_fp8=declared, input_scale="input_scale" if is_static else None)
 
     def groups(self, columns: int) -> int:
         return ceil_div(columns, self.group_size) if self.group_size else 1

@@ -9,6 +9,7 @@ import torch
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.staging import Span, Staging
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.limits import check_matrix
 from moe_quant_plugin.quantized import WeightType
 
@@ -35,7 +36,7 @@ def rehearse(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[Layout
         raise ValueError(f"{piece.scheme} of this size is too large to try out; learn how it runs by loading it")
     staging = Staging(piece.scheme, 1, parts, piece.columns, dtype, first_row=piece.first_row, gated=piece.gated)
     _fill(staging)
-    packed = staging.pack(activations, "auto")
+    packed = staging.pack(Options(activations))
     layout = replace(packed.layout, rows=sum(piece.parts))
     row_scales = 0 if packed.row_scales is None else layout.rows * packed.row_scales.element_size()
     columns = 0 if packed.columns is None else packed.columns.nbytes

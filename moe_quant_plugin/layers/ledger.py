@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from vllm import envs
 from vllm.logger import init_logger
 
 from moe_quant_plugin.dialects.scheme import Scheme
@@ -21,7 +22,8 @@ _MARK = f"-{NAME}_layouts_"
 class Ledger:
     def __init__(self, vllm_config: Any, dialect: str) -> None:
         arch = current_arch(vllm_config.device_config.device_type)
-        self.policy = Policy(arch, vllm_config.model_config.dtype, read_settings(vllm_config.additional_config))
+        settings = read_settings(vllm_config.additional_config)
+        self.policy = Policy(arch, vllm_config.model_config.dtype, settings, bool(envs.VLLM_BATCH_INVARIANT))
         self.summary = Summary(self.policy)
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self._dialect, self._compilation = dialect, vllm_config.compilation_config

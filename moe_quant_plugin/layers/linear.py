@@ -13,6 +13,7 @@ from moe_quant_plugin.dialects.headers import DAMAGED, Module
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, naming
+from moe_quant_plugin.layers.policy import is_read_through_identity
 from moe_quant_plugin.layers.slices import column_parallel_rows
 from moe_quant_plugin.layers.staging import Span, Staging
 
@@ -84,9 +85,8 @@ class MoeQuantLinearMethod(LinearMethodBase):
             self._matrix.check_open()
             if not self._ledger.is_dummy:
                 self._check_complete(self._rows or _stored_rows(layer, self._parts))
-            policy = self._ledger.policy
-            activations, _ = policy.activations("linear", [self._scheme])
-            self.weights = self._matrix.pack(layer, activations, policy.settings.accumulation)
+            options = self._ledger.policy.options("linear", [self._scheme])
+            self.weights = self._matrix.pack(layer, options, static=not is_read_through_identity(self._name))
             ops.prepare_linear(self.weights)
         self._ledger.record(self, self._name, "linear", [self._scheme], self.weights)
 

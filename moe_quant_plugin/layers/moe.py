@@ -131,6 +131,8 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         ) -> bool | None:
             local = 0 if expert_id is None else layer._map_global_expert_id_to_local_expert_id(expert_id)
             if local < 0:
+                if weight_name.endswith("input_scale") and projection.matrix.staging.scheme.input_scale:
+                    projection.matrix.staging.load_input_scale(loaded_weight)  # so that all ranks round alike
                 return False if return_success else None
             # gpt-oss passes all local experts at once, cut for this rank. Llama 4 passes them whole.
             part, cut = _PARTS[shard_id], expert_id is None
@@ -148,15 +150,14 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         return load
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed, biases, policy = [], [], self._ledger.policy
-        activations, _ = policy.activations("MoE", self._schemes)
+        packed, biases, options = [], [], self._ledger.policy.options("MoE", self._schemes)
         for projection in self._projections:
             with naming(self._name):
                 projection.matrix.check_open()
             if not self._ledger.is_dummy:
                 self._check_complete(layer, projection)
             with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
-                packed.append(projection.matrix.pack(layer, activations, policy.settings.accumulation))
+                packed.append(projection.matrix.pack(layer, options))
             if projection.bias is None:
                 remove_parameter(layer, f"{projection.prefix}bias")
             elif projection.matrix.staging.interleaved:

@@ -10,11 +10,18 @@ from torch import Tensor, nn
 from moe_quant_plugin.dialects.headers import Module
 from moe_quant_plugin.dialects.scheme import Role
 from moe_quant_plugin.layers.staging import Staging
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.ops import PackedMatrix
 from moe_quant_plugin.plain_text import plain_error
 
 # MLA looks for the codes by name, and would cast activations to the dtype of one called `weight`.
-_PACKED_NAMES = {"codes": "qweight", "scales": "packed_scales", "row_scales": "row_scales", "columns": "column_order"}
+_PACKED_NAMES = {
+    "codes": "qweight",
+    "scales": "packed_scales",
+    "row_scales": "row_scales",
+    "columns": "column_order",
+    "input_scale": "input_scale",
+}
 
 
 @contextlib.contextmanager
@@ -54,10 +61,12 @@ class Matrix:
         scheme = self.staging.scheme
         roles: dict[str, Role | None] = dict.fromkeys(scheme.optional)
         roles |= {suffix: role for role, suffix in scheme.suffixes.items()}
+        if scheme.input_scale:
+            roles[scheme.input_scale] = Role.INPUT_SCALE
         for suffix, role in roles.items():
             data = self.staging.tensors.get(role) if role else None
             if data is None:
-                data = torch.empty(0, dtype=torch.int32 if role else torch.float32)
+                data = torch.empty(0, dtype=torch.float32 if role in (None, Role.INPUT_SCALE) else torch.int32)
             if suffix in stored and isinstance(dtype := stored[suffix].dtype, torch.dtype) and dtype != data.dtype:
                 data = torch.empty(0, dtype=dtype)
             attributes: dict[str, Any] = {"weight_loader": loader(role)}
@@ -72,9 +81,9 @@ class Matrix:
         if not self.staging.tensors:
             raise ValueError("moe_quant does not support reloading weights; restart the engine to load others")
 
-    def pack(self, layer: nn.Module, activations: str, accumulation: str) -> PackedMatrix:
+    def pack(self, layer: nn.Module, options: Options, *, static: bool = True) -> PackedMatrix:
         self.check_open()
-        packed = self.staging.pack(activations, accumulation)
+        packed = self.staging.pack(options, static=static)
         for name in self._names:
             remove_parameter(layer, name)
         tensors = packed.tensors().items()

@@ -8,6 +8,7 @@ import torch
 from moe_quant_plugin import dispatch
 from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layouts.layout import Layout
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.settings import Settings
@@ -26,6 +27,11 @@ def is_read_by_attention(layer: str) -> bool:
     return layer.endswith(".wo_a")
 
 
+def is_read_through_identity(layer: str) -> bool:
+    """MLA learns these weights by multiplying an identity matrix, which only a dynamic scale rounds exactly."""
+    return layer.endswith(".kv_b_proj")
+
+
 @dataclass(frozen=True)
 class Policy:
     """An `arch` of None stands for the plain-torch reference. A card that cannot run `dtype` is refused at once."""
@@ -33,6 +39,7 @@ class Policy:
     arch: int | None
     dtype: torch.dtype
     settings: Settings
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.arch is not None:
@@ -52,12 +59,19 @@ class Policy:
         setting = self.settings.activations
         if setting in ("16bit", "int8"):
             return setting, []  # packing notes the matrices that cannot have INT8
-        is_mxfp4_moe = kind == "MoE" and all(scheme.weight_type is WeightType.MXFP4 for scheme in schemes)
-        if setting == "auto" and not (is_mxfp4_moe and all(scheme.declares_fp8 for scheme in schemes)):
+        weights = {scheme.weight_type for scheme in schemes}
+        takes_fp8 = weights <= ({WeightType.FP8, WeightType.MXFP4} if kind == "MoE" else {WeightType.FP8})
+        if setting == "auto" and not (takes_fp8 and all(scheme.declares_fp8 for scheme in schemes)):
             return "16bit", []
-        if is_mxfp4_moe and self._has_wgmma:
+        if takes_fp8 and self.arch is not None and all(dispatch.multiplies_fp8(self.arch, one) for one in weights):
             return "fp8", []
-        return "16bit", ["it keeps 16-bit activations, since only MXFP4 experts on sm90 can use FP8"]
+        reason = "only MXFP4 experts on sm90, and FP8 weights from sm89 on, can use FP8"
+        return "16bit", [f"it keeps 16-bit activations, since {reason}"]
+
+    def options(self, kind: str, schemes: Sequence[Scheme]) -> Options:
+        """What to pack a layer with."""
+        activations, _ = self.activations(kind, schemes)
+        return Options(activations, self.settings.accumulation, self.settings.cuda_core_gemm, self.batch_invariant)
 
     def rounding(self, layouts: Sequence[Layout]) -> str | None:
         """The 8-bit type that a layer's large calls may round their activations to."""

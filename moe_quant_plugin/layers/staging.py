@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from moe_quant_plugin import ops
 from moe_quant_plugin.dialects.headers import DAMAGED, Header
 from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layouts.layout import ceil_div
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.limits import check_matrix
 from moe_quant_plugin.quantized import QuantizedMatrix, WeightType, join_codes, split_codes
 
@@ -58,6 +60,7 @@ class Staging:
         check_matrix(experts, self.rows, columns.length)
         self._part_starts = [0, *itertools.accumulate(parts)]
         self._loaded: set[tuple[Role, int, int]] = set()
+        self._input_scales: list[Tensor] = []
         # Scales are kept once for each step of rows. No step straddles two parts, or two stored blocks.
         self._steps = {
             Role.SCALES: math.gcd(scheme.block_rows or 0, first_row, *parts),
@@ -108,6 +111,9 @@ class Staging:
     def load(self, role: Role, tensor: Tensor, expert: int, part: int, rows: Span, *, cut: bool = False) -> None:
         """Take a part from a stored tensor. `cut` says that the tensor holds only this rank's columns."""
         scheme = self.scheme
+        if role is Role.INPUT_SCALE:
+            self.load_input_scale(tensor)
+            return
         columns = Span(0, self.columns.length, self.columns.length) if cut else self.columns
         if fault := scheme.misfit(role, Header(tensor.dtype, tuple(tensor.shape)), rows.total, columns.total):
             raise ValueError(f"{fault}; {DAMAGED}")
@@ -136,6 +142,16 @@ class Staging:
             self._store_scales(role, scheme.read_scales(tensor)[:, groups], scheme.block_rows, expert, first, rows)
         else:
             self._store_scales(role, scheme.read_global_scale(tensor)[None], None, expert, first, rows)
+
+    def load_input_scale(self, tensor: Tensor) -> None:
+        """Tokens are rounded once for all parts and experts, with the largest of their static scales."""
+        if tensor.numel():
+            self._input_scales.append(tensor.float().amax().cpu())
+
+    def _input_scale(self) -> float | None:
+        if self._input_scales:
+            return float(torch.stack(self._input_scales).amax())
+        return 1.0 if self.scheme.input_scale and not self._loaded else None  # a dummy load gets the real layout
 
     def _store_scales(self, role: Role, values: Tensor, block: int | None, expert: int, first: int, rows: Span) -> None:
         """`values` has an entry for each `block` stored rows, and the staged tensor one for each `step` of ours."""
@@ -195,21 +211,25 @@ class Staging:
             row_scales=None if factors is None else self._by_row(factors),
         )
 
-    def pack(self, activations: str, accumulation: str) -> ops.PackedMatrix:
-        """Pack in place, and let go of the staged tensors."""
+    def pack(self, options: Options, *, static: bool = True) -> ops.PackedMatrix:
+        """Pack in place, and let go of the staged tensors. Without `static`, FP8 activations get dynamic scales."""
         self._settle_order()
+        if static and options.activations == "fp8":
+            options = replace(options, input_scale=self._input_scale())
         codes, scales = self.tensors[Role.CODES], self.tensors[Role.SCALES]
         packed = ops.pack_experts(
             self.read,
             self.experts,
             self.dtype,
             gated=self.gated,
-            activations=activations,
-            accumulation=accumulation,
             reuse_codes=codes,
             reuse_scales=scales,
+            **vars(options),
         )
-        self.tensors, self._loaded = {}, set()
+        if static and self.scheme.input_scale and packed.layout.rounds_to_fp8 and packed.input_scale is None:
+            note = "it has no input_scale, so its FP8 activations get dynamic scales"
+            packed = replace(packed, layout=replace(packed.layout, notes=(*packed.layout.notes, note)))
+        self.tensors, self._loaded, self._input_scales = {}, set(), []
         return packed
 
 

@@ -13,6 +13,7 @@ TILE_ROWS = 16
 PANEL_ROWS = 64
 CHUNK_COLUMNS = 64
 FP8_BLOCK = 128  # activations that share a scale
+CUDA_CORE_CHOICES = ("auto", "on", "off")
 ACTIVATION_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -93,29 +94,34 @@ class Layout:
     records: int  # along a row; the last one serves all later chunks
     lead: int  # packed columns before column 0
     gathered: bool  # packed columns are in the order of `PackedMatrix.columns`
-    rounds_to_fp8: bool = False  # large calls on Hopper round their activations
+    rounds_to_fp8: bool = False  # large calls round their activations, on cards that multiply FP8
     notes: tuple[str, ...] = field(default=(), compare=False)  # why it takes a slower path, if it does
     rounds_to_int8: bool = False  # large calls round their activations
     fp32_sums: bool = False  # even on Turing
+    cuda_core_gemm: str = "auto"  # whether it serves FP8 linear calls of few rows
+    batch_invariant: bool = False  # all calls add in one order
     key: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         sizes = self.rows, self.columns, self.gated, self.chunks, self.records, self.lead, self.gathered
         options = self.rounds_to_fp8, self.rounds_to_int8, self.fp32_sums
-        object.__setattr__(self, "key", ":".join([*self.format.words, *(str(int(n)) for n in sizes + options)]))
+        numbers = *sizes, *options, CUDA_CORE_CHOICES.index(self.cuda_core_gemm), self.batch_invariant
+        object.__setattr__(self, "key", ":".join([*self.format.words, *(str(int(n)) for n in numbers)]))
 
     @staticmethod
     @functools.cache
     def from_key(key: str) -> "Layout":
         try:
             weights, dtype, scales, group, zeros, *numbers = key.split(":")
-            rows, columns, gated, chunks, records, lead, gathered, fp8, int8, fp32 = map(int, numbers)
+            rows, columns, gated, chunks, records, lead, gathered, fp8, int8, fp32, *optional = map(int, numbers)
+            cores, invariant = optional or (0, 0)
+            choices = CUDA_CORE_CHOICES[cores], bool(invariant)
             scale_type = ScaleType[scales.upper()]
             form = Format(WeightType(weights), ACTIVATION_DTYPES[dtype], scale_type, int(group[1:]), zeros == "zeros")
-        except (KeyError, ValueError):
+        except (LookupError, ValueError):
             raise ValueError(f"{key!r} is not a layout; pass the `layout.key` of what ops.pack returned") from None
         sizes = rows, columns, bool(gated), chunks, records, lead, bool(gathered)
-        return Layout(form, *sizes, rounds_to_fp8=bool(fp8), rounds_to_int8=bool(int8), fp32_sums=bool(fp32))
+        return Layout(form, *sizes, bool(fp8), (), bool(int8), bool(fp32), *choices)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -155,21 +161,24 @@ class Layout:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """E matrices as the kernels read them. Every tensor is contiguous, with experts first."""
+    """E matrices as the kernels read them. Every tensor is contiguous and, but for the last, has experts first."""
 
     layout: Layout
     codes: Tensor  # uint8 [E, layout.code_bytes]
     scales: Tensor | None = None  # uint8 [E, layout.scale_bytes]
     row_scales: Tensor | None = None  # float32 [E, rows], in the checkpoint's row order
     columns: Tensor | None = None  # int32 [E, layout.depth]: the source of each packed column, -1 for padding
+    input_scale: Tensor | None = None  # float32 [1]: the static scale of FP8 activations
 
     def tensors(self) -> dict[str, Tensor]:
         named = {"codes": self.codes, "scales": self.scales, "row_scales": self.row_scales, "columns": self.columns}
+        named["input_scale"] = self.input_scale
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     def select(self, experts: slice) -> "PackedMatrix":
         """Some of the experts, as views."""
-        return PackedMatrix(self.layout, **{name: tensor[experts] for name, tensor in self.tensors().items()})
+        tensors = {name: t if name == "input_scale" else t[experts] for name, t in self.tensors().items()}
+        return PackedMatrix(self.layout, **tensors)
 
     def to(self, device: torch.device | str) -> "PackedMatrix":
         return PackedMatrix(self.layout, **{name: tensor.to(device) for name, tensor in self.tensors().items()})

@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.layouts.columns import Placement, place_columns
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, Layout, PackedMatrix, ScaleType, round_up
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.layouts.scales import decode_scales, encode_scales, stored_dtype
 from moe_quant_plugin.layouts.survey import Reader, scales_rows, survey
 from moe_quant_plugin.limits import MAX_MATRICES, check_matrix
@@ -71,14 +72,13 @@ def pack_batches(
     experts: int,
     dtype: torch.dtype,
     gated: bool,
-    activations: str,
-    accumulation: str,
+    options: Options,
     reuse: tuple[Tensor | None, Tensor | None],
     pack_codes: CodePacker,
 ) -> PackedMatrix:
     if not 1 <= experts <= MAX_MATRICES:
         raise ValueError(f"there must be at least one expert to pack, and at most {MAX_MATRICES:,}; got {experts:,}")
-    layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, activations, accumulation)
+    layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, options)
     batches = _batches(experts, _BATCHES * (2 if layout.gathered else 1))  # reordering takes more copies
     device, bits = placement.groups.device, layout.format.weight_type.bits
 
@@ -101,7 +101,10 @@ def pack_batches(
         codes[batch] = pack_codes(placement.place_codes(matrix.codes, bits, batch), layout)
         if scales is not None and records is not None:
             scales[batch] = records
-    return PackedMatrix(layout, codes, scales, row_scales, placement.packed_sources(experts))
+    input_scale = None
+    if layout.rounds_to_fp8 and options.input_scale is not None:
+        input_scale = torch.full((1,), options.input_scale, dtype=torch.float32, device=device)
+    return PackedMatrix(layout, codes, scales, row_scales, placement.packed_sources(experts), input_scale)
 
 
 def unpack(packed: PackedMatrix) -> QuantizedMatrix:

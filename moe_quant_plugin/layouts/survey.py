@@ -9,6 +9,7 @@ from moe_quant_plugin.layouts import scales
 from moe_quant_plugin.layouts.columns import Placement, place_columns
 from moe_quant_plugin.layouts.layout import ACTIVATION_DTYPES, CHUNK_COLUMNS, Format, Layout, ScaleType
 from moe_quant_plugin.layouts.marlin import source_rows
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.quantized import QuantizedMatrix, WeightType
 
 Reader = Callable[[slice], QuantizedMatrix]
@@ -64,12 +65,9 @@ def _signature(matrix: QuantizedMatrix) -> tuple:
 
 
 def survey(
-    read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool, activations: str, accumulation: str
+    read: Reader, batches: list[slice], dtype: torch.dtype, gated: bool, options: Options
 ) -> tuple[Layout, Placement]:
-    if activations not in ("16bit", "fp8", "int8"):
-        raise ValueError(f'activations must be "16bit", "fp8" or "int8"; got {activations!r}')
-    if accumulation not in ("auto", "fp32"):
-        raise ValueError(f'accumulation must be "auto" or "fp32"; got {accumulation!r}')
+    activations = options.activations
     if dtype not in ACTIVATION_DTYPES.values():
         raise ValueError(f"activations of {dtype} are not supported; use float16 or bfloat16")
     signatures, findings, column_groups = set(), [], []
@@ -110,18 +108,26 @@ def survey(
         notes.append("its columns are in activation order or unaligned, so each call gathers the activations first")
     refusal = _why_not_fp8(form, placement, found) if activations == "fp8" else None
     refusal = why_not_int8(form, placement.depth) if activations == "int8" else refusal
+    if options.batch_invariant and activations != "16bit":
+        refusal = "rounding only large calls would make results depend on the batch"
     if refusal:
         notes.append(f"it keeps 16-bit activations, since {refusal}")
     rounded = None if refusal else activations
     records = 0 if scale_type is ScaleType.NONE else placement.groups.shape[1] // form.groups_per_record
     chunks, gathered = placement.depth // CHUNK_COLUMNS, placement.sources is not None
     sizes = matrix.rows, matrix.columns, gated, chunks, records, placement.lead, gathered
-    return Layout(form, *sizes, rounded == "fp8", tuple(notes), rounded == "int8", accumulation == "fp32"), placement
+    fp32_sums = options.accumulation == "fp32" or options.batch_invariant
+    choices = rounded == "int8", fp32_sums, options.cuda_core_gemm, options.batch_invariant
+    return Layout(form, *sizes, rounded == "fp8", tuple(notes), *choices), placement
 
 
 def _why_not_fp8(form: Format, placement: Placement, found: set[str]) -> str | None:
+    if form.weight_type is WeightType.FP8:
+        if form.group < 32 or placement.lead or placement.sources is not None:
+            return "its groups, or what its slice leaves of them, are not whole runs of the 32 columns of an FP8 MMA"
+        return None
     if form.weight_type is not WeightType.MXFP4:
-        return "only MXFP4 weights take FP8 ones"
+        return "only FP8 and MXFP4 weights take FP8 ones"
     if found & {"misfit", "misfit_fp8"}:
         return "the exponents in a row span more than the conversion to FP8 holds exactly"
     if form.group != 32 or placement.lead or placement.sources is not None:

@@ -18,14 +18,15 @@ _activation = functools.cache(Activation)
 # Defined by schema, since torch.library.custom_op costs several times as much host time a call.
 _library = torch.library.Library("moe_quant", "DEF")
 _library.define(
-    "linear(Tensor x, str layout, Tensor codes, Tensor? scales, Tensor? row_scales, Tensor? columns, Tensor? bias)"
-    " -> Tensor"
+    "linear(Tensor x, str layout, Tensor codes, Tensor? scales, Tensor? row_scales, Tensor? columns, Tensor? bias,"
+    " Tensor? input_scale=None) -> Tensor"
 )
 _library.define(
     "moe(Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, bool weight_on_input,"
     " str w13_layout, Tensor w13_codes, Tensor? w13_scales, Tensor? w13_row_scales, Tensor? w13_columns,"
     " str w2_layout, Tensor w2_codes, Tensor? w2_scales, Tensor? w2_row_scales, Tensor? w2_columns,"
-    " Tensor? w13_bias, Tensor? w2_bias, str function, float limit, float alpha, float beta) -> Tensor"
+    " Tensor? w13_bias, Tensor? w2_bias, str function, float limit, float alpha, float beta,"
+    " Tensor? w13_input_scale=None, Tensor? w2_input_scale=None) -> Tensor"
 )
 
 
@@ -48,12 +49,12 @@ def _run_moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
 
 
 def _linear(x: Tensor, *arguments: Any) -> Tensor:
-    return _run_linear(x, _unflatten(*arguments[:5]), arguments[5])
+    return _run_linear(x, _unflatten(*arguments[:5], *arguments[6:]), arguments[5])
 
 
 def _moe(x: Tensor, *arguments: Any) -> Tensor:
-    w13, w2 = _unflatten(*arguments[4:9]), _unflatten(*arguments[9:14])
-    experts = Experts(w13, w2, arguments[14], arguments[15], _activation(*arguments[16:]))
+    w13, w2 = _unflatten(*arguments[4:9], *arguments[20:21]), _unflatten(*arguments[9:14], *arguments[21:])
+    experts = Experts(w13, w2, arguments[14], arguments[15], _activation(*arguments[16:20]))
     return _run_moe(x, experts, Routing(*arguments[:4]))
 
 
@@ -89,7 +90,9 @@ def linear(x: Tensor, weights: PackedMatrix, bias: Tensor | None = None) -> Tens
     """`x @ W.T + bias`, for x of shape [..., K]. On a GPU, call `prepare_linear` once first."""
     if not isinstance(weights, PackedMatrix):
         refuse_classes(weights=(weights, PackedMatrix))
-    return _run_linear(x, weights, bias) if _is_plain_call(x) else _linear_op(x, *_flatten(weights), bias)
+    if _is_plain_call(x):
+        return _run_linear(x, weights, bias)
+    return _linear_op(x, *_flatten(weights), bias, weights.input_scale)
 
 
 def moe(
@@ -120,4 +123,5 @@ def moe(
     if _is_plain_call(x):
         return _run_moe(x, Experts(w13, w2, w13_bias, w2_bias, activation), Routing(*routing))
     function = activation.function, activation.limit, activation.alpha, activation.beta
-    return _moe_op(x, *routing, *_flatten(w13), *_flatten(w2), w13_bias, w2_bias, *function)
+    matrices = *_flatten(w13), *_flatten(w2), w13_bias, w2_bias
+    return _moe_op(x, *routing, *matrices, *function, w13.input_scale, w2.input_scale)

@@ -7,6 +7,7 @@ from moe_quant_plugin import dispatch
 from moe_quant_plugin.activation import SWIGLU, Activation
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
+from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.layouts.packing import pack_batches
 from moe_quant_plugin.layouts.survey import Reader
 from moe_quant_plugin.ops import launches
@@ -27,18 +28,24 @@ def pack(
     gated: bool = False,
     activations: str = "16bit",
     accumulation: str = "auto",
+    cuda_core_gemm: str = "auto",
+    batch_invariant: bool = False,
+    input_scale: float | None = None,
 ) -> PackedMatrix:
     """Pack a matrix, on its device, for activations of `dtype`.
 
     `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`.
 
-    `activations` allows rounding them where that is faster: "int8" for INT4 weights, or "fp8" for MXFP4 experts on
-    Hopper. `moe` needs it on both matrices. If this one cannot have it, `layout.notes` says why.
-    `accumulation="fp32"` keeps Turing from adding short runs of products in FP16.
+    `activations` allows rounding them where that is faster: "int8" for INT4 weights, or "fp8" for FP8 weights from
+    sm89 on and for MXFP4 experts on Hopper. `moe` needs it on both matrices. If this one cannot have it, `layout.notes`
+    says why. With `input_scale`, FP8 activations have that scale, and not one that follows their values.
+
+    `accumulation="fp32"` keeps Turing from adding short runs of products in FP16. `cuda_core_gemm`, "on" or "off",
+    forces the choice of kernel for FP8 linear calls of up to four rows. With `batch_invariant`, a token's result has
+    the same bits in any batch.
     """
-    return pack_experts(
-        matrix.select, matrix.experts, dtype, gated=gated, activations=activations, accumulation=accumulation
-    )
+    options = Options(activations, accumulation, cuda_core_gemm, batch_invariant, input_scale)
+    return pack_experts(matrix.select, matrix.experts, dtype, gated=gated, **vars(options))
 
 
 @torch.no_grad()
@@ -50,6 +57,9 @@ def pack_experts(
     gated: bool = False,
     activations: str = "16bit",
     accumulation: str = "auto",
+    cuda_core_gemm: str = "auto",
+    batch_invariant: bool = False,
+    input_scale: float | None = None,
     reuse_codes: Tensor | None = None,
     reuse_scales: Tensor | None = None,
 ) -> PackedMatrix:
@@ -59,7 +69,8 @@ def pack_experts(
     are the tensors, experts first, that it reads codes and scales from. Their storage is overwritten with the
     result if it has the result's size; see `code_bytes`.
     """
-    return pack_batches(read, experts, dtype, gated, activations, accumulation, (reuse_codes, reuse_scales), pack_codes)
+    options = Options(activations, accumulation, cuda_core_gemm, batch_invariant, input_scale)
+    return pack_batches(read, experts, dtype, gated, options, (reuse_codes, reuse_scales), pack_codes)
 
 
 def prepare_linear(weights: PackedMatrix) -> None:

@@ -63,6 +63,8 @@ def check_packed(name: str, packed: PackedMatrix, experts: int, device: torch.de
         expect(f"{name}.row_scales", packed.row_scales, torch.float32, (experts, layout.rows), device)
     if layout.gathered or packed.columns is not None:
         expect(f"{name}.columns", packed.columns, torch.int32, (experts, layout.depth), device)
+    if packed.input_scale is not None:
+        expect(f"{name}.input_scale", packed.input_scale, torch.float32, (1,), device)
     if address % 16:
         raise ValueError(f"{name}.codes and {name}.scales must start on a 16-byte boundary; clone them")
 
