@@ -27,7 +27,7 @@ from benchmarks.meter import ROTATED_BYTES, Call, Meter
 from benchmarks.report import render
 from benchmarks.run import new_run, save
 from benchmarks.schedule import Results
-from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin import architectures, dispatch, kernels, ops
 from moe_quant_plugin.dispatch import Gemm
 from moe_quant_plugin.ops import PackedMatrix, launches
 from moe_quant_plugin.runtime.kernel import Device, Kernel
@@ -54,7 +54,7 @@ class Launch(NamedTuple):
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [self.gemm.kernel, *([kernels.ROUND_TO_INT8[DTYPE]] if self.gemm.role.activations == "int8" else [])]
+        return list(self.gemm.kernels)
 
 
 def random_weights(shape: Linear, device: torch.device) -> Weights:
@@ -68,7 +68,7 @@ def random_weights(shape: Linear, device: torch.device) -> Weights:
 def plan_build(device: Device, weights: Weights, rows: int) -> dict[str, Launch]:
     card, plain, rounded = device.card, weights.packed["16bit"].layout, weights.packed["int8"].layout
     # Ada's tiles are those of a card without wgmma, and Hopper runs them as they are.
-    mma_card = dataclasses.replace(card, arch=89) if dispatch.architecture(card.arch).has_wgmma else card
+    mma_card = dataclasses.replace(card, arch=89) if architectures.architecture(card.arch).has_wgmma else card
     return {
         W4A16: Launch(device, "16bit", dispatch.linear_plan(plain.key, card, rows)),
         W4A8: Launch(device, "int8", dispatch.linear_plan(rounded.key, card, rows)),

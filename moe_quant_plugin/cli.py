@@ -68,11 +68,11 @@ def _parser() -> argparse.ArgumentParser:
 def _policy(checkpoint: "Checkpoint", arch: int, dtype: str, settings: Settings) -> "Policy":
     import torch
 
-    from moe_quant_plugin import dispatch
+    from moe_quant_plugin import architectures
     from moe_quant_plugin.inspection.forecast import default_dtype
     from moe_quant_plugin.layers.policy import Policy
 
-    supported, named = dispatch.architecture(arch).dtypes, _DTYPES[dtype]
+    supported, named = architectures.architecture(arch).dtypes, _DTYPES[dtype]
     return Policy(arch, getattr(torch, named) if named else default_dtype(checkpoint, supported), settings)
 
 

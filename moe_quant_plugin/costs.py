@@ -9,7 +9,7 @@ import math
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, Format, Layout, ceil_div, round_up
 from moe_quant_plugin.runtime.kernel import Card
-from moe_quant_plugin.tiles import MarlinTile, Tile, WgmmaTile
+from moe_quant_plugin.tiles import MarlinTile, TensorCoreTile, WgmmaTile
 
 Load = tuple[tuple[float, int], ...]  # how many matrices are expected to get how many tokens
 
@@ -31,7 +31,7 @@ _WGMMA_JOB = 2400.0
 _WGMMA_START = 2800.0
 _FILL = 400.0  # a team of producers starting a stage
 _FILL_TOKEN = 3.0
-_ROUND_START = 2000.0  # of the launch that rounds activations to INT8
+_ROUND_START = 2000.0  # of the launch that rounds activations
 _ROUND = 0.15  # a value
 
 # By NVIDIA's rates, not by measurement: MMAs with FP32 sums take this many times as long as on Hopper.
@@ -51,7 +51,7 @@ def routed(tokens: int, top_k: int, experts: int, all_experts: int) -> Load:
     return tuple((experts * used / 5, max(1, round(mean + spread * z))) for z in (-1.3, -0.5, 0, 0.5, 1.3))
 
 
-def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> float:
+def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: Load) -> float:
     items = sum(matrices * ceil_div(tokens, tile.tokens) for matrices, tokens in load)
     share = items * ceil_div(layout.rows, tile.rows) / card.sms
     blocks = math.ceil(share - 1e-6)
@@ -67,8 +67,12 @@ def cycles(layout: Layout, tile: Tile, role: Role, card: Card, load: Load) -> fl
     return _WGMMA_START + blocks * total / items + _rounding_cycles(layout, role, card, load)
 
 
+def cuda_cores_win(layout: Layout, card: Card, tokens: int) -> bool:
+    return tokens == 1
+
+
 def _rounding_cycles(layout: Layout, role: Role, card: Card, load: Load) -> float:
-    if role.activations != "int8":
+    if role.activations == "16bit" or (role.fp8 and role.schedule != "Dense"):
         return 0.0
     if max(tokens for _, tokens in load) <= 16:  # reading the weights is the limit, and rounding can only add to it
         return math.inf
@@ -78,24 +82,26 @@ def _rounding_cycles(layout: Layout, role: Role, card: Card, load: Load) -> floa
 def _decoding(form: Format, role: Role) -> float:
     """Instructions, relative to those for 4-bit integers as 16-bit floats."""
     if role.activations != "16bit":
-        return 0.95 if role.fp8 else 0.3 + 0.3 * form.has_zeros
+        return (0.95 if form.weight_type.bits == 4 else 0.15) if role.fp8 else 0.3 + 0.3 * form.has_zeros
     return 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
 
 
-def _multiplying(form: Format, tile: MarlinTile, int8: bool, card: Card) -> float:
+def _multiplying(form: Format, tile: MarlinTile, role: Role, card: Card) -> float:
     slower = _SLOWER_MMA.get(card.arch, 1.0)
-    if int8:  # twice the rate of FP16 sums, which only the slower cards have above that of FP32 ones
+    if role.fp8:
+        return _MMA * (slower / 2 + _PROMOTION * form.groups_per_record * (1 + form.scales_sums))
+    if role.activations == "int8":  # twice the rate of FP16 sums, which only slower cards have above that of FP32 ones
         return _MMA * (max(1, slower / 2) / 2 + _PROMOTION * form.groups_per_record * (form.record_bytes > 0))
     return _MMA * (slower / 2 + _PROMOTION if tile.short_sums else slower)
 
 
 def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: float) -> float:
-    form, int8 = layout.format, role.activations == "int8"
-    multiplying = _multiplying(form, tile, int8, card)
+    form = layout.format
+    multiplying = _multiplying(form, tile, role, card)
     chunk = tile.warp_row_tiles * (_DECODE * _decoding(form, role) + multiplying * tile.warp_token_tiles)
     stages = ceil_div(layout.chunks, tile.stage_chunks)
     warp = _MARLIN_BLOCK + stages * (_MARLIN_STAGE + tile.warp_chunks * chunk)
-    rounds = blocks / tile.resident_blocks(form, role.indexed, int8, card)
+    rounds = blocks / tile.resident_blocks(form, role.indexed, role.activations, card)
     rounds = max(1, rounds) if role.indexed else math.ceil(rounds)
     return blocks * tile.threads / 128 * warp + rounds * (_MARLIN_LATENCY + _MARLIN_STALLS * warp)
 
@@ -104,6 +110,8 @@ def _wgmma_work(form: Format, role: Role) -> float:
     """Multiplying and promoting, relative to 16-bit products that need no promotion."""
     if role.activations == "int8":
         return 0.5 + _WGMMA_PROMOTION * (128 / form.group if form.record_bytes else 0)
+    if role.activations == "fp8_rows":
+        return 0.6
     return 0.8 if role.fp8 else 1.3 if form.scales_sums else 1.0
 
 

@@ -11,7 +11,7 @@ from moe_quant_plugin.layouts.layout import Format
 from moe_quant_plugin.limits import MAX_EXPERTS
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
-from moe_quant_plugin.tiles import MarlinTile, Tile, WgmmaTile
+from moe_quant_plugin.tiles import CudaCoreTile, MarlinTile, Tile, WgmmaTile
 
 _TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _CODES = {
@@ -33,13 +33,16 @@ _GEMM = "PPPPiiii" + _INPUT + "Ii"  # Weights, Input, row_blocks, prefetch_chunk
 _ROUTING = "PPiIII"
 _TERMS = "PPiI"
 _INDEXED = _ROUTING + "PPP"
+_GROUPED = "PIi"
+_ROUNDING = _INPUT + "PPPII"
+_ACTIVATE = "PPfffPPII"
 SORT_PARAMS = _params(_INDEXED, "Ii")
-SORT_AND_ROUND_PARAMS = _params(_INDEXED, "Ii", _INPUT, "PPII")
+SORT_AND_ROUND_PARAMS = _params(_INDEXED, "Ii", _ROUNDING)
 SUM_PARAMS = _params(_ROUTING, _TERMS, "i")
 GATHER_PARAMS = _params(_ROUTING, "PPPqiI")
-ROUND_TO_INT8_PARAMS = _params(_INPUT, "PPI")
+ROUNDING_PARAMS = _params(_ROUNDING)
+PLAIN_FP8_PARAMS = _params("PPPPPPqqiiiiii")
 REPACK_PARAMS = _params("PPiIi")
-_FIRST_PARAMS = _params(_GEMM, _INDEXED, "PPPfffPPII")
 
 
 class Role(NamedTuple):
@@ -49,11 +52,11 @@ class Role(NamedTuple):
     schedule: str
     epilogue: str
     params: struct.Struct
-    activations: str = "16bit"  # or "fp8" or "int8"
+    activations: str = "16bit"  # or "fp8", with a scale for each 128 values, or "fp8_rows" or "int8", with one a row
 
     @property
     def fp8(self) -> bool:
-        return self.activations == "fp8"
+        return self.activations in ("fp8", "fp8_rows")
 
     @property
     def indexed(self) -> bool:
@@ -62,32 +65,69 @@ class Role(NamedTuple):
 
 LINEAR = Role("linear", "Dense", "Store", _params(_GEMM, "i", "P"))
 LINEAR_INT8 = LINEAR._replace(activations="int8")
-CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, "PIi", "P"), "fp8")
+CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, _GROUPED, "P"), "fp8")
 MASKED = Role("masked", "Masked", "Store", CONTIGUOUS.params, "fp8")
 _DOWN = Role("down", "Indexed", "Combine", _params(_GEMM, _INDEXED, _TERMS, "PP"))
 
 
+def linear_fp8(form: Format) -> Role:
+    """Activations have their scales as the weights have theirs: in blocks, or one a row."""
+    return LINEAR._replace(activations="fp8" if form.scales_sums else "fp8_rows")
+
+
+def _activating(epilogue: str, function: str, gated: bool) -> tuple[str, str]:
+    """A name and an epilogue."""
+    return "gated_" * gated + function, f"{epilogue}<Function::{function}, {str(gated).lower()}>"
+
+
 def moe_roles(function: str, gated: bool, activations: str = "16bit") -> tuple[Role, Role]:
     """The roles of an expert's two GEMMs."""
-    epilogue = f"{'ActivateToFp8' if activations == 'fp8' else 'Activate'}<Function::{function}, {str(gated).lower()}>"
-    first = Role("gated_" * gated + function, "Indexed", epilogue, _FIRST_PARAMS, activations)
+    fp8 = activations == "fp8"
+    name, epilogue = _activating("ActivateToFp8" if fp8 else "Activate", function, gated)
+    first = Role(name, "Indexed", epilogue, _params(_GEMM, _INDEXED, _ACTIVATE, "PP" * fp8), activations)
     return first, _DOWN._replace(activations=activations)
+
+
+def adapted_roles(function: str, gated: bool) -> tuple[Role, Role]:
+    """The same where an adapter adds to the first GEMM's products."""
+    name, epilogue = _activating("AddAndActivate", function, gated)
+    return Role(f"adapted_{name}", "Indexed", epilogue, _params(_GEMM, _INDEXED, _ACTIVATE, "P")), _DOWN
+
+
+def batched_roles(function: str, gated: bool) -> tuple[Role, Role]:
+    """The same where each expert has rows of its own."""
+    name, epilogue = _activating("Activate", function, gated)
+    first = Role(f"masked_{name}", "Masked", epilogue, _params(_GEMM, _GROUPED, _ACTIVATE))
+    return first, MASKED._replace(activations="16bit")
+
+
+def _decoder(form: Format, role: Role) -> str:
+    """The struct in csrc/decode/."""
+    dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
+    if role.fp8 and form.weight_type is WeightType.FP8:
+        return f"Fp8AsFp8<{dtype}, {scales}, {str(role.activations == 'fp8').lower()}>"
+    if role.fp8:
+        return f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
+    if role.activations == "int8":
+        return f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
+    return f"Format<{dtype}, {_CODES[form.weight_type]}, {scales}, {str(form.has_zeros).lower()}>"
+
+
+def _on_cuda_cores(name: str, source: str, tile: CudaCoreTile, params: struct.Struct) -> Kernel:
+    body = f"CudaCoreGemm<{source}, {tile.tokens}, {tile.warps}>"
+    return Kernel(name, "kernels/cuda_core_gemm.cuh", body, tile.threads, params.size, tile.shared_bytes)
 
 
 @functools.cache
 def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
     name = "_".join([str(tile), role.name, *form.words, *[role.activations] * (role.activations != "16bit")])
-    dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
-    if role.fp8:
-        decode = f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
-    elif role.activations == "int8":
-        decode = f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
-    else:
-        decode = f"Format<{dtype}, {_CODES[form.weight_type]}, {scales}, {str(form.has_zeros).lower()}>"
+    decode = _decoder(form, role)
     match tile:
+        case CudaCoreTile():
+            return _on_cuda_cores(name, f"PackedSource<{decode}, {tile.tokens}>", tile, role.params)
         case MarlinTile():
             loop, sizes = "Marlin", tuple(map(int, astuple(tile)))
-            use = form, role.indexed, role.activations == "int8"
+            use = form, role.indexed, role.activations
             shared_bytes, blocks = tile.shared_bytes(*use), tile.resident_blocks(*use, card)
         case WgmmaTile():
             stages = tile.stages(form, role.activations, card)
@@ -97,29 +137,29 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
     return Kernel(name, f"kernels/{loop.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks)
 
 
+@functools.cache
+def plain_fp8(tokens: int, dtype: torch.dtype) -> Kernel:
+    tile, output = CudaCoreTile(tokens), _TYPES[dtype]
+    return _on_cuda_cores(f"{tile}_plain_{output.lower()}", f"PlainSource<{output}, {tokens}>", tile, PLAIN_FP8_PARAMS)
+
+
+@functools.cache
+def rounding(form: Format, role: Role) -> Kernel:
+    """What rounds 16-bit activations for a GEMM that takes 8-bit ones. For experts and FP8, it also sorts the slots."""
+    dtype = _TYPES[form.dtype]
+    order = {WeightType.INT4: "Int4Order", WeightType.FP8: "Fp8Order", WeightType.MXFP4: "Fp4Order"}[form.weight_type]
+    ending = f"{dtype}_{form.weight_type.value}".lower()
+    if role.activations != "fp8":
+        body = f"RoundRows<{dtype}, {'Fp8' if role.fp8 else 'Int8'}Bytes, {order}>"
+        return Kernel(f"round_rows_{ending}", "kernels/round_rows.cuh", body, 128, ROUNDING_PARAMS.size, 16)
+    header = "kernels/round_blocks.cuh"
+    if role.indexed:
+        sizes = SORT.threads, SORT_AND_ROUND_PARAMS.size, SORT.shared_bytes
+        return Kernel(f"sort_and_round_{ending}", header, f"SortAndRound<{dtype}, {order}>", *sizes)
+    return Kernel(f"round_blocks_{ending}", header, f"RoundBlocks<{dtype}, {order}>", 128, ROUNDING_PARAMS.size)
+
+
 SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, 4 * MAX_EXPERTS + 12)
-SORT_AND_ROUND = {
-    dtype: Kernel(
-        f"sort_and_round_{name.lower()}",
-        "kernels/sort_and_round.cuh",
-        f"SortAndRound<{name}>",
-        SORT.threads,
-        SORT_AND_ROUND_PARAMS.size,
-        SORT.shared_bytes,
-    )
-    for dtype, name in _TYPES.items()
-}
-ROUND_TO_INT8 = {
-    dtype: Kernel(
-        f"round_to_int8_{name.lower()}",
-        "kernels/round_to_int8.cuh",
-        f"RoundToInt8<{name}>",
-        128,
-        ROUND_TO_INT8_PARAMS.size,
-        16,
-    )
-    for dtype, name in _TYPES.items()
-}
 GATHER = Kernel("gather_columns", "kernels/gather.cuh", "GatherColumns", 256, GATHER_PARAMS.size)
 SUM = {
     dtype: Kernel(f"sum_terms_{name.lower()}", "kernels/sum.cuh", f"SumTerms<{name}>", 128, SUM_PARAMS.size, 64)

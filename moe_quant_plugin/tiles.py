@@ -1,14 +1,22 @@
 """The shapes of a block's share of a GEMM, for each main loop, and what they take of an SM."""
 
 from dataclasses import astuple, dataclass
+from typing import ClassVar
 
 from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, round_up
 from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
+MAX_CUDA_CORE_TOKENS = 4
 _RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
 _MAX_WGMMA_STAGES = 12
+_TOKEN_BYTES = {
+    "16bit": 256,
+    "fp8": 132,
+    "fp8_rows": 128,
+    "int8": 128,
+}  # 128 columns, with their scale if they have one
 
 
 @dataclass(frozen=True)
@@ -45,33 +53,36 @@ class MarlinTile:
     def stage_chunks(self) -> int:
         return self.depth_warps * self.warp_chunks
 
-    def shared_bytes(self, form: Format, indexed: bool, int8: bool) -> int:
-        ring = self.stages * round_up(self._stage_bytes(form, int8), 128)
+    def shared_bytes(self, form: Format, indexed: bool, activations: str) -> int:
+        ring = self.stages * round_up(self._stage_bytes(form, activations), 128)
         is_staged = self.depth_warps > 1 or self.tokens <= 16
         sums = 4 * self.depth_warps * (self.tokens if is_staged else 1) * (self.rows + 4)
         schedule = 4 * MAX_UNSORTED_SLOTS + MAX_UNSORTED_SLOTS // 4 if indexed else 0
-        return max(ring, sums) + 8 * self.rows + (12 if int8 or self.short_sums else 8) * self.tokens + schedule
+        per_token = {"16bit": 8 + 4 * self.short_sums, "fp8": 16}.get(activations, 12)
+        return max(ring, sums) + 8 * self.rows + per_token * self.tokens + schedule
 
-    def _stage_bytes(self, form: Format, int8: bool) -> int:
+    def _stage_bytes(self, form: Format, activations: str) -> int:
         weights = self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
-        return self.stage_chunks * ((1 if int8 else 2) * CHUNK_COLUMNS * self.tokens + weights)
+        return self.stage_chunks * (_TOKEN_BYTES[activations] // 2 * self.tokens + weights)
 
-    def registers(self, form: Format, int8: bool, card: Card) -> int:
+    def registers(self, form: Format, activations: str, card: Card) -> int:
         """What a thread needs for its addresses, sums, decoded weights, runs and, on Turing, a stage in flight."""
         fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record + 12 * form.scales_sums
-        in_flight = self._stage_bytes(form, int8) // (2 * self.threads) + 8 if card.arch < 80 else 0
+        in_flight = self._stage_bytes(form, activations) // (2 * self.threads) + 8 if card.arch < 80 else 0
         ahead = self.warp_token_tiles // 8 * 8  # activations that are loaded early
-        runs = 48 if self.short_sums else 24 + 24 * form.groups_per_record * (form.record_bytes > 0) if int8 else 0
+        runs = 48 * self.short_sums
+        if activations != "16bit":
+            runs = 24 + 24 * form.groups_per_record * (form.record_bytes > 0)
         return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs + ahead, 8)
 
-    def has_registers(self, form: Format, int8: bool, card: Card) -> bool:
+    def has_registers(self, form: Format, activations: str, card: Card) -> bool:
         """The count is generous: the assembler gets by with up to a sixth fewer."""
-        return self.registers(form, int8, card) <= min(256, _REGISTERS_PER_SM // self.threads) * 19 / 16
+        return self.registers(form, activations, card) <= min(256, _REGISTERS_PER_SM // self.threads) * 19 / 16
 
-    def resident_blocks(self, form: Format, indexed: bool, int8: bool, card: Card) -> int:
+    def resident_blocks(self, form: Format, indexed: bool, activations: str, card: Card) -> int:
         """How many blocks share an SM."""
-        registers = min(256, self.registers(form, int8, card))
-        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, int8) + _RESERVED_SHARED_BYTES)
+        registers = min(256, self.registers(form, activations, card))
+        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, activations) + _RESERVED_SHARED_BYTES)
         by_registers = _REGISTERS_PER_SM // (self.threads * registers)
         return max(1, min(by_memory, by_registers, (1024 if card.arch < 80 else 1536) // self.threads))
 
@@ -119,11 +130,32 @@ class WgmmaTile:
     def shared_bytes(self, form: Format, activations: str, stages: int) -> int:
         tiles = self.rows // TILE_ROWS
         records = max(16, tiles * form.record_bytes * (1 if form.group == 2 * CHUNK_COLUMNS else 2))
-        values = {"16bit": 256, "fp8": 132, "int8": 128}[activations] * self.tokens + 16 * (activations != "fp8")
+        values = _TOKEN_BYTES[activations] * self.tokens + 16 * (activations != "fp8")
         stage = round_up(values + 2 * tiles * form.tile_bytes + records, 1024)
         job = 8 * self.rows + 16 * self.tokens + 16
         partial_sums = max(16, 4 * (self.depth_groups - 1) * self.rows * self.tokens)
         return round_up(stages * (stage + 16) + 2 * (job + 16) + partial_sums, 1024)
 
 
-Tile = MarlinTile | WgmmaTile
+@dataclass(frozen=True)
+class CudaCoreTile:
+    """See csrc/mainloop/cuda_cores.cuh. A call has exactly this many tokens."""
+
+    tokens: int
+    warps: int = 8
+    rows: ClassVar[int] = TILE_ROWS
+
+    def __str__(self) -> str:
+        return f"cuda_cores_{self.rows}x{self.tokens}_{self.warps}"
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.warps * self.tokens * (CHUNK_COLUMNS + self.rows)
+
+
+TensorCoreTile = MarlinTile | WgmmaTile
+Tile = TensorCoreTile | CudaCoreTile

@@ -20,6 +20,7 @@ struct BF16 {
 };
 
 // The operands of an 8-bit MMA: the weights' type, then the activations'.
+struct E4m3ByE4m3 {};
 struct E5m2ByE4m3 {};
 struct Int8ByInt8 {};
 

@@ -125,13 +125,13 @@ def _gpus() -> Iterator[Finding]:
 
 
 def examine_device(topic: str, name: str, device: "Device") -> Iterator[Finding]:
-    from moe_quant_plugin import dispatch
+    from moe_quant_plugin import architectures
     from moe_quant_plugin.doctor.trials import trials
 
     card = device.card
     yield Finding(topic, f"{name}: sm{card.arch}, {card.sms} SMs, {card.shared_per_sm // 1024} KiB of shared memory")
     try:
-        dispatch.architecture(card.arch)
+        architectures.architecture(card.arch)
     except ValueError as error:
         yield Finding(topic, str(error), True)
         return

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin import architectures, dispatch, kernels, ops, tile_lists
 from moe_quant_plugin.activation import SWIGLU
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts import marlin
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 
 def trials(card: Card) -> Iterator[Trial]:
     """Few tokens take a card's smallest tile, and many its largest, which is a wgmma one on Hopper."""
-    row = dispatch.architecture(card.arch)
+    row = architectures.architecture(card.arch)
     usual = row.dtypes[-1]
 
     def gemm(name: str, run: Callable, kind: WeightType, dtype: torch.dtype, tokens: int, rounding: str) -> Trial:
@@ -90,10 +90,9 @@ def _put_packed(device: Device, packed: PackedMatrix) -> PackedMatrix:
 
 
 def _plan(device: Device, layout: Layout, role: Role, tokens: int) -> dispatch.Gemm:
-    tile = dispatch.tiles_for(layout.format, role, device.card)[0 if tokens == _FEW else -1]
+    tile = tile_lists.tiles_for(layout.format, role, device.card)[0 if tokens == _FEW else -1]
     gemm = dispatch.plan_gemm(layout, tile, role, device.card)
-    rounds = role.activations == "int8"
-    device.load([gemm.kernel, *[kernels.GATHER] * layout.gathered, *[kernels.ROUND_TO_INT8[layout.dtype]] * rounds])
+    device.load(gemm.kernels)
     return gemm
 
 
@@ -129,7 +128,7 @@ def _moe(kind: WeightType, dtype: torch.dtype, tokens: int, rounding: str, devic
 
     up, down = kernels.moe_roles(SWIGLU.function, True, rounding)
     first, second = _plan(device, w13.layout, up, tokens), _plan(device, w2.layout, down, tokens)
-    device.load([kernels.SORT_AND_ROUND[dtype] if up.fp8 else kernels.SORT, kernels.SUM[dtype]])
+    device.load([kernels.SORT, kernels.SUM[dtype]])
     plan = dispatch.MoePlan(first, second, dispatch.must_sort(ids.numel(), first.tokens))
     experts = Experts(_put_packed(device, w13), _put_packed(device, w2), None, None, SWIGLU)
     routing = Routing(_put(device, weights), _put(device, ids.int()), None, False)

@@ -34,7 +34,7 @@ class MoeQuantConfig(QuantizationConfig):
 
     @classmethod
     def get_min_capability(cls) -> int:
-        from moe_quant_plugin.dispatch import ARCHITECTURES
+        from moe_quant_plugin.architectures import ARCHITECTURES
 
         return min(ARCHITECTURES)
 

@@ -4,6 +4,7 @@ from moe_quant_plugin.activation import Activation
 from moe_quant_plugin.layouts.fp8_fp4 import Fp8Fp4Weights
 from moe_quant_plugin.layouts.layout import PackedMatrix
 from moe_quant_plugin.layouts.packing import code_bytes, unpack
+from moe_quant_plugin.ops.fp8 import fp8_gemm, prepare_fp8_gemm
 from moe_quant_plugin.ops.grouped import grouped_gemm_contiguous, grouped_gemm_masked, pack_fp8_fp4
 from moe_quant_plugin.ops.library import linear, moe
 from moe_quant_plugin.ops.loading import pack, pack_experts, prepare_linear, prepare_moe
@@ -16,6 +17,7 @@ __all__ = [
     "QuantizedMatrix",
     "WeightType",
     "code_bytes",
+    "fp8_gemm",
     "grouped_gemm_contiguous",
     "grouped_gemm_masked",
     "linear",
@@ -23,6 +25,7 @@ __all__ = [
     "pack",
     "pack_experts",
     "pack_fp8_fp4",
+    "prepare_fp8_gemm",
     "prepare_linear",
     "prepare_moe",
     "unpack",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import dispatch, kernels
+from moe_quant_plugin import architectures, dispatch, kernels
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.fp8_fp4 import Fp8Fp4Weights, pack_groups
 from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix
@@ -100,7 +100,7 @@ def pack_fp8_fp4(codes: Tensor, scales: Tensor) -> Fp8Fp4Weights:
     [groups, N, K / 128], or E8M0 bytes [groups, N, K / 32]. It warns if the weights need a slower path to stay exact.
     """
     if codes.is_cuda:
-        dispatch.require_hopper(gpu(codes.get_device()).card)
+        architectures.require_hopper(gpu(codes.get_device()).card)
     weights = pack_groups(codes, scales, pack_codes)
     for note in weights.notes:
         warnings.warn(f"These weights take a slower, exact path: {note}.", stacklevel=3)

@@ -4,19 +4,20 @@ Scratch tensors may be freed as soon as their last kernel is queued: torch hands
 the same stream.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from moe_quant_plugin import dispatch, kernels
 from moe_quant_plugin.dispatch import Gemm, MoePlan
-from moe_quant_plugin.kernels import Role
-from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div, round_up
+from moe_quant_plugin.layouts.layout import FP8_BLOCK, TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.kernel import Device
 
 Fields = tuple[float, ...]  # the members of a parameter struct
 
-_NO_ROUTING = (0, 0, 0, 0, 0, 0)
+_PREFETCH_BYTES = 4096  # of each row of plain weights
 _NO_SCALES = (0, 1, 0, 0, 0)
 
 
@@ -39,10 +40,18 @@ def _readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
     return device.empty(x.shape, x.dtype).copy_(x)
 
 
+def _consecutive(slots: int) -> Fields:
+    """A Routing for the gather, in which each expert has so many slots in a row."""
+    return 0, 0, slots, 0, 0, 0
+
+
 def _input(
-    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields, role: Role
+    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields, gemm: Gemm, sort: Fields = ()
 ) -> tuple[Fields, object]:
-    """16-bit activations as a GEMM's Input, gathered and rounded to INT8 if it needs that, and what this points to."""
+    """16-bit activations as a GEMM's Input, gathered and rounded if it needs that, and what this points to.
+
+    With the parameters of a `sort`, the launch that rounds does that too.
+    """
     layout = packed.layout
     if layout.gathered:
         gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
@@ -51,11 +60,17 @@ def _input(
         device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
         x, slots_per_row = gathered, 1
     fields = x.data_ptr(), 2 * x.stride(0), x.shape[1], layout.lead, _fraction(slots_per_row), *_NO_SCALES
-    if role.activations != "int8":
+    if gemm.rounding is None:
         return fields, x
-    rounded, scales = device.empty((len(x), layout.depth), torch.int8), device.empty((len(x), 1), torch.float32)
-    params = kernels.ROUND_TO_INT8_PARAMS.pack(*fields, rounded.data_ptr(), scales.data_ptr(), layout.depth // 32)
-    device.launch(kernels.ROUND_TO_INT8[x.dtype], (len(x), 1, 1), params)
+    if gemm.role.activations == "fp8":
+        rounded, scales = _empty_fp8(device, len(x), layout.depth)
+        blocks = ceil_div(rounded.numel(), 32 * gemm.rounding.threads)
+    else:
+        rounded = device.empty((len(x), layout.depth), torch.uint8 if gemm.role.fp8 else torch.int8)
+        scales, blocks = device.empty((len(x), 1), torch.float32), len(x)
+    rest = rounded.data_ptr(), scales.data_ptr(), _address(packed.input_scale), len(x), rounded.shape[1] // 32
+    params = (kernels.SORT_AND_ROUND_PARAMS if sort else kernels.ROUNDING_PARAMS).pack(*sort, *fields, *rest)
+    device.launch(gemm.rounding, (blocks + (packed.codes.shape[0] if sort else 0), 1, 1), params)
     return _byte_input(rounded, scales, slots_per_row), (rounded, scales)
 
 
@@ -86,8 +101,23 @@ def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None,
     out = device.empty((*x.shape[:-1], layout.rows), x.dtype)
     if tokens := x.numel() // layout.columns:
         gemm = gemm or dispatch.linear_plan(layout.key, device.card, tokens)
-        rows, _held = _input(device, _readable(device, x, layout), 1, packed, _NO_ROUTING, gemm.role)
+        rows, _held = _input(device, _readable(device, x, layout), 1, packed, _consecutive(tokens), gemm)
         _launch_gemm(device, gemm, ceil_div(tokens, gemm.tokens), packed, bias, rows, tokens, out.data_ptr())
+    return out
+
+
+def fp8_gemm(
+    device: Device, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    (tokens, columns), rows = a.shape, len(b)
+    out = device.empty((tokens, rows), dtype)
+    if tokens:
+        is_aligned = not (b.data_ptr() % 16 or b.stride(0) % 16 or a.data_ptr() % 2 or a.stride(0) % 2)
+        prefetch_bytes = min(_PREFETCH_BYTES, columns // 16 * 16) * is_aligned
+        addresses = map(_address, (a, b, a_scales, b_scales, bias, out))
+        sizes = a.stride(0), b.stride(0), rows, columns, a_scales.numel() > 1, b_scales.numel() > 1
+        params = kernels.PLAIN_FP8_PARAMS.pack(*addresses, *sizes, is_aligned, prefetch_bytes)
+        device.launch(kernels.plain_fp8(tokens, dtype), (ceil_div(rows, TILE_ROWS), 1, 1), params)
     return out
 
 
@@ -102,25 +132,85 @@ def grouped(
         _launch_gemm(device, gemm, items, packed, None, _byte_input(a, scales, 1), *schedule, out.data_ptr())
 
 
+def batched_moe(
+    device: Device,
+    x: Tensor,
+    experts: Experts,
+    counts: Tensor,
+    expected_rows: int,
+    out: Tensor,
+    gemms: Sequence[Gemm] = (),
+) -> None:
+    """x is [experts, rows, K], and the first `counts` of each expert's rows are in use."""
+    w13, w2, activation, (count, rows, _) = experts.w13, experts.w2, experts.activation, x.shape
+    if not rows:
+        return
+    roles = kernels.batched_roles(activation.function, w13.layout.gated)
+    first, second = gemms or (
+        dispatch.grouped_plan(packed.layout.key, role, device.card, count, min(rows, expected_rows))
+        for packed, role in zip((w13, w2), roles, strict=True)
+    )
+    hidden = device.empty((count * rows, w13.layout.outputs), x.dtype)
+    epilogue = hidden.data_ptr(), 0, activation.limit, activation.alpha, activation.beta, 0, 0, 0, 0
+    for gemm, packed, bias, source, rest in (
+        (first, w13, experts.w13_bias, _readable(device, x, w13.layout), epilogue),
+        (second, w2, experts.w2_bias, hidden, (out.data_ptr(),)),
+    ):
+        fields, _held = _input(device, source, 1, packed, _consecutive(rows), gemm)
+        items = count * (ceil_div(rows, gemm.tokens) if gemm.is_persistent else 1)
+        _launch_gemm(device, gemm, items, packed, bias, fields, counts.data_ptr(), count, rows, *rest)
+
+
+def _plan_moe(device: Device, experts: Experts, routing: Routing, adapted: bool) -> MoePlan:
+    keys, count = (experts.w13.layout.key, experts.w2.layout.key), experts.w13.codes.shape[0]
+    known = count if routing.expert_map is None else routing.expert_map.shape[0]
+    tokens, top_k = routing.ids.shape
+    return dispatch.moe_plan(*keys, experts.activation.function, device.card, tokens, top_k, count, known, adapted)
+
+
 def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: MoePlan | None = None) -> Tensor:
-    w13, w2, activation = experts.w13, experts.w2, experts.activation
+    slots, width = routing.ids.numel(), experts.w13.layout.outputs
+    if not slots:
+        return device.empty((0, experts.w2.layout.rows), x.dtype)
+    plan = plan or _plan_moe(device, experts, routing, False)
+    if not plan.first.role.fp8:
+        return _route(device, x, experts, routing, plan, device.empty((slots, width), x.dtype))
+    hidden, scales = _empty_fp8(device, slots, width)
+    return _route(
+        device, x, experts, routing, plan, hidden, scales, (scales.data_ptr(), _address(experts.w2.input_scale))
+    )
+
+
+def adapted_moe(
+    device: Device, x: Tensor, experts: Experts, routing: Routing, addend: Tensor, plan: MoePlan | None = None
+) -> tuple[Tensor, Tensor]:
+    """`moe` with an addend for each slot's first products. Also returns the hidden activations of each slot."""
+    hidden = device.empty((routing.ids.numel(), experts.w13.layout.outputs), x.dtype).zero_()
+    if not len(hidden):
+        return device.empty((0, experts.w2.layout.rows), x.dtype), hidden
+    plan = plan or _plan_moe(device, experts, routing, True)
+    return _route(device, x, experts, routing, plan, hidden, None, (addend.data_ptr(),)), hidden
+
+
+def _route(
+    device: Device,
+    x: Tensor,
+    experts: Experts,
+    routing: Routing,
+    plan: MoePlan,
+    hidden: Tensor,
+    hidden_scales: Tensor | None = None,
+    extras: Fields = (),
+) -> Tensor:
+    """`extras` is what the first GEMM's epilogue takes beyond Activate's parameters."""
+    w13, w2, activation, (first, second, sorts) = experts.w13, experts.w2, experts.activation, plan
     tokens, top_k = routing.ids.shape
     slots, count, rows = tokens * top_k, w13.codes.shape[0], w2.layout.rows
     out = device.empty((tokens, rows), x.dtype)
-    if not tokens:
-        return out
     mapped = 0 if routing.expert_map is None else routing.expert_map.shape[0]
-    first, second, sorts = plan or dispatch.moe_plan(
-        w13.layout.key, w2.layout.key, activation.function, device.card, tokens, top_k, count, mapped or count
-    )
     route = (routing.ids.data_ptr(), _address(routing.expert_map), slots, top_k, count, mapped)
     weights = routing.weights.data_ptr()
     input_weights, output_weights = (weights, 0) if routing.weight_on_input else (0, weights)
-    first_input, _held = _input(device, _readable(device, x, w13.layout), top_k, w13, route, first.role)
-    if first.role.fp8:
-        hidden, hidden_scales = _empty_fp8(device, slots, w13.layout.outputs)
-    else:
-        hidden, hidden_scales = device.empty((slots, w13.layout.outputs), x.dtype), None
 
     # One allocation holds the terms, then either the sorted lists or the counters.
     stride, items = round_up(rows, 4), min(slots, count) + (slots // first.tokens if sorts else 0)
@@ -130,17 +220,16 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     rest = terms[0] + 4 * slots * stride
     schedule = (*route, rest, rest + 4 * slots, rest + 4 * (integers - 1)) if sorts else (*route, 0, 0, 0)
     cleared = (0, 0, 0, 0) if sorts else (rest, out.data_ptr(), integers, tokens * rows)
-    if first.role.fp8:
-        rounded, scales = _sort_and_round(device, (*schedule, first.tokens, items), count, x, first_input)
-        first_input = _byte_input(rounded, scales, top_k)
-    elif sorts:
-        device.launch(kernels.SORT, (count, 1, 1), kernels.SORT_PARAMS.pack(*schedule, first.tokens, items))
+    sort = (*schedule, first.tokens, items)
+    x = _readable(device, x, w13.layout)
+    first_input, _held = _input(device, x, top_k, w13, route, first, sort if first.role.fp8 else ())
+    if sorts and not first.role.fp8:
+        device.launch(kernels.SORT, (count, 1, 1), kernels.SORT_PARAMS.pack(*sort))
 
-    function = activation.limit, activation.alpha, activation.beta
-    epilogue = hidden.data_ptr(), _address(hidden_scales), input_weights, *function, *cleared
-    _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue)
+    epilogue = hidden.data_ptr(), input_weights, activation.limit, activation.alpha, activation.beta, *cleared
+    _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue, *extras)
     if hidden_scales is None:
-        second_input, _also_held = _input(device, hidden, 1, w2, route, second.role)
+        second_input, _also_held = _input(device, hidden, 1, w2, route, second)
     else:
         second_input = _byte_input(hidden, hidden_scales, 1)
     _launch_gemm(
@@ -151,14 +240,6 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
         grid = (tokens, ceil_div(rows, 4 * kernel.threads), 1)
         device.launch(kernel, grid, kernels.SUM_PARAMS.pack(*route, *terms, rows))
     return out
-
-
-def _sort_and_round(device: Device, sort: Fields, experts: int, x: Tensor, rows: Fields) -> tuple[Tensor, Tensor]:
-    kernel = kernels.SORT_AND_ROUND[x.dtype]
-    rounded, scales = _empty_fp8(device, *x.shape)
-    params = kernels.SORT_AND_ROUND_PARAMS.pack(*sort, *rows, rounded.data_ptr(), scales.data_ptr(), *scales.shape)
-    device.launch(kernel, (experts + ceil_div(rounded.numel(), 32 * kernel.threads), 1, 1), params)
-    return rounded, scales
 
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:

@@ -44,6 +44,13 @@ def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> Tensor:
     return (sums if bias is None else sums + bias).to(x.dtype)
 
 
+def fp8_gemm(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    sums = a.float() @ b.float().T * b_scales.view(1, -1) * a_scales.view(-1, 1)
+    return (sums if bias is None else sums + bias).to(dtype)
+
+
 def moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
     w13, w2, ids = experts.w13, experts.w2, routing.ids.long()
     if routing.expert_map is not None:

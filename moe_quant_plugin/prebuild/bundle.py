@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from moe_quant_plugin import dispatch, kernels
+from moe_quant_plugin import architectures, dispatch, kernels
 from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType
 from moe_quant_plugin.prebuild.targets import card_of
 from moe_quant_plugin.quantized import WeightType
@@ -13,7 +13,7 @@ from moe_quant_plugin.runtime.compiler import portable_key, precompile
 from moe_quant_plugin.runtime.kernel import Card, Kernel
 
 
-def _formats(row: dispatch.Architecture) -> Iterator[Format]:
+def _formats(row: architectures.Architecture) -> Iterator[Format]:
     """docs/install.md lists these."""
     for dtype in row.dtypes:
         for group in (32, 64, 128):
@@ -30,7 +30,7 @@ def _formats(row: dispatch.Architecture) -> Iterator[Format]:
 
 def bundled_kernels(card: Card) -> set[Kernel]:
     found = set(kernels.REPACK.values())
-    for form in _formats(dispatch.architecture(card.arch)):
+    for form in _formats(architectures.architecture(card.arch)):
         # Kernels do not depend on a matrix's size.
         plain, gated = (
             Layout(form, 128, 128, is_gated, 2, 1, 0, gathered=True, rounds_to_fp8=form.weight_type is WeightType.MXFP4)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
 
 # A card's kernels depend on its compute capability and on its shared memory, which that fixes. For each capability,
-# this is the row of dispatch.ARCHITECTURES with as much shared memory, going by the toolkit's cuda_occupancy.h.
+# this is the row of architectures.ARCHITECTURES with as much shared memory, going by the toolkit's cuda_occupancy.h.
 SHARED_MEMORY_AS = {75: 75, 80: 80, 86: 86, 87: 80, 88: 86, 89: 89, 90: 90}
 SHARED_MEMORY_AS |= {100: 100, 103: 100, 110: 100, 120: 120, 121: 120}
 
@@ -51,12 +51,12 @@ def requested() -> tuple[list[int], list[str]]:
 
 def card_of(arch: int) -> "Card":
     """A card that loads the same kernels as every real one of this compute capability."""
-    from moe_quant_plugin import dispatch
+    from moe_quant_plugin import architectures
 
-    dispatch.architecture(arch)  # refuses older cards
+    architectures.architecture(arch)  # refuses older cards
     if arch not in SHARED_MEMORY_AS:
         raise ValueError(
             f"the shared memory of sm{arch} is not known, and its kernels depend on that. Choose among "
             f"{', '.join(f'sm{known}' for known in SHARED_MEMORY_AS)}, or build on such a card with no --arch"
         )
-    return replace(dispatch.ARCHITECTURES[SHARED_MEMORY_AS[arch]].card, arch=arch)
+    return replace(architectures.ARCHITECTURES[SHARED_MEMORY_AS[arch]].card, arch=arch)

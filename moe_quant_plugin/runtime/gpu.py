@@ -158,7 +158,7 @@ def require_fit(kernel: Kernel, card: Card) -> None:
 def not_loaded(kernel: Kernel) -> RuntimeError:
     return RuntimeError(
         f"Kernel {kernel.name} is not loaded on this device, and nothing compiles while serving. "
-        "Call moe_quant_plugin.ops.prepare_linear or prepare_moe on these weights first."
+        "Call moe_quant_plugin.ops.prepare_linear or prepare_moe on these weights first, or prepare_fp8_gemm."
     )
 
 

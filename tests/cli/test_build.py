@@ -18,7 +18,7 @@ from layers.vllm_layers import (
     quant_config,
     random_experts,
 )
-from moe_quant_plugin import cli, dispatch, kernels, ops
+from moe_quant_plugin import architectures, cli, dispatch, kernels, ops
 from moe_quant_plugin.prebuild import bundle, targets
 from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.runtime.kernel import Card
@@ -187,7 +187,10 @@ def test_a_cache_that_cannot_be_written_fails_the_build(tmp_path, cache_folder, 
 
 @pytest.mark.parametrize("card", [RTX_2080_TI, H100_PCIE], ids=lambda card: f"sm{card.arch}")
 def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
-    bundled, dtype = bundle.bundled_kernels(targets.card_of(card.arch)), dispatch.architecture(card.arch).dtypes[-1]
+    bundled, dtype = (
+        bundle.bundled_kernels(targets.card_of(card.arch)),
+        architectures.architecture(card.arch).dtypes[-1],
+    )
     for name in ("gptq", "awq", "gptq-desc-act", "fp8-block", "fp8-tensor", "modelopt-nvfp4"):
         assert load(*write(tmp_path / name, name), card, dtype) <= bundled, name
     assert load(*write(tmp_path / "cut", "gptq"), card, FP16, ranks=2) <= bundled
@@ -196,7 +199,7 @@ def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
 
 
 def test_each_architecture_builds_for_its_own_card():
-    for arch, row in dispatch.ARCHITECTURES.items():
+    for arch, row in architectures.ARCHITECTURES.items():
         assert targets.card_of(arch) == row.card
     for card in (ORIN, GB10):
         assert replace(targets.card_of(card.arch), sms=card.sms) == card

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from host import H100, Guarded, HostDevice
-from moe_quant_plugin import cli, dispatch
+from moe_quant_plugin import architectures, cli
 from moe_quant_plugin.doctor import findings, trials
 from moe_quant_plugin.runtime import cache, compiler
 from moe_quant_plugin.runtime.driver import DriverError
@@ -109,9 +109,9 @@ def test_a_wrong_result_is_named_and_the_rest_still_run(doctor, monkeypatch, dam
     assert out.endswith("Found 1 problem.\n")
 
 
-@pytest.mark.parametrize("arch", dispatch.ARCHITECTURES)
+@pytest.mark.parametrize("arch", architectures.ARCHITECTURES)
 def test_every_kind_of_kernel_is_tried_and_none_passes_by_doing_nothing(arch):
-    device = Idle(dispatch.ARCHITECTURES[arch].card)
+    device = Idle(architectures.ARCHITECTURES[arch].card)
     _, *results = findings.examine_device("GPU", "idle", device)
     assert all(result.is_problem and "off by" in result.text for result in results)
     headers = {f"kernels/{path.name}" for path in (CSRC / "kernels").iterdir()}

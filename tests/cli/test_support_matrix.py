@@ -1,10 +1,10 @@
-"""The table in docs/cards.md says what dispatch.ARCHITECTURES does."""
+"""The table in docs/cards.md says what architectures.ARCHITECTURES does."""
 
 from pathlib import Path
 
 import torch
 
-from moe_quant_plugin.dispatch import ARCHITECTURES
+from moe_quant_plugin.architectures import ARCHITECTURES
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.settings import Settings
 

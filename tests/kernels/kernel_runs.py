@@ -12,19 +12,19 @@ import pytest
 import torch
 
 from host import H100
-from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin import architectures, dispatch, kernels, ops, tile_lists
 from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
 from moe_quant_plugin.tiles import MarlinTile, WgmmaTile
 
-T4, A100, RTX_4090 = (dispatch.ARCHITECTURES[arch].card for arch in (75, 80, 89))
+T4, A100, RTX_4090 = (architectures.ARCHITECTURES[arch].card for arch in (75, 80, 89))
 _INT4 = Format(ops.WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 _MXFP4 = Format(ops.WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 
 
 def _tiles(form, role, *cards):
-    return tuple(dict.fromkeys(tile for card in cards for tile in dispatch.tiles_for(form, role, card)))
+    return tuple(dict.fromkeys(tile for card in cards for tile in tile_lists.tiles_for(form, role, card)))
 
 
 LINEAR_TILES = _tiles(_INT4, kernels.LINEAR, A100, H100)
@@ -77,7 +77,7 @@ def assert_within(actual, expected, bound):
 
 def require(device, layout):
     try:
-        dispatch.require_support(device.card.arch, layout.format.weight_type, layout.dtype)
+        architectures.require_support(device.card.arch, layout.format.weight_type, layout.dtype)
     except ValueError:
         pytest.skip(f"sm{device.card.arch} does not run this format")
 
@@ -85,7 +85,9 @@ def require(device, layout):
 def plan_gemm(device, layout, tile, role):
     """Skips a test of a tile or a format that the card does not have."""
     require(device, layout)
-    fitted = dispatch.fit_tile(tile, layout.format, role, device.card, layout.fp32_sums)
+    if role.fp8 and not architectures.multiplies_fp8(device.card.arch, layout.format.weight_type):
+        pytest.skip(f"sm{device.card.arch} does not multiply these weights in FP8")
+    fitted = tile_lists.fit_tile(tile, layout.format, role, device.card, layout.fp32_sums)
     if not fitted:
         assert device.card.arch != 90, "Hopper runs every tile that the tests ask for"
         pytest.skip(f"this tile does not fit sm{device.card.arch}")
@@ -120,11 +122,12 @@ def run_linear(device, x, packed, bias=None, tile=None):
     check_linear(x, packed, bias)
     require(device, layout)
     if tile:
-        gemm = plan_gemm(device, layout, tile, kernels.LINEAR_INT8 if layout.rounds_to_int8 else kernels.LINEAR)
+        role = kernels.LINEAR_INT8 if layout.rounds_to_int8 else kernels.LINEAR
+        gemm = plan_gemm(device, layout, tile, kernels.linear_fp8(layout.format) if layout.rounds_to_fp8 else role)
     else:
         gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
-        assert gemm.kernel in dispatch.linear_kernels(layout, device.card)
-    device.load([gemm.kernel, kernels.GATHER] + [kernels.ROUND_TO_INT8[x.dtype]] * layout.rounds_to_int8)
+        assert set(gemm.kernels) <= set(dispatch.linear_kernels(layout, device.card))
+    device.load(gemm.kernels)
     return launches.linear(device, x, packed, bias, gemm if tile else None)
 
 
@@ -170,6 +173,8 @@ class Layer:
     expert_map: torch.Tensor | None = None
     weight_on_input: bool = False
     activations: str = "16bit"
+    input_scales: tuple = (None, None)
+    batch_invariant: bool = False
 
     @staticmethod
     def random(scheme, experts, hidden, width, *, gated=True, has_bias=False, seed=0, **options):
@@ -181,12 +186,17 @@ class Layer:
         return Layer(w13, w2, scheme.dtype, scheme.roundings, gated, **options)
 
     def pack(self):
-        w13 = ops.pack(self.w13[0], self.dtype, gated=self.gated, activations=self.activations)
-        return w13, ops.pack(self.w2[0], self.dtype, activations=self.activations)
+        options = {"activations": self.activations, "batch_invariant": self.batch_invariant}
+        w13 = ops.pack(self.w13[0], self.dtype, gated=self.gated, input_scale=self.input_scales[0], **options)
+        return w13, ops.pack(self.w2[0], self.dtype, input_scale=self.input_scales[1], **options)
 
-    def run(self, device, x, weights, ids, *, tile=None, sorts=False):
+    def on(self, device):
         w13, w2 = (put(device, packed) for packed in self.pack())
-        experts = Experts(w13, w2, put(device, self.w13_bias), put(device, self.w2_bias), self.activation)
+        return Experts(w13, w2, put(device, self.w13_bias), put(device, self.w2_bias), self.activation)
+
+    def run(self, device, x, weights, ids, *, tile=None, sorts=False, addend=None):
+        experts, adapted = self.on(device), addend is not None
+        w13, w2 = experts[:2]
         routing = Routing(device.copy(weights), device.copy(ids), put(device, self.expert_map), self.weight_on_input)
         x, card, count = put(device, x), device.card, len(w13.codes)
         check_moe(x, experts, routing)
@@ -194,19 +204,19 @@ class Layer:
         function = self.activation.function
         if tile:
             roles = kernels.moe_roles(function, self.gated, self.activations)
+            roles = kernels.adapted_roles(function, self.gated) if adapted else roles
             gemms = [plan_gemm(device, w.layout, tile, role) for w, role in zip((w13, w2), roles, strict=True)]
             plan = dispatch.MoePlan(*gemms, sorts or dispatch.must_sort(ids.numel(), tile.tokens))
         else:
             known = count if self.expert_map is None else len(self.expert_map)
             plan = dispatch.moe_plan(
-                w13.layout.key, w2.layout.key, function, card, max(1, len(x)), ids.shape[1], count, known
+                w13.layout.key, w2.layout.key, function, card, max(1, len(x)), ids.shape[1], count, known, adapted
             )
-            assert {plan.first.kernel, plan.second.kernel} <= set(
-                dispatch.moe_kernels(w13.layout, w2.layout, function, card)
-            )
-        sort = kernels.SORT_AND_ROUND[self.dtype] if plan.first.role.fp8 else kernels.SORT
-        device.load([plan.first.kernel, plan.second.kernel, sort, kernels.SUM[self.dtype], kernels.GATHER])
-        device.load([kernels.ROUND_TO_INT8[self.dtype]] * (self.activations == "int8"))
+            ready = dispatch.adapted_kernels if adapted else dispatch.moe_kernels
+            assert {*plan.first.kernels, *plan.second.kernels} <= set(ready(w13.layout, w2.layout, function, card))
+        device.load([*plan.first.kernels, *plan.second.kernels, kernels.SORT, kernels.SUM[self.dtype]])
+        if adapted:
+            return launches.adapted_moe(device, x, experts, routing, device.copy(addend), plan if tile else None)
         return launches.moe(device, x, experts, routing, plan if tile else None)
 
     def activate(self, sums, slack):
@@ -224,7 +234,7 @@ class Layer:
             if expert in experts and (ids == name).any():
                 yield expert, *(ids == name).nonzero(as_tuple=True)
 
-    def expect(self, x, weights, ids, sum_error=SUM_ERROR, underflow=0.0):
+    def expect(self, x, weights, ids, sum_error=SUM_ERROR, underflow=0.0, addend=None):
         """The result in float64, and the bound of its error."""
         w13, w2, errors = self.w13[1], self.w2[1], (self.roundings, self.dtype, sum_error, underflow)
         out = torch.zeros(len(x), w2.shape[1], dtype=torch.float64)
@@ -234,6 +244,7 @@ class Layer:
             before, after = (weight, torch.ones_like(weight)) if self.weight_on_input else (1, weight)
             sums, slack = multiply(x[tokens].double() * before, w13[expert], *errors)
             sums += 0 if self.w13_bias is None else self.w13_bias[expert].double()
+            sums += 0 if addend is None else addend[tokens * ids.shape[1] + ranks].double() * before
             hidden, drift = self.activate(sums, slack)
             drift += rounding(hidden.abs() + drift, self.dtype)
             terms, slack = multiply(hidden, w2[expert], *errors)

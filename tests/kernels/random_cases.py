@@ -10,7 +10,7 @@ import grouped_runs
 import rounded_runs
 from kernel_runs import Layer, randn, route
 from matrices import BF16, FP16, FP32, Scheme, fp8_rows, random_fp4
-from moe_quant_plugin import dispatch, ops
+from moe_quant_plugin import architectures, ops
 
 MOST_PRODUCTS = 2**26  # of a typical GEMM at most, which keeps the reference and the host build quick
 MOST_WEIGHTS = 2**20
@@ -43,7 +43,7 @@ def width(rng, most, large=False):
 
 def draw_format(rng, arch):
     """A scheme that the card runs, the type that its activations may be rounded to, and whether to draw large sizes."""
-    row = dispatch.architecture(arch)
+    row = architectures.architecture(arch)
     kind = rng.choice(["int4", "int4"] + [kind.value for kind in row.weights])
     dtype, activations = rng.choice(row.dtypes), "16bit"
     if kind in ("nvfp4", "mxfp4"):
@@ -54,7 +54,7 @@ def draw_format(rng, arch):
     else:
         group, scale_dtype = rng.choice((None, 32, 64, 128, 128, 256)), rng.choice((None, None, None, FP16, BF16, FP32))
         scheme = Scheme(kind, dtype, group, zeros=rng.random() < 0.5, scale_dtype=scale_dtype)
-    if kind in ("int4", "mxfp4") and rng.random() < 0.5:
+    if kind in ("int4", "mxfp4", "fp8") and rng.random() < 0.5:
         activations = "int8" if kind == "int4" else "fp8"
     return scheme, activations, rng.random() < (0.15 if activations == "16bit" else 0.8)  # only large calls round
 
@@ -95,13 +95,15 @@ class LinearCase:
         rows = width(rng, 512 if large else 2048, large)
         columns = width(rng, min(8192, MOST_WEIGHTS // rows), large)
         tokens = size(rng, min(4096, (1 + 3 * large) * MOST_PRODUCTS // (max(64, rows) * max(64, columns))), 1, large)
-        rounding = "int8" if activations == "int8" else "16bit", rng.choice(("auto", "auto", "fp32"))
+        tokens = rng.randint(1, 4) if scheme.kind == "fp8" and not large and rng.random() < 0.5 else tokens
+        rounding = "16bit" if scheme.kind == "mxfp4" else activations, rng.choice(("auto", "auto", "fp32"))
         extras = rng.random() < 0.5, rng.choice(VIEWS)
         return LinearCase(draw_slice(rng, scheme), *rounding, tokens, rows, columns, *extras)
 
     def check(self, device, seed):
         dtype, (matrix, weights) = self.scheme.dtype, self.scheme.random(1, self.rows, self.columns, seed)
-        packed = ops.pack(matrix, dtype, activations=self.activations, accumulation=self.accumulation)
+        options = {"activations": self.activations, "accumulation": self.accumulation}
+        packed = ops.pack(matrix, dtype, cuda_core_gemm=("on", "auto", "off")[seed % 3], **options)
         x = tokens_as(self.view, self.tokens, self.columns, dtype, seed)
         bias = randn(self.rows, dtype=dtype, seed=seed + 1) if self.has_bias else None
         rounded_runs.check_linear(device, x, packed, weights[0], bias, roundings=self.scheme.roundings)
@@ -216,8 +218,8 @@ class GroupedCase:
 def draw(seed, card=None):
     """A case, and the card to plan it for: `card`, or else any. Few SMs make small cases get large tiles."""
     rng = random.Random(seed)
-    any_card = dispatch.ARCHITECTURES[rng.choice((75, 75, 80, 86, 89, 90, 90, 90, 90, 90, 100, 120))].card
+    any_card = architectures.ARCHITECTURES[rng.choice((75, 75, 80, 86, 89, 90, 90, 90, 90, 90, 100, 120))].card
     card = card or any_card
     card = replace(card, sms=rng.choice((1, 2, 5, card.sms)))
-    kinds = [LinearCase] * 2 + [MoeCase] * 3 + [GroupedCase] * dispatch.architecture(card.arch).has_wgmma
+    kinds = [LinearCase] * 2 + [MoeCase] * 3 + [GroupedCase] * architectures.architecture(card.arch).has_wgmma
     return rng.choice(kinds).draw(rng, card.arch), card

@@ -1,5 +1,7 @@
 """Runs ops that may round their activations to 8 bits. Each step is held to float64, given the step before it."""
 
+from functools import partial
+
 import torch
 
 from kernel_runs import (
@@ -13,6 +15,7 @@ from kernel_runs import (
     run_linear,
     sum_error,
 )
+from moe_quant_plugin.ops import WeightType
 
 
 def _errors_of_16_bits(card):
@@ -29,12 +32,16 @@ def int8_rows(recording):
     return found
 
 
-def fp8_rows(recording):
-    """The same for FP8."""
+def fp8_rows(recording, kind):
+    """The same for FP8, in the order that this kind of weights wants."""
     found = []
     for codes, scales in reversed(recording.with_next(torch.uint8)):  # the hidden rows are allocated first
-        values = codes.view(torch.float8_e4m3fn).double().unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
-        scales = scales.double().repeat_interleave(128, 1)
+        values = codes.view(torch.float8_e4m3fn).double()
+        if kind is WeightType.FP8:
+            values = values.unflatten(1, (-1, 8, 2)).transpose(2, 3)
+        else:
+            values = values.unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
+        scales = scales.double().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
         found.append((values.flatten(1) * scales, scales))
     return found
 
@@ -54,12 +61,18 @@ def assert_int8(rounded, scales, exact, slack=0.0):
     assert ((rounded - exact).abs() <= scales / 2 + slack).all()
 
 
-def assert_fp8(rounded, scales, exact, slack=0.0):
-    """Each block's largest size sets its scale, and each value is the nearest that E4M3 then has."""
+def assert_fp8(rounded, scales, exact, slack=0.0, *, block=128, fixed=None):
+    """Each block's largest size sets its scale unless that is `fixed`, and each value is the nearest that E4M3 has."""
     slack, padding = slack + 1e-6 * exact.abs(), (0, scales.shape[1] - exact.shape[1])
     rounded, exact, slack = (torch.nn.functional.pad(t, padding) for t in (rounded, exact, slack))
-    largest, leeway = (t.unflatten(1, (-1, 128)).amax(2).repeat_interleave(128, 1) for t in (exact.abs(), slack))
-    assert ((scales - (largest / 448).clamp(min=2.0**-126)).abs() <= leeway / 448 + 1e-6 * scales).all()
+    if fixed is None:
+        largest, leeway = (
+            t.unflatten(1, (-1, block)).amax(2).repeat_interleave(block, 1) for t in (exact.abs(), slack)
+        )
+        assert ((scales - (largest / 448).clamp(min=2.0**-126)).abs() <= leeway / 448 + 1e-6 * scales).all()
+    else:
+        assert (scales == max(float(fixed), 2.0**-126)).all()
+        exact = exact.clamp(-448 * scales, 448 * scales)
     spacing = 2.0 ** ((exact.abs() + slack) / scales).log2().floor().clamp(min=-6) / 8 * scales
     assert ((rounded - exact).abs() <= spacing / 2 + slack).all()
 
@@ -73,6 +86,11 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
         rounded = in_plain_order(rounded, packed)
         assert_int8(rounded, scales, x.double())
         expected, bound = multiply(rounded, weights, 0, x.dtype)
+    elif found := fp8_rows(recording, WeightType.FP8):
+        ((rounded, scales),) = found
+        rounded, block = in_plain_order(rounded, packed), 128 if packed.layout.records else scales.shape[1]
+        assert_fp8(rounded, scales, x.double(), block=block, fixed=packed.input_scale)
+        expected, bound = multiply(rounded, weights, 0, x.dtype, FP8_SUM_ERROR)
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
         expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card))
@@ -82,7 +100,7 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
 def check_moe(device, layer, x, weights, ids, tile=None):
     recording = Recording(device)
     actual = layer.run(recording, x, weights, ids, tile=tile)
-    if found := int8_rows(recording) or fp8_rows(recording):
+    if found := int8_rows(recording) or fp8_rows(recording, layer.w13[0].weight_type):
         assert_within(actual, *_expect_rounded(layer, x, weights, ids, *found))
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
@@ -92,7 +110,10 @@ def check_moe(device, layer, x, weights, ids, tile=None):
 
 def _expect_rounded(layer, x, weights, ids, inputs, hidden):
     is_fp8, (w13, w2) = layer.activations == "fp8", layer.pack()
-    assert_rounded, error = (assert_fp8, FP8_SUM_ERROR) if is_fp8 else (assert_int8, SUM_ERROR)
+    assert_input, assert_hidden = (
+        partial(assert_fp8, fixed=w.input_scale) if is_fp8 else assert_int8 for w in (w13, w2)
+    )
+    error = FP8_SUM_ERROR if is_fp8 else SUM_ERROR
     expected = torch.zeros(len(x), w2.layout.rows, dtype=torch.float64)
     bound = torch.zeros_like(expected)
     for expert, tokens, ranks in layer.choices(ids):
@@ -100,13 +121,13 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden):
         before, after = (weight, torch.ones_like(weight)) if layer.weight_on_input else (1, weight)
         at = slots if w13.layout.gathered else tokens
         rows = in_plain_order(inputs[0][at], w13, expert)
-        assert_rounded(rows, inputs[1][at], x[tokens].double())
+        assert_input(rows, inputs[1][at], x[tokens].double())
         sums, slack = multiply(rows * before, layer.w13[1][expert], 0, x.dtype, error)
         exact, drift = layer.activate(sums + (0 if layer.w13_bias is None else layer.w13_bias[expert].double()), slack)
         if not is_fp8:  # INT8 values are made from 16-bit ones
             drift += rounding(exact.abs() + drift, x.dtype)
         rows = in_plain_order(hidden[0][slots], w2, expert)
-        assert_rounded(rows, hidden[1][slots], exact, drift)
+        assert_hidden(rows, hidden[1][slots], exact, drift)
         terms, slack = multiply(rows, layer.w2[1][expert], 0, x.dtype, error)
         terms += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
         expected.index_add_(0, tokens, terms * after)

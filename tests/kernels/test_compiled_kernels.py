@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from host import H100
-from moe_quant_plugin import dispatch, kernels
+from moe_quant_plugin import architectures, kernels, tile_lists
 from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.compiler import compile_all
+from moe_quant_plugin.tiles import CudaCoreTile
 
-CARDS = [row.card for row in dispatch.ARCHITECTURES.values()]
+CARDS = [row.card for row in architectures.ARCHITECTURES.values()]
 BF16, FP16 = torch.bfloat16, torch.float16
 MXFP4 = Format(WeightType.MXFP4, BF16, ScaleType.EXPONENT, 32, False)
 FORMATS = [
@@ -24,6 +25,7 @@ FORMATS = [
     MXFP4,
 ]
 INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
+FP8_FORMATS = FORMATS[3:5]
 ROLES = (kernels.LINEAR, *kernels.moe_roles("silu", True))
 
 
@@ -40,7 +42,7 @@ def with_formats_in_turn(card, role, formats, turn):
         formats = [replace(form, dtype=FP16) for form in formats if form is not MXFP4]
     users = {}
     for form in formats:
-        for tile in dispatch.tiles_for(form, role, card):
+        for tile in tile_lists.tiles_for(form, role, card):
             users.setdefault(tile, []).append(form)
     return [
         kernels.gemm(forms[n % len(forms)], tile, role, card) for n, (tile, forms) in enumerate(users.items(), turn)
@@ -69,12 +71,32 @@ def test_each_tile_with_int8_activations(card):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_each_tile_with_fp8_activations(form, role):
-    assert_clean([kernels.gemm(form, tile, role, H100) for tile in dispatch.tiles_for(form, role, H100)], H100)
+    assert_clean([kernels.gemm(form, tile, role, H100) for tile in tile_lists.tiles_for(form, role, H100)], H100)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_small_kernels(card):
-    dtypes = dispatch.architecture(card.arch).dtypes
-    typed = [kernels.SUM, kernels.ROUND_TO_INT8] + [kernels.SORT_AND_ROUND] * (card.arch == 90)
-    found = [by_type[dtype] for by_type in typed for dtype in dtypes]
+    dtypes = architectures.architecture(card.arch).dtypes
+    rounded = [(INT8_FORMATS[0], kernels.LINEAR_INT8)]
+    if card.arch >= 89:
+        rounded += [(form, kernels.linear_fp8(form)) for form in FP8_FORMATS]
+        rounded += [(form, kernels.moe_roles("silu", True, "fp8")[0]) for form in (FP8_FORMATS[0], MXFP4)]
+    found = [kernels.rounding(replace(form, dtype=dtype), role) for form, role in rounded for dtype in dtypes]
+    found += [kernels.SUM[dtype] for dtype in dtypes]
     assert_clean([kernels.SORT, kernels.GATHER, *kernels.REPACK.values(), *found], card)
+
+
+@pytest.mark.parametrize("card", [card for card in CARDS if card.arch >= 89], ids=lambda card: f"sm{card.arch}")
+def test_each_tile_with_fp8_weights_and_activations(card):
+    for form in FP8_FORMATS:
+        assert_clean(with_formats_in_turn(card, kernels.linear_fp8(form), [form], 0), card)
+    for turn, role in enumerate(kernels.moe_roles("silu", True, "fp8")):
+        assert_clean(with_formats_in_turn(card, role, FP8_FORMATS, turn), card)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
+def test_the_cuda_core_kernels(card):
+    dtype = architectures.architecture(card.arch).dtypes[-1]
+    forms = [replace(form, dtype=dtype) for form in FP8_FORMATS]
+    packed = [kernels.gemm(forms[tokens % 2], CudaCoreTile(tokens), kernels.LINEAR, card) for tokens in (1, 2, 3, 4)]
+    assert_clean([*packed, kernels.plain_fp8(1, dtype), kernels.plain_fp8(4, dtype)], card)

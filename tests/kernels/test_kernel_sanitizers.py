@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,13 +23,17 @@ from kernel_runs import (
     WGMMA,
     Layer,
     check_random_linear,
+    randn,
     route,
+    run_linear,
 )
-from matrices import BF16, FP16, Scheme
+from matrices import BF16, FP16, FP32, Scheme
+from moe_quant_plugin import ops
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.tiles import WgmmaTile
 
+MXFP4 = Scheme("mxfp4", BF16, 32)
 GPTQ = Scheme("int4", FP16, 128)
 CASES = f"{__file__}::test_small_case"
 SWEEP = f"{Path(__file__).with_name('test_sweep.py')}::test_on_a_gpu"
@@ -43,8 +48,13 @@ def moe(scheme, **plan):
     return run
 
 
-def rounded_moe(device):
-    layer = Layer.random(Scheme("mxfp4", BF16, 32), 3, 320, 160, activations="fp8")
+def cuda_cores(device):
+    packed = ops.pack(Scheme("fp8", FP16, 128, offset=24).random(1, 70, 2600)[0], FP16, cuda_core_gemm="on")
+    assert run_linear(device, device.copy(randn(3, 2600, dtype=FP16)), packed).isfinite().all()
+
+
+def rounded_moe(device, scheme=MXFP4):
+    layer = Layer.random(scheme, 3, 320, 160, activations="fp8")
     x = layer.w13[1].new_ones(9, 320, dtype=BF16)
     assert layer.run(device, x, *route(9, 3, 2), tile=FP8_MOE_TILES[0]).isfinite().all()
 
@@ -70,6 +80,8 @@ SMALL_CASES = {
     "int8 moe": int8_moe,
     "wgmma moe": moe(GPTQ, tile=WGMMA),
     "rounded moe": rounded_moe,
+    "fp8 moe": partial(rounded_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128)),
+    "cuda cores": cuda_cores,
     "contiguous": lambda device: check_contiguous(device, route(40, 3, 1)[1][:, 0], "e8m0", 70, 256, GROUPED_TILES[0]),
     "masked": lambda device: check_masked(device, "fp32", GROUPED_TILES[0]),
     "repack": repack,
@@ -91,7 +103,7 @@ def test_under_address_sanitizer():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_under_compute_sanitizer(tool):
-    ours = "regex=marlin_|wgmma_|sort_slots|sort_and_round|round_to|sum_terms|gather_columns|repack_"
+    ours = "regex=marlin_|wgmma_|sort_slots|sort_and|round_rows|round_blocks|cuda_cores_|sum_terms|gather_col|repack_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"MOE_QUANT_TEST_SANITIZER": tool, "MOE_QUANT_SWEEP_CASES": "30"}

@@ -10,7 +10,7 @@ import grouped_runs
 from host import H100, HostDevice
 from kernel_runs import GROUPED_TILES, SMALL, WGMMA, Layer, assert_within, multiply, plan_gemm, randn, route
 from matrices import BF16, FP16, Scheme, fp8_rows, random_fp4
-from moe_quant_plugin import dispatch, kernels, limits, ops
+from moe_quant_plugin import architectures, dispatch, kernels, limits, ops
 from moe_quant_plugin.activation import SWIGLU
 from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType, ceil_div
 from moe_quant_plugin.ops import launches
@@ -78,7 +78,7 @@ def tally_moe(card, tokens, hidden, width, experts, top_k, **options):
 )
 def test_work_memory_and_blocks_grow_linearly_from_8192_to_81920_tokens(arch, options):
     """With DeepSeek-V3's sizes."""
-    card, counts, (hidden, width, top_k) = dispatch.ARCHITECTURES[arch].card, (8192, 20000, 81920), (7168, 2048, 8)
+    card, counts, (hidden, width, top_k) = architectures.ARCHITECTURES[arch].card, (8192, 20000, 81920), (7168, 2048, 8)
     routed = [tally_moe(card, tokens, hidden, width, 256, top_k, **options) for tokens in counts]
     dense = [tally_linear(card, tokens, width, hidden, **options) for tokens in counts]
     for first, *larger in (routed, dense):
@@ -91,7 +91,7 @@ def test_work_memory_and_blocks_grow_linearly_from_8192_to_81920_tokens(arch, op
         assert dense[-1].bytes / counts[-1] == 2 * width
 
 
-@pytest.mark.parametrize("card", [dispatch.ARCHITECTURES[75].card, H100], ids=["turing", "hopper"])
+@pytest.mark.parametrize("card", [architectures.ARCHITECTURES[75].card, H100], ids=["turing", "hopper"])
 @pytest.mark.parametrize("slots", [64, limits.MAX_RESULTS // limits.MAX_ROWS, limits.MAX_SLOTS])
 def test_calls_at_the_limits_fit_their_grids_and_parameters(card, slots):
     rows, top_k = min(limits.MAX_ROWS, limits.MAX_RESULTS // slots), limits.MAX_TOP_K

@@ -19,6 +19,24 @@ struct E4m3 {
   }
 };
 
+// A word's four codes as floats. Without sm89's conversion, keeping NaNs costs instructions.
+template <bool kMayHoldNan>
+MQ_DEVICE Quad widen_e4m3(u32 word) {
+  Quad values;
+#if __CUDA_ARCH__ >= 890
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values.at[i] = widen<F16>(e4m3_to_f16_pair(word >> 16 * (i / 2)) >> 16 * (i % 2));
+#else
+  const u32 nans = kMayHoldNan ? ((word & 0x7f7f7f7f) + 0x01010101) & 0x80808080 : 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 pair = multiply_pairs<F16>(E4m3<F16>::pair<false>(word, i % 2, 0), kPowerPair<F16, E4m3<F16>::kShift>);
+    values.at[i] = widen<F16>((pair | (nans >> (8 * (i % 2) + 7) & kTwice<1>) * 0x7fff) >> 16 * (i / 2));
+  }
+#endif
+  return values;
+}
+
 template <class T>
 struct E2m1 {
   static constexpr int kBits = 4, kShift = T::kBias - 1;

@@ -14,8 +14,9 @@ struct Format {
   using Scale = ScaleOf<T>;
 
   static constexpr int kStepColumns = 16, kGroup = kGroupColumns;
-  // FP8 activations have a scale for each token and stage, and INT8 ones for each token.
-  static constexpr bool kScalesTokens = false, kIsInt8 = false;
+  static constexpr bool kIsFp8 = false, kIsInt8 = false;
+  // 8-bit activations have a scale for each token and 128 columns, or else one for each token's results.
+  static constexpr bool kScalesTokens = false, kScalesResults = false;
   static constexpr int kGroupSteps = kMin<kGroupColumns / 16, 4>;  // within a chunk
   static constexpr int kGroups = 4 / kGroupSteps;
   static constexpr int kChunksPerRecord = kMax<kGroupColumns / 64, 1>;
@@ -29,6 +30,10 @@ struct Format {
   // What remains of the shifts; the sums are multiplied by this at the end.
   static constexpr float kRestore = 0.5f * (1 << (Codes::kShift - Scale::kShift - kLift + 1));
 
+  static MQ_DEVICE u32 scales_of(u32 lane) {
+    return kSame<Scale, FloatBlockScale<T>> ? 0 : lane / 4 * kGroups * Scale::kGroupBytes / 8;
+  }
+
   // Where a lane's parts of a tile and its record lie in a stage.
   struct Places {
     u32 codes, scales, zeros;
@@ -36,7 +41,7 @@ struct Format {
     MQ_DEVICE Places(u32 tile, u32 record) {
       const u32 lane = thread_index() % 32, g = lane / 4;
       codes = kept(tile + 16 * lane);
-      scales = kept(record + (kSame<Scale, FloatBlockScale<T>> ? 0 : g * kGroups * Scale::kGroupBytes / 8));
+      scales = kept(record + scales_of(lane));
       zeros = kHasZeros ? kept(record + kScaleBytes + g * kGroups * 2) : 0;
     }
   };

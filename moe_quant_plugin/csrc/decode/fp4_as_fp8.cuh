@@ -4,7 +4,7 @@
 // of two, so a group's E8M0 scale goes into its table without rounding. FP32 scales multiply the sums.
 //
 // The bytes are those of the Marlin layout, in which a lane's columns are not the ones that an 8-bit MMA gives it.
-// Either operand may make up for that: see fp8_position. Weights that do have their signs placed too, as
+// Either operand may make up for that: see Fp4Order. Weights that do have their signs placed too, as
 // layouts/fp8_fp4.py shows.
 #pragma once
 #include "decode/format.cuh"
@@ -12,17 +12,20 @@
 namespace mq {
 
 // Where in a row of FP8 activations the value lies that meets this column of the Marlin layout.
-MQ_DEVICE constexpr u32 fp8_position(u32 column) {
-  return (column & ~31u) | (column & 1) << 4 | (column & 6) << 1 | (column >> 3 & 3);
-}
+struct Fp4Order {
+  static MQ_DEVICE constexpr u32 position(u32 column) {
+    return (column & ~31u) | (column & 1) << 4 | (column & 6) << 1 | (column >> 3 & 3);
+  }
+};
 
 template <class T, template <class> class ScaleOf, int kGroupColumns, bool kSignsPlaced>
 struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
   using Wide = Format<T, E2m1, ScaleOf, kGroupColumns, false>;
   using Operands = E5m2ByE4m3;
+  using Order = Fp4Order;
 
   static constexpr int kStepColumns = 32, kGroupSteps = Wide::kGroupSteps / 2;
-  static constexpr bool kScalesTokens = true;
+  static constexpr bool kIsFp8 = true, kScalesTokens = true;
   static constexpr int kLift = Wide::kScalesSums ? 0 : 13;  // puts 6 times a row's largest scale at the top of E5M2
   static constexpr float kRestore = 1.0f / (1 << kLift);
   static_assert(Wide::kScalesSums || (kSame<ScaleOf<T>, ExponentScale<T>> && kGroupColumns == 32));

@@ -1,16 +1,18 @@
 // INT4 weights as the signed bytes of an integer MMA, with the interface of decode/format.cuh.
 //
 // Zero points are subtracted exactly, and group scales multiply the sums, so neither is rounded and either sign works.
-// The bytes are those of the Marlin layout. The activations are put into the order that suits it: see int8_position.
+// The bytes are those of the Marlin layout. The activations are put into the order that suits it: see Int4Order.
 #pragma once
 #include "decode/format.cuh"
 
 namespace mq {
 
 // Where in a row of INT8 activations the value lies that meets this column of the Marlin layout.
-MQ_DEVICE constexpr u32 int8_position(u32 column) {
-  return (column & ~31u) | (column & 8) << 1 | (column & 7) << 1 | (column >> 4 & 1);
-}
+struct Int4Order {
+  static MQ_DEVICE constexpr u32 position(u32 column) {
+    return (column & ~31u) | (column & 8) << 1 | (column & 7) << 1 | (column >> 4 & 1);
+  }
+};
 
 template <class T, template <class> class ScaleOf, int kGroupColumns, bool kHasZeros>
 struct Int4AsInt8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
@@ -18,7 +20,8 @@ struct Int4AsInt8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
   using Operands = Int8ByInt8;
 
   static constexpr int kStepColumns = 32, kGroupSteps = Wide::kGroupSteps / 2;
-  static constexpr bool kIsInt8 = true, kScalesSums = Wide::Scale::kScales != Scaled::kNothing;
+  static constexpr bool kIsInt8 = true, kScalesResults = true;
+  static constexpr bool kScalesSums = Wide::Scale::kScales != Scaled::kNothing;
   static constexpr float kRestore = kHasZeros ? 1.0f : 1.0f / 16;  // a symmetric code stays in the top of its byte
   static_assert(kGroupColumns >= 32);
 

@@ -55,7 +55,6 @@ template <Function kFunction, bool kIsGated>
 struct Activate : EpilogueDefaults {
   struct Params {
     void* hidden;                  // [slot][outputs]
-    float* hidden_scales;          // for epilogue/activate_to_fp8.cuh
     const float* routing_weights;  // null unless they multiply the input
     Activation<kFunction, kIsGated> activation;
     // Cleared for epilogue/combine.cuh: its counters, and the output, since no block visits a token without experts.
@@ -84,6 +83,26 @@ struct Activate : EpilogueDefaults {
     const int width = rows >> kGated;
     u16* hidden = static_cast<u16*>(params.hidden) + static_cast<i64>(piece.slot) * width;
     store_values<T, kWholePieces>(hidden, piece.row >> kGated, width, params.activation(piece));
+  }
+};
+
+// The same, after adding an adapter's share to each slot's products.
+template <Function kFunction, bool kGated>
+struct AddAndActivate : Activate<kFunction, kGated> {
+  struct Params : Activate<kFunction, kGated>::Params {
+    const u16* addend;  // [slot][rows], in the checkpoint's order
+  };
+
+  template <class T, bool kWholePieces, int N>
+  static MQ_DEVICE void put(const Params& params, Piece<N> piece, int rows) {
+    const u16* addend = params.addend + static_cast<i64>(piece.slot) * rows;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (kWholePieces || piece.row + i < rows) {
+        piece.biases.at[i] += widen<T>(addend[stored_order<kGated>(piece.row + i, rows)]) * piece.routing_weight;
+      }
+    }
+    Activate<kFunction, kGated>::template put<T, kWholePieces>(params, piece, rows);
   }
 };
 

@@ -16,7 +16,10 @@ MQ_DEVICE int largest_across_lanes(int size) {
   return size;
 }
 
-// Maps the largest size to 448. It is never so small that its reciprocal overflows.
-MQ_DEVICE float fp8_scale(int largest) { return larger(float_from_bits(largest) * (1.0f / 448), 0x1p-126f); }
+// Never so small that its reciprocal overflows.
+MQ_DEVICE float usable_scale(float scale) { return larger(scale, 0x1p-126f); }
+
+// Maps the largest size to 448.
+MQ_DEVICE float fp8_scale(int largest) { return usable_scale(float_from_bits(largest) * (1.0f / 448)); }
 
 }  // namespace mq

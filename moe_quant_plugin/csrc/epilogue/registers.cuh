@@ -5,9 +5,10 @@
 
 namespace mq {
 
-template <class Format, class Tile, int kWidth>
+template <class Format_, class Tile, int kWidth>
 class RegisterResults {
  public:
+  using Format = Format_;
   using T = typename Format::Activation;
   using Job = typename Ring<Format, Tile>::Job;
   using Sums = float[Tile::kWarpRowTiles][kWidth / 2];
@@ -26,7 +27,7 @@ class RegisterResults {
     }
   }
 
-  MQ_DEVICE int row() const { return piece_.row; }
+  MQ_DEVICE int* largest(int block) { return job.largest[block]; }
 
   // Calls visit(token, piece) in all lanes alike, so also for pieces with no slot. Changes to the sums are kept.
   template <class Visit>
@@ -41,9 +42,9 @@ class RegisterResults {
         piece.routing_weight = job.routing_weights[token];
 #pragma unroll
         for (int i = 0; i < kPieceRows; ++i) piece.sums.at[i] = sums_[i / 2][at + i % 2 * 2];
-        if constexpr (Format::kIsInt8) {
+        if constexpr (Format::kScalesResults) {
 #pragma unroll
-          for (int i = 0; i < kPieceRows; ++i) piece.sums.at[i] *= job.int8_scales[token];
+          for (int i = 0; i < kPieceRows; ++i) piece.sums.at[i] *= job.result_scales[token];
         }
         visit(token, piece);
 #pragma unroll

@@ -6,10 +6,11 @@
 
 namespace mq {
 
-template <class Format, class Tile>
+template <class Format_, class Tile>
 struct StagedResults {
+  using Format = Format_;
   using T = typename Format::Activation;
-  static constexpr int kRows = Tile::kRows, kThreads = Tile::kThreads;
+  static constexpr int kRows = Tile::kRows, kPieceRows = 4, kThreads = Tile::kThreads;
   static constexpr bool kStages = Tile::kDepthWarps > 1 || Tile::kTokens <= 16;
 
   // The spare quad spreads a warp's writes over all banks.
@@ -19,12 +20,13 @@ struct StagedResults {
   struct alignas(16) Factors {
     float scales[kRows];
     float biases[kRows];
-    // Its routing weight. Then the scale of its INT8 values or, with short sums, 1 if they did not fit.
-    float of_token[Tile::kTokens][1 + (Format::kIsInt8 || Tile::kShortSums)];
-    int slots[Tile::kTokens];
+    // Its routing weight. Then the scale of its results or, with short sums, 1 if they did not fit.
+    float of_token[Tile::kTokens][1 + (Format::kScalesResults || Tile::kShortSums)];
+    // With FP8 activations, two rows of zeros follow, for epilogue/activate_to_fp8.cuh.
+    int slots[Tile::kTokens * (Format::kScalesTokens ? 3 : 1)];
   };
 
-  const MarlinLoop<Format, Tile>& loop;
+  MarlinLoop<Format, Tile>& loop;
   Sums& sums;
   Factors& factors;
   int row_block;
@@ -45,10 +47,13 @@ struct StagedResults {
     for (int token = kThreads - 1 - thread_index(); token < tokens; token += kThreads) {
       const int slot = factors.slots[token] = slot_of(token);
       factors.of_token[token][0] = routing_weights ? routing_weights[slot] : 1.0f;
-      if constexpr (Format::kIsInt8) factors.of_token[token][1] = *input.first_scale(slot);
+      if constexpr (Format::kScalesResults) factors.of_token[token][1] = *input.first_scale(slot);
       if constexpr (Tile::kShortSums) factors.of_token[token][1] = 0;
+      if constexpr (Format::kScalesTokens) largest(0)[token] = largest(1)[token] = 0;
     }
   }
+
+  MQ_DEVICE int* largest(int block) { return factors.slots + (1 + block) * Tile::kTokens; }
 
   // Whether short sums failed for any token. If so, later results count only for those tokens: what else shares their
   // tile varies from call to call, and must not change a bit.
@@ -81,6 +86,18 @@ struct StagedResults {
     for (int token = thread_index() / kQuads; token < tokens; token += kThreads / kQuads) visit(token, quad, row);
   }
 
+  // As in epilogue/registers.cuh.
+  template <class Visit>
+  MQ_DEVICE void each_token(Visit visit) {
+    static_assert(!kStages && !Format::kScalesResults);
+    loop.template each_quad<true>([&](int, int token, int quad, Quad& total) {
+      Piece<4> own = piece(token, quad, total);
+      if (token >= tokens) own.slot = -1;
+      visit(token, own);
+      total = own.sums;
+    });
+  }
+
   template <class Put>
   MQ_DEVICE void each_piece(int rows, Put put) const {
     const auto offer = [&](int token, int quad, const Quad& total) {
@@ -105,7 +122,7 @@ struct StagedResults {
   }
 
   MQ_DEVICE Piece<4> piece(int token, int quad, Quad total) const {
-    if constexpr (Format::kIsInt8) {
+    if constexpr (Format::kScalesResults) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) total.at[i] *= factors.of_token[token][1];
     }

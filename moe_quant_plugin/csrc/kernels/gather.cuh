@@ -6,7 +6,7 @@ namespace mq {
 
 struct GatherColumns {
   struct Params {
-    Routing routing;  // without ids for a linear layer
+    Routing routing;  // without ids, each expert has `slots` consecutive slots
     const u16* x;
     const int* columns;  // [expert][depth]; -1 for padding
     u16* out;            // [slot][depth]
@@ -20,7 +20,7 @@ struct GatherColumns {
     wait_for_previous_kernel();
     release_next_kernel();
     const u32 slot = block_x();
-    const i64 expert = params.routing.ids ? params.routing.expert_of(slot) : 0;
+    const i64 expert = params.routing.ids ? params.routing.expert_of(slot) : static_cast<int>(slot) / params.routing.slots;
     if (expert < 0) return;
     const u16* row = params.x + slot / params.slots_per_row * params.stride;
     const int* columns = params.columns + expert * params.depth;

@@ -1,13 +1,15 @@
 // A GEMM on mma.sync, made of a weight format, a tile, a schedule and an epilogue.
 #pragma once
+#include "decode/fp8_as_fp8.cuh"
 #include "decode/int4_as_int8.cuh"
-#include "epilogue/activate.cuh"
+#include "epilogue/activate_to_fp8.cuh"
 #include "epilogue/combine.cuh"
 #include "epilogue/staged.cuh"
 #include "epilogue/store.cuh"
 #include "mainloop/marlin.cuh"
 #include "schedule/dense.cuh"
 #include "schedule/indexed.cuh"
+#include "schedule/masked.cuh"
 
 namespace mq {
 

@@ -4,6 +4,7 @@
 // while the next block's operands arrive.
 #pragma once
 #include "decode/fp4_as_fp8.cuh"
+#include "decode/fp8_as_fp8.cuh"
 #include "decode/int4_as_int8.cuh"
 #include "epilogue/activate_to_fp8.cuh"
 #include "epilogue/combine.cuh"
@@ -29,6 +30,7 @@ struct WgmmaGemm {
   static MQ_DEVICE void run(const Params& params) {
     Shared& ring = *reinterpret_cast<Shared*>(shared_memory());
     ring.init();
+    if constexpr (!Epilogue::kScheduleMustWait) prefetch_first_job(params);
     wait_for_previous_kernel();
     release_next_kernel();
     if (from_lane(thread_index(), 0) < Tile::kProducers) {
@@ -45,15 +47,33 @@ struct WgmmaGemm {
   // With a prime, a block seldom meets the same place in each band, and so gets both long and short items.
   static constexpr u32 kBand = 13;
 
+  // Calls visit(row block, expert, tokens, slot_of) for each run in one turn of the grid's blocks.
+  template <class Visit>
+  static MQ_DEVICE void each_job(const Params& params, u32 items, u32 turn, Visit visit) {
+    const u32 band_size = kBand * params.row_blocks, first = turn / band_size * kBand, place = turn % band_size;
+    const u32 height = items - first < kBand ? items - first : kBand;
+    Schedule::each_run(params.schedule, first + place % height, [&](auto... run) { visit(place / height, run...); });
+  }
+
+  // The host asks for no prefetch where the kernel just before may be writing the schedule.
+  static MQ_DEVICE void prefetch_first_job(const Params& params) {
+    if (params.prefetch_chunks == 0 || thread_index() >= Tile::kProducers) return;
+    const u32 items = Schedule::count_items(params.schedule);
+    if (block_x() >= items * params.row_blocks) return;
+    each_job(params, items, block_x(), [&](u32 row_block, int expert, int, auto) {
+      constexpr int kTiles = Tile::kRows / 16;
+      prefetch_weights<Format, kTiles, Tile::kProducers>(params.weights, expert, row_block * kTiles,
+                                                         params.prefetch_chunks);
+    });
+  }
+
   static MQ_DEVICE void produce(const Params& params, Shared& ring) {
     Producer<Format, Tile> producer(ring, params.weights, params.input);
-    const u32 items = Schedule::count_items(params.schedule), band_size = kBand * params.row_blocks;
+    const u32 items = Schedule::count_items(params.schedule);
 #pragma unroll 1
     for (u32 turn = block_x(); turn < items * params.row_blocks; turn += grid_x()) {
-      const u32 first = turn / band_size * kBand, place = turn % band_size;
-      const u32 height = items - first < kBand ? items - first : kBand;
-      Schedule::each_run(params.schedule, first + place % height, [&](int expert, int tokens, auto slot_of) {
-        producer.template feed<Epilogue::kGated>(expert, place / height, tokens, slot_of,
+      each_job(params, items, turn, [&](u32 row_block, int expert, int tokens, auto slot_of) {
+        producer.template feed<Epilogue::kGated>(expert, row_block, tokens, slot_of,
                                                  Epilogue::routing_weights(params.epilogue));
       });
     }

@@ -73,8 +73,9 @@ class MarlinLoop {
   }
 
   // Calls visit(part, token, which four rows of the block, their sums). The kDepthWarps parts are yet to be added.
-  template <class Visit>
-  MQ_DEVICE void each_quad(Visit visit) const {
+  // With kChanges, changes to the sums are kept.
+  template <bool kChanges = false, class Visit>
+  MQ_DEVICE void each_quad(Visit visit) {
     int token = token_of(0, 0);
     if constexpr (Tile::kShortSums) pin(token);  // or what follows from it would be kept through the repeat
 #pragma unroll
@@ -83,8 +84,12 @@ class MarlinLoop {
       for (int t = 0; t < kTokenTiles; ++t) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          visit(depth_warp(), token + 8 * t + i, row_in_block(first_tile() + r, lane()) / 4,
-                Quad{{sums_.at(r, t, i), sums_.at(r, t, i + 2), sums_.at(r + 1, t, i), sums_.at(r + 1, t, i + 2)}});
+          Quad quad = {{sums_.at(r, t, i), sums_.at(r, t, i + 2), sums_.at(r + 1, t, i), sums_.at(r + 1, t, i + 2)}};
+          visit(depth_warp(), token + 8 * t + i, row_in_block(first_tile() + r, lane()) / 4, quad);
+          if constexpr (kChanges) {
+#pragma unroll
+            for (int j = 0; j < 4; ++j) sums_.set(r + j / 2, t, i + j % 2 * 2, quad.at[j]);
+          }
         }
       }
     }
@@ -139,8 +144,13 @@ class MarlinLoop {
           load_matrices(b[s / 2],
                         stage + (step ? activations_[1] : activations_[0]) + (slab * Tile::kTokens + 8 * t) * 128);
         }
+        Vector<float, 2> scales = {};
+        if constexpr (Format::kScalesTokens) {
+          const int token = (first_chunk() + chunk) / Loader::kSlabChunks * Tile::kTokens + token_of(t, 0);
+          scales = reinterpret_cast<const Vector<float, 2>*>(stage + Loader::kTokenScalesAt)[token / 2];
+        }
 #pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) sums_.template add<kShort>(r, t, a[r], b, fragments[r], first);
+        for (int r = 0; r < kRowTiles; ++r) sums_.template add<kShort>(r, t, a[r], b, fragments[r], first, scales);
       }
     }
   }

@@ -5,6 +5,12 @@
 
 namespace mq {
 
+// A checkpoint has all gate rows, then all up rows.
+template <bool kGated>
+MQ_DEVICE u32 stored_order(u32 row, u32 rows) {
+  return kGated ? row / 2 + row % 2 * (rows / 2) : row;
+}
+
 // Packed matrices, one an expert; layouts/marlin.py draws them.
 struct Weights {
   const u8* codes;
@@ -32,10 +38,10 @@ struct Weights {
     return record < last ? record : last;
   }
 
-  // Where a row's scale and bias are, or -1 for padding. Both keep the checkpoint's order: gate rows, then up rows.
+  // Where a row's scale and bias are, or -1 for padding. Both keep the checkpoint's order.
   template <bool kGated>
   MQ_DEVICE i64 stored_row(int expert, u32 row) const {
-    return row < rows ? static_cast<i64>(expert) * rows + (kGated ? row / 2 + row % 2 * (rows / 2) : row) : -1;
+    return row < rows ? static_cast<i64>(expert) * rows + stored_order<kGated>(row, rows) : -1;
   }
 
   template <class T>
@@ -62,7 +68,7 @@ struct Input {
   int columns;  // a multiple of 8
   int lead;     // packed columns before column 0
   u32 rows_per_slot;  // times 2^31, rounded up
-  // FP8 rows have a scale for each block of 128 values: [group][row of the group][block]. INT8 rows have one.
+  // 8-bit rows have one scale, or one for each block of 128 values: [group][row of the group][block].
   const float* scales;
   u32 group_rows;
   u32 scale_group_stride;

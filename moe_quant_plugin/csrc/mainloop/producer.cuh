@@ -110,8 +110,8 @@ class Producer {
       }
       if (thread < Tile::kTeamThreads && token < Tile::kTokens) {
         job.slots[token] = slot;
-        if constexpr (Format::kIsInt8) {
-          copy_or_one(job.int8_scales + token, input_.scales, slot < 0 ? -1 : i64{input_.row_of(slot)});
+        if constexpr (Format::kScalesResults) {
+          copy_or_one(job.result_scales + token, input_.scales, slot < 0 ? -1 : i64{input_.row_of(slot)});
         } else {
           job.largest[0][token] = job.largest[1][token] = 0;
         }

@@ -110,7 +110,7 @@ struct Ring {
     float routing_weights[Tile::kTokens];
     union {
       int largest[2][Tile::kTokens];  // zeros, for epilogue/activate_to_fp8.cuh
-      float int8_scales[Tile::kTokens];
+      float result_scales[Tile::kTokens];
     };
     int tokens;
     int first_row;

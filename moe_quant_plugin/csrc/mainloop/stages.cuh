@@ -1,9 +1,10 @@
 // Brings weights, scales and activations into a ring of stages in shared memory. A stage holds several chunks:
 //
 //   activations  [slab][token][128 bytes], the 16-byte pieces of a row permuted by token % 8 against bank conflicts;
-//                a slab is one chunk of 16-bit values, or two of INT8
+//                a slab is one chunk of 16-bit values, or two of 8-bit ones
 //   codes        [chunk][tile][kTileBytes]
 //   records      [chunk][tile][kRecordBytes]; a record that serves two chunks is there twice
+//   token scales [slab][token], if the format has them
 #pragma once
 #include "mainloop/operands.cuh"
 #include "ptx/copies.cuh"
@@ -51,7 +52,9 @@ class StageLoader {
   static constexpr int kRecordBytes = Tile::kRowTiles * Format::kRecordBytes;
   static constexpr int kCodesAt = kSlabs * kSlabBytes;
   static constexpr int kRecordsAt = kCodesAt + Tile::kStageChunks * kCodeBytes;
-  static constexpr int kStageBytes = (kRecordsAt + Tile::kStageChunks * kRecordBytes + 127) / 128 * 128;
+  static constexpr int kTokenScalesAt = kRecordsAt + Tile::kStageChunks * kRecordBytes;
+  static constexpr int kStageBytes =
+      (kTokenScalesAt + Format::kScalesTokens * kSlabs * 4 * Tile::kTokens + 127) / 128 * 128;
   static_assert(Tile::kWarpChunks % kSlabChunks == 0, "a warp takes whole slabs");
   static_assert(kHasAsyncCopies ? Tile::kStages >= 2 : Tile::kStages <= 2,
                 "a stage is in flight while another is read; on Turing just one, in registers");
@@ -81,11 +84,13 @@ class StageLoader {
       const int token = RowSpread::piece(turn) / 8;
       rows_[turn] = input.at(input.row_of(slot_of(token < tokens ? token : 0)), column_);
     }
+    if (Format::kScalesTokens && thread_index() < tokens) token_scales_ = input.first_scale(slot_of(thread_index()));
   }
 
   // Starts copying the next chunks, if any are left, as one group of copies.
   MQ_DEVICE void fill(u8* stage) {
     each_copy(stage, weights_.chunks - chunk_, [&](auto... copy) { copies_.start(copy...); });
+    if constexpr (Format::kScalesTokens) copy_token_scales(reinterpret_cast<float*>(stage + kTokenScalesAt));
     copies_.commit();
 
     chunk_ += Tile::kStageChunks;
@@ -113,6 +118,17 @@ class StageLoader {
   using RowSpread = Spread<kSlabBytes / 16, kSlabs, Tile::kThreads>;
 
   static constexpr int kFirstRecordCopy = CodeSpread::kCopies, kFirstRowCopy = kFirstRecordCopy + RecordSpread::kCopies;
+
+  MQ_DEVICE void copy_token_scales(float* to) const {
+    static_assert(Tile::kThreads >= Tile::kTokens);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (thread_index() < tokens_ && chunk_ + 2 * slab < weights_.chunks) {
+        const float* from = token_scales_ + (chunk_ / 2 + slab) * u64{input_.scale_block_stride};
+        copy_float_async(to + slab * Tile::kTokens + thread_index(), from);
+      }
+    }
+  }
 
   // Calls visit(index, to, from) for weights, and visit(index, to, from, inside) for activations.
   template <class Visit>
@@ -156,6 +172,7 @@ class StageLoader {
   const u8* codes_[CodeSpread::kTurns];
   const u8* records_[RecordSpread::kTurns];
   const u16* rows_[RowSpread::kTurns];
+  const float* token_scales_ = nullptr;  // of token thread_index()
   int column_;
   int chunk_ = 0;
 };

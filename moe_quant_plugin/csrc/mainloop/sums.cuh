@@ -1,7 +1,7 @@
 // A thread's sums in the mma.sync loop, and the ways in which products reach them.
 //
 // Most go straight into FP32 sums. Others are first added up over a run of steps, which is then promoted: where a
-// scale belongs to the sums, where the operands are integers, and where Turing adds in FP16 for speed.
+// scale belongs to the sums, where the operands have 8 bits, and where Turing adds in FP16 for speed.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/mma.cuh"
@@ -16,10 +16,12 @@ class MarlinSums {
   // Element i of a tile's sums, as ptx/mma.cuh numbers them.
   MQ_DEVICE float at(int r, int t, int i) const { return kStaysInteger ? integers_[r][t][i] : floats_[r][t][i]; }
 
-  // Adds the products of kSteps steps, from `first_step` of a chunk on.
+  MQ_DEVICE void set(int r, int t, int i, float value) { floats_[r][t][i] = value; }
+
+  // Adds the products of kSteps steps, from `first_step` of a chunk on. `token_scales` are this thread's two.
   template <bool kShort, int kSteps>
   MQ_DEVICE void add(int r, int t, const u32 (&a)[kSteps][4], const u32 (&b)[kSteps / 2][4],
-                     const typename Format::Fragment& fragment, int first_step) {
+                     const typename Format::Fragment& fragment, int first_step, const Vector<float, 2>& token_scales) {
     constexpr int kRun = Format::kScalesSums ? kMin<Format::kGroupSteps, kSteps> : kSteps;
 #pragma unroll
     for (int first = 0; first < kSteps; first += kRun) {
@@ -45,6 +47,10 @@ class MarlinSums {
         int run[4] = {start, start, start, start};
         each_step([&](auto&... operands) { mma_int8(run, operands...); });
         promote([&](int i) { return float_from_bits(run[i]) - kIntegerFloat; });
+      } else if constexpr (Format::kIsFp8) {
+        float run[4] = {};
+        each_step([&](auto&... operands) { mma_fp8(run, operands...); });
+        promote([&](int i) { return Format::kScalesTokens ? run[i] * token_scales.at[i % 2] : run[i]; });
       } else if constexpr (kShort) {
         u32 run[2] = {};
         each_step([&](auto&... operands) { mma_short(run, operands...); });

@@ -15,7 +15,7 @@ class WgmmaLoop {
   using Stage = typename Shared::Stage;
   using Cursor = typename Queue<Tile::kStages>::Cursor;
   static constexpr int kRowTiles = Tile::kWarpRowTiles, kDepthGroups = Tile::kDepthGroups;
-  static constexpr bool kPromotes = Format::kScalesSums || Format::kScalesTokens;
+  static constexpr bool kPromotes = Format::kScalesSums || Format::kIsFp8;
   static constexpr int kSteps = 128 / Format::kStepColumns, kChunkSteps = kSteps / 2;  // of a stage, and of a chunk
   // Four warpgroups do not decode ahead. They wait less often with a whole stage as their batch, if that fits.
   static constexpr bool kTakesWholeStages =
@@ -184,9 +184,8 @@ class WgmmaLoop {
       for (int i = 0; i < 8; ++i) {
         pin(unscaled[first + i]);
         const float of_row = row_scales.at[i / 2 % 2], of_token = token_scales.at[i / 4 * 2 + i % 2];
-        const float value =
-            Format::kScalesSums && Format::kScalesTokens ? unscaled[first + i] * of_row : unscaled[first + i];
-        sums[first + i] += value * (Format::kScalesTokens ? of_token : of_row);
+        const float value = Format::kScalesSums ? unscaled[first + i] * of_row : unscaled[first + i];
+        sums[first + i] += Format::kScalesTokens ? value * of_token : value;
         pin(sums[first + i]);
       }
     }

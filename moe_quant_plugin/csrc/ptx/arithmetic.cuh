@@ -120,6 +120,13 @@ MQ_DEVICE u32 round_to_e4m3(float first, float second) {
   return result;
 }
 
+// Two E4M3 bytes, exactly. Needs sm89.
+MQ_DEVICE u32 e4m3_to_f16_pair(u16 bytes) {
+  u32 result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(bytes));
+  return result;
+}
+
 template <class T>
 MQ_DEVICE float widen(u16 bits) {
   if constexpr (T::kIsBf16) {

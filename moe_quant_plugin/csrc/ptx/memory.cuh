@@ -58,6 +58,16 @@ MQ_DEVICE void prefetch(const void* from, u32 bytes) {
 #endif
 }
 
+// 16 aligned bytes that no one else on this SM will read, and that L1 need not keep.
+MQ_DEVICE Vector<u32, 4> load_once(const void* from) {
+  Vector<u32, 4> words;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(from)
+               : "memory");
+  return words;
+}
+
 // Reads past L1, which may hold an older value than another block or kernel has written.
 MQ_DEVICE int load_fresh(const int* from) {
   int value;

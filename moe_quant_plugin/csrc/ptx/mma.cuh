@@ -52,6 +52,14 @@ MQ_DEVICE void mma_short(u32 (&sums)[2], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
+// sums[16 x 8] += a[16 x 32] b[32 x 8], for E4M3 bytes laid out as in mma_int8. Needs sm89.
+MQ_DEVICE void mma_fp8(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // sums[16 x 8] += a[16 x 32] b[32 x 8], for signed bytes. A register holds four where `mma` has two values.
 MQ_DEVICE void mma_int8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if __CUDA_ARCH__ < 800

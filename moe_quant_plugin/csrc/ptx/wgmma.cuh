@@ -58,6 +58,7 @@ MQ_DEVICE void grow_registers() {
   if constexpr (kWidth == width) {                                                                           \
     if constexpr (kSame<Operands, F16>) MQ_WGMMA(width, "k16.f32.f16.f16", "+f", inputs, ", 1, 1, 0");       \
     if constexpr (kSame<Operands, BF16>) MQ_WGMMA(width, "k16.f32.bf16.bf16", "+f", inputs, ", 1, 1, 0");    \
+    if constexpr (kSame<Operands, E4m3ByE4m3>) MQ_WGMMA(width, "k32.f32.e4m3.e4m3", "+f", inputs, ", 1, 1"); \
     if constexpr (kSame<Operands, E5m2ByE4m3>) MQ_WGMMA(width, "k32.f32.e5m2.e4m3", "+f", inputs, ", 1, 1"); \
     if constexpr (kSame<Operands, Int8ByInt8>) MQ_WGMMA(width, "k32.s32.s8.s8", "+r", inputs, "");           \
   }

@@ -1,7 +1,7 @@
 // Each group has `capacity` rows, of which the first counts[group] are in use.
 // See schedule/dense.cuh for the interface.
 #pragma once
-#include "ptx/thread.cuh"
+#include "ptx/memory.cuh"
 
 namespace mq {
 
@@ -12,6 +12,17 @@ struct Masked {
     u32 groups;
     int capacity;
   };
+  static constexpr int kSharedBytes = 0;
+  static constexpr bool kMayExceedTile = true;
+
+  int expert;
+  int count;
+
+  // For the mma.sync kernel, an item is a whole group: blocks for the tiles of unused rows would cost time.
+  MQ_DEVICE Masked(const Params& params, int item, u8*)
+      : expert(item), count(count_of(params, item)), first_(item * params.capacity) {}
+
+  MQ_DEVICE int slot(int index) const { return first_ + index; }
 
   // Every group's first tile comes before any second one, as far as the fullest group reaches.
   static MQ_DEVICE u32 count_items(const Params& params) {
@@ -40,9 +51,11 @@ struct Masked {
 
  private:
   static MQ_DEVICE int count_of(const Params& params, u32 group) {
-    const int count = params.counts[group];
+    const int count = load_fresh(params.counts + group);
     return count < params.capacity ? count : params.capacity;
   }
+
+  int first_;
 };
 
 }  // namespace mq

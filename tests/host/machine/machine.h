@@ -66,6 +66,7 @@ void wait_wgmma_groups(unsigned pending_groups);
 // --- numbers.cpp
 
 float widen(bool is_bf16, unsigned short bits);
+float widen_e4m3(unsigned char byte);
 unsigned round_to_pair(bool is_bf16, float first, float second);
 unsigned round_to_e4m3(float value);
 unsigned multiply_pairs(bool is_bf16, unsigned a, unsigned b);

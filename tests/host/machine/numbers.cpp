@@ -90,6 +90,10 @@ void mma(void* const* operands_by_lane) {
 
 float widen(bool is_bf16, unsigned short bits) { return first_of(is_bf16, bits); }
 
+float widen_e4m3(unsigned char byte) {
+  return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * widen(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
+}
+
 unsigned round_to_pair(bool is_bf16, float first, float second) { return narrow_pair(is_bf16, first, second); }
 
 unsigned round_to_e4m3(float value) {

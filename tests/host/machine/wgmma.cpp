@@ -24,7 +24,7 @@ float value_at(Type type, const void* values, int index) {
   const unsigned byte = static_cast<const unsigned char*>(values)[index];
   if (type == Type::kInt8) return static_cast<signed char>(byte);
   if (type == Type::kE5m2) return widen(false, byte << 8);
-  return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * widen(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
+  return widen_e4m3(byte);
 }
 
 void multiply(Pending* lanes) {

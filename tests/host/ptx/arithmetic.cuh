@@ -57,6 +57,10 @@ MQ_DEVICE u32 round_to_e4m3(float first, float second) {
   return host::round_to_e4m3(first) | host::round_to_e4m3(second) << 8;
 }
 
+MQ_DEVICE u32 e4m3_to_f16_pair(u16 bytes) {
+  return host::round_to_pair(false, host::widen_e4m3(bytes), host::widen_e4m3(bytes >> 8));
+}
+
 template <class T>
 MQ_DEVICE float widen(u16 bits) {
   return host::widen(T::kIsBf16, bits);

@@ -42,6 +42,11 @@ MQ_DEVICE void prefetch(const void* from, u32 bytes) {
   [[maybe_unused]] const u8 first = range[0], last = range[bytes - 1];
 }
 
+MQ_DEVICE Vector<u32, 4> load_once(const void* from) {
+  host::require_global("load_once", from, 16);
+  return *static_cast<const Vector<u32, 4>*>(from);
+}
+
 MQ_DEVICE Quad load_fresh(const float* from) {
   host::require_global("load_fresh", from, 16);
   return {{from[0], from[1], from[2], from[3]}};

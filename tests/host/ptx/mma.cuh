@@ -1,5 +1,6 @@
 // The host twin of csrc/ptx/mma.cuh.
 #pragma once
+#include "ptx/arithmetic.cuh"
 #include "ptx/memory.cuh"
 
 namespace mq {
@@ -22,6 +23,14 @@ MQ_DEVICE void mma_short(u32 (&sums)[2], const u32 (&a)[4], u32 b0, u32 b1) {
     for (int i = 0; i < 4; ++i) wide[i] = host::widen(false, sums[i / 2] >> 16 * (i % 2));
     mma<F16>(wide, {a[2 * half], a[2 * half + 1], 0, 0}, half ? b1 : b0, 0);
     for (int i = 0; i < 2; ++i) sums[i] = host::round_to_pair(false, wide[2 * i], wide[2 * i + 1]);
+  }
+}
+
+// Each half of the bytes is exact in FP16, and the order of the 32 products does not matter.
+MQ_DEVICE void mma_fp8(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  for (int shift = 0; shift < 32; shift += 16) {
+    const auto wide = [&](u32 word) { return e4m3_to_f16_pair(word >> shift); };
+    mma<F16>(sums, {wide(a[0]), wide(a[1]), wide(a[2]), wide(a[3])}, wide(b0), wide(b1));
   }
 }
 

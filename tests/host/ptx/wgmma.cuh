@@ -24,7 +24,8 @@ template <class Operands, int kWidth, bool kAdds, int kSums>
 MQ_DEVICE void wgmma(typename SumOf<Operands>::Type (&sums)[kSums], const u32 (&a)[4], u32 b) {
   static_assert(kWidth % 16 == 0 && kWidth <= 128 && kWidth <= 2 * kSums);
   using Type = host::Wgmma::Type;
-  constexpr Type k8Bit = kSame<Operands, Int8ByInt8> ? Type::kInt8 : Type::kE5m2;
+  constexpr Type kFp8 = kSame<Operands, E4m3ByE4m3> ? Type::kE4m3 : Type::kE5m2;
+  constexpr Type k8Bit = kSame<Operands, Int8ByInt8> ? Type::kInt8 : kFp8;
   constexpr Type kA = kSame<Operands, F16> ? Type::kF16 : kSame<Operands, BF16> ? Type::kBf16 : k8Bit;
   host::start_wgmma({kA, kA == Type::kE5m2 ? Type::kE4m3 : kA, kWidth, kAdds, sums, a, 16 * b});
 }

@@ -1,0 +1,109 @@
+"""The tiles that a format and a role may have on a card."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moe_quant_plugin import kernels
+from moe_quant_plugin.architectures import architecture, require_support
+from moe_quant_plugin.kernels import Role
+from moe_quant_plugin.layouts.layout import Format
+from moe_quant_plugin.runtime.kernel import Card
+from moe_quant_plugin.tiles import MarlinTile, TensorCoreTile, WgmmaTile
+
+# Each list runs from few tokens to many, and within those from narrow blocks, which fill the SMs, to wide ones.
+_LINEAR_TILES = (
+    MarlinTile(1, 1, 8, 2, 1, 2, 3),
+    MarlinTile(1, 1, 4, 2, 1, 2, 3),
+    MarlinTile(2, 1, 4, 2, 1, 2, 3),
+    MarlinTile(1, 1, 8, 2, 2, 1, 4),
+    MarlinTile(1, 1, 8, 4, 2, 1, 3),
+    MarlinTile(1, 1, 8, 2, 4, 1, 3),
+)
+_MOE_TILES = (
+    MarlinTile(1, 1, 8, 2, 1, 2, 3),
+    MarlinTile(1, 1, 4, 2, 1, 1, 4),
+    MarlinTile(2, 1, 2, 2, 1, 2, 3),
+    MarlinTile(4, 1, 1, 2, 1, 2, 3),
+    MarlinTile(4, 1, 1, 2, 2, 2, 3),
+)
+_TILES_WITHOUT_WGMMA = (
+    MarlinTile(1, 1, 8, 2, 1, 1, 4),  # these three need less shared memory or fewer registers than the above
+    MarlinTile(1, 1, 16, 2, 1, 1, 2),
+    MarlinTile(2, 1, 8, 2, 2, 1, 2),
+    MarlinTile(4, 1, 2, 2, 4, 1, 4),
+    MarlinTile(2, 1, 2, 2, 8, 1, 3),
+    MarlinTile(4, 2, 1, 2, 4, 1, 4),  # for few registers
+    MarlinTile(4, 1, 1, 2, 8, 1, 4),
+    MarlinTile(4, 2, 1, 2, 8, 1, 4),
+    MarlinTile(4, 2, 1, 4, 8, 1, 4),
+)
+_BYTE_TILES = (
+    MarlinTile(4, 1, 1, 2, 4, 2, 3),
+    MarlinTile(2, 1, 2, 2, 8, 2, 3),
+    MarlinTile(4, 1, 1, 2, 8, 2, 3),
+    MarlinTile(4, 2, 1, 2, 8, 2, 3),
+    MarlinTile(2, 2, 1, 4, 8, 2, 3),
+    MarlinTile(4, 2, 1, 4, 8, 2, 3),
+)
+_FP8_MOE_TILES = (MarlinTile(8, 1, 1, 2, 4, 2, 3), MarlinTile(4, 2, 1, 4, 4, 2, 3))  # 256 rows, to round 128 results
+_WGMMA_LINEAR_TILES = (
+    WgmmaTile(1, 4, 1, 32, 2),
+    WgmmaTile(2, 2, 1, 32, 2),
+    WgmmaTile(1, 2, 1, 64, 1),
+    WgmmaTile(2, 2, 1, 64, 1),
+    WgmmaTile(2, 1, 1, 128, 1),
+    WgmmaTile(2, 1, 2, 96, 1),
+    WgmmaTile(2, 1, 2, 128, 1),
+)
+_WGMMA_MOE_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 96, 3), WgmmaTile(2, 1, 2, 128, 4))
+_WGMMA_BYTE_TILES = (
+    WgmmaTile(1, 4, 1, 32, 2),
+    WgmmaTile(1, 2, 1, 64, 1),
+    WgmmaTile(2, 2, 1, 64, 1),
+    WgmmaTile(2, 1, 1, 128, 1),
+    WgmmaTile(2, 1, 2, 128, 1),
+)
+_BYTE_MOE_TILES = (WgmmaTile(2, 1, 2, 32, 2), *_WGMMA_MOE_TILES[1:])
+_INVARIANT_TILES = (MarlinTile(4, 1, 1, 2, 2, 2, 3), MarlinTile(4, 1, 1, 2, 8, 1, 4), MarlinTile(4, 2, 1, 2, 8, 1, 4))
+_WGMMA_INVARIANT_TILES = (WgmmaTile(2, 1, 1, 32, 2), WgmmaTile(2, 1, 1, 128, 1), WgmmaTile(2, 1, 2, 96, 3))
+_GROUPED_TILES = (WgmmaTile(2, 2, 2, 32, 2), WgmmaTile(2, 1, 2, 64, 2), WgmmaTile(2, 1, 2, 128, 1))
+
+
+def _candidates(role: Role, has_wgmma: bool, invariant: bool) -> tuple[TensorCoreTile, ...]:
+    if invariant:  # one main loop, and no split of K, so that all tiles add in the same order
+        return _WGMMA_INVARIANT_TILES if has_wgmma else _INVARIANT_TILES
+    if role.activations == "16bit":
+        if role.schedule == "Dense":
+            return _LINEAR_TILES + (_WGMMA_LINEAR_TILES if has_wgmma else _TILES_WITHOUT_WGMMA)
+        return _MOE_TILES + (_WGMMA_MOE_TILES if has_wgmma else _TILES_WITHOUT_WGMMA)
+    if has_wgmma:
+        return {"Dense": _WGMMA_BYTE_TILES, "Indexed": _BYTE_MOE_TILES}.get(role.schedule, _GROUPED_TILES)
+    return _FP8_MOE_TILES if role.fp8 and role.indexed else _BYTE_TILES
+
+
+@functools.cache
+def tiles_for(
+    form: Format, role: Role, card: Card, fp32_sums: bool = False, invariant: bool = False
+) -> tuple[TensorCoreTile, ...]:
+    require_support(card.arch, form.weight_type, form.dtype)
+    candidates = _candidates(role, architecture(card.arch).has_wgmma, invariant)
+    fitted = (fit_tile(tile, form, role, card, fp32_sums) for tile in candidates)
+    return tuple(tile for tile in fitted if tile)
+
+
+def fit_tile(tile: TensorCoreTile, form: Format, role: Role, card: Card, fp32_sums: bool) -> TensorCoreTile | None:
+    """The tile as this card runs it, with as many of its stages as fit. None if the card lacks what it takes."""
+    row = architecture(card.arch)
+    if isinstance(tile, WgmmaTile):
+        # Promotion leaves the largest tile no registers for 16-bit operands, nor for integers in several widths.
+        is_tight = {"16bit": form.scales_sums, "int8": form.record_bytes > 0 and tile.widths > 1}.get(role.activations)
+        fits = row.has_wgmma and (not is_tight or tile.has_registers_to_promote)
+        choices: Sequence[TensorCoreTile] = [tile] * fits
+    else:
+        # Up to 16 tokens, reading the weights takes longer than FP32 sums do.
+        short_sums = row.has_short_sums and role.activations == "16bit" and tile.tokens > 16 and not fp32_sums
+        tile = replace(tile, short_sums=short_sums)
+        fits = tile.has_registers(form, role.activations, card)
+        choices = [replace(tile, stages=n) for n in ((2, 1) if card.arch < 80 else range(tile.stages, 1, -1))] * fits
+    return next((t for t in choices if kernels.gemm(form, t, role, card).shared_bytes <= card.shared_per_block), None)

@@ -1,0 +1,118 @@
+"""FP8 weights with activations rounded to FP8, on wgmma and on mma.sync."""
+
+import pytest
+import torch
+
+import rounded_runs
+from host import H100
+from kernel_runs import RTX_4090, Layer, randn, route, route_to_each_width, run_linear
+from matrices import BF16, FP16, FP32, Scheme, build
+from moe_quant_plugin import kernels, ops, tile_lists
+
+BLOCKS, CHANNEL = Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), Scheme("fp8", BF16, scale_dtype=FP32)
+TENSOR = Scheme("fp8", FP16, scale_dtype=FP32, block_rows=2**20)
+FORM = ops.pack(CHANNEL.random(1, 8, 64)[0], BF16).layout.format
+
+
+def tiles(role):
+    return [tile_lists.tiles_for(FORM, role, card) for card in (RTX_4090, H100)]
+
+
+LINEAR_TILES, MOE_TILES = tiles(kernels.linear_fp8(FORM)), tiles(kernels.moe_roles("silu", True, "fp8")[0])
+both_loops = pytest.mark.parametrize("tile", [LINEAR_TILES[0][0], LINEAR_TILES[1][-1]], ids=["marlin", "wgmma"])
+both_moe_loops = pytest.mark.parametrize("tile", [MOE_TILES[0][0], MOE_TILES[1][0]], ids=["marlin", "wgmma"])
+pytestmark = pytest.mark.parametrize("device", ["host", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
+def check_linear(device, matrix, weights, x, tile, input_scale=None):
+    packed = ops.pack(matrix, x.dtype, activations="fp8", input_scale=input_scale)
+    rounded_runs.check_linear(device, x, packed, weights[0], randn(matrix.rows, dtype=x.dtype), tile=tile)
+
+
+@pytest.mark.parametrize("tile", [*LINEAR_TILES[0], *LINEAR_TILES[1]], ids=str)
+def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
+    for scheme, columns in ((CHANNEL, 136), (CHANNEL, 1672), (BLOCKS, 1416))[: 2 + (tile.warp_row_tiles <= 2)]:
+        x = randn(tile.tokens + 3, columns, dtype=BF16)
+        check_linear(device, *scheme.random(1, tile.rows + 20, columns), x, tile)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        TENSOR,
+        Scheme("fp8", FP16, 128, scale_dtype=FP32),
+        Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128, offset=64),
+        Scheme("fp8", BF16, 32, scale_dtype=FP32, block_rows=32),
+    ],
+    ids=str,
+)
+@both_loops
+def test_each_kind_of_weight_scales(device, scheme, tile):
+    check_linear(device, *scheme.random(1, 150, 960), randn(5, 960, dtype=scheme.dtype), tile)
+
+
+@pytest.mark.parametrize("scheme", [CHANNEL, BLOCKS], ids=str)
+@both_loops
+def test_static_scales_that_fit_that_saturate_and_that_are_zero(device, scheme, tile):
+    for input_scale in (0.011, 1e-3, 0.0):
+        check_linear(device, *scheme.random(1, 40, 320), randn(7, 320, dtype=BF16), tile, input_scale)
+
+
+@both_loops
+def test_long_rows_of_one_sign_lose_nothing_to_short_sums(device, tile):
+    codes = torch.randint(0x30, 0x40, (1, 16, 16520), generator=torch.Generator().manual_seed(0))
+    x = 1 + randn(2, 16520, dtype=BF16).abs()
+    x[0, -1] = 40
+    check_linear(device, *build("fp8", codes, torch.full((1, 16, 1), 1e-3)), x, tile)
+
+
+@pytest.mark.parametrize("group", [None, 128])
+@both_loops
+def test_tiny_and_zero_scales_and_rows_stay_finite(device, group, tile):
+    codes = torch.randint(0x7F, (1, 32, 256), generator=torch.Generator().manual_seed(0))
+    scales = torch.tensor([1e-23, 0]).repeat_interleave(16)[None, :, None].expand(1, 32, 2 if group else 1)
+    x = randn(4, 256, dtype=BF16) * torch.tensor([1, 1e-38, 0, 1e20], dtype=BF16)[:, None]
+    matrix, weights = build("fp8", codes, scales, group=group)
+    rounded_runs.check_linear(device, x, ops.pack(matrix, BF16, activations="fp8"), weights[0], tile=tile)
+
+
+@pytest.mark.parametrize("input_scale", [None, 0.01])
+@both_loops
+def test_a_nan_stays_in_its_row(device, tile, input_scale):
+    packed = ops.pack(CHANNEL.random(1, 40, 256)[0], BF16, activations="fp8", input_scale=input_scale)
+    x = randn(4, 256, dtype=BF16)
+    x[2, 200] = torch.nan
+    out = run_linear(device, device.copy(x), packed, tile=tile).cpu()
+    assert out[2].isnan().all()
+    assert out[[0, 1, 3]].isfinite().all()
+
+
+@pytest.mark.parametrize("tile", [*MOE_TILES[0], *MOE_TILES[1]], ids=str)
+def test_experts_on_sizes_that_fit_no_block(device, tile):
+    layer = Layer.random(BLOCKS, 3, 320, 160, has_bias=True, activations="fp8")
+    (weights, ids), x = route(tile.tokens + 5, 3, 2), randn(tile.tokens + 5, 320, dtype=BF16)
+    ids[:, 0], ids[3] = 1, -1
+    rounded_runs.check_moe(device, layer, x, weights, ids, tile)
+
+
+@pytest.mark.parametrize("tile", MOE_TILES[1], ids=str)
+def test_each_width_of_a_tile(device, tile):
+    weights, ids = route_to_each_width(tile)
+    layer = Layer.random(BLOCKS, int(ids.max()) + 1, 256, 128, activations="fp8")
+    rounded_runs.check_moe(device, layer, randn(len(ids), 256, dtype=BF16), weights, ids, tile)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"input_scales": (0.006, 0.01), "weight_on_input": True},
+        {"activation": ops.Activation("relu2"), "gated": False},
+    ],
+    ids=["static", "ungated"],
+)
+@both_moe_loops
+def test_experts_with_a_scale_a_tensor(device, options, tile):
+    layer = Layer.random(TENSOR, 3, 128, 288, has_bias=True, activations="fp8", **options)
+    x = randn(9, 128, dtype=FP16)
+    x[4] = 0
+    rounded_runs.check_moe(device, layer, x, *route(9, 3, 2), tile)
