@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.activations_report import NO_PDL, TORCH, TURING, W4A8, W4A8_MMA, W4A16, W4A16_MMA, wrong_answers
-from benchmarks.catalog import Linear
-from benchmarks.meter import ROTATED_BYTES, Call, Meter
+from benchmarks.catalog import ROTATED_BYTES, Linear
+from benchmarks.meter import Call, Meter
 from benchmarks.report import render
 from benchmarks.run import new_run, save
 from benchmarks.schedule import Results

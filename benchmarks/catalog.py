@@ -1,5 +1,6 @@
 """The layer shapes and checkpoint formats that can be timed, and each one's peers."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,19 @@ MARLIN = "marlin"
 DEEP_GEMM = "deep_gemm"
 SCALE_TYPES = {f"{PLUGIN}-fp32": "FP32", f"{PLUGIN}-e8m0": "E8M0"}  # our back ends for a grouped GEMM
 FLOOR, COLD_START = "floor", "cold-start"  # the jobs that belong to no row
+STOCK = "stock"  # a whole engine without the plugin
+ROTATED_BYTES = 200e6  # of weights that a graph goes through; several times any card's L2
+MASKED_COPIES = 4  # of a masked GEMM's weights, so that no call finds them in L2
+
+# A small-batch row shows these beside the plugin and its peers. They are neither side of its speed-up.
+CUDA_CORE, TENSOR_CORE = f"{PLUGIN}-cuda-core", f"{PLUGIN}-tensor-core"
+FORCED_KERNELS = {CUDA_CORE: "on", TENSOR_CORE: "off"}  # values of the setting `cuda_core_gemm`
+FP8_GEMM, SCALED_MM = f"{PLUGIN}-fp8_gemm", "scaled_mm"
+BARE_GEMMS = (FP8_GEMM, SCALED_MM)
+ASIDES = (*FORCED_KERNELS, *BARE_GEMMS)
+
+SMALL, SKEWED = "small", "skewed"  # what may follow the @ in a row's name
+SKEW = 1.2  # added to every tenth expert's logit, which then take about half of the tokens
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,10 @@ class Linear:
     @property
     def weights(self) -> int:
         return self.rows * self.columns
+
+    @property
+    def channels(self) -> int:
+        return self.rows
 
 
 @dataclass(frozen=True)
@@ -35,6 +53,10 @@ class Experts:
     @property
     def weights(self) -> int:
         return 3 * self.experts * self.hidden * self.intermediate
+
+    @property
+    def channels(self) -> int:
+        return self.experts * (2 * self.intermediate + self.hidden)
 
 
 MODELS = {
@@ -58,8 +80,15 @@ class Format:
     moe_peers: tuple[str, ...] = (MARLIN, "humming")
     linear_peers: tuple[str, ...] = (MARLIN, "humming")
     arithmetic: str = "16bit"  # the type whose rate sets the floor
+    bytes_per_channel: int = 0
 
 
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_FP8_BY_CHANNEL_AND_TOKEN = {
+    "targets": ["Linear"],
+    "weights": {**_FP8, "strategy": "channel", "dynamic": False},
+    "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
+}
 FORMATS = {
     "gptq": Format(
         {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
@@ -80,21 +109,48 @@ FORMATS = {
         linear_peers=(MARLIN, "humming", "cutlass", DEEP_GEMM),
         arithmetic="fp8",
     ),
+    "fp8-channel": Format(
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "ignore": [],
+            "config_groups": {"all": _FP8_BY_CHANNEL_AND_TOKEN},
+        },
+        1,
+        moe_peers=(MARLIN, "humming", "triton", "cutlass"),
+        linear_peers=(MARLIN, "humming", "cutlass"),
+        arithmetic="fp8",
+        bytes_per_channel=4,
+    ),
 }
 
-# In this order, the two largest layers are never on the GPU together.
-DEFAULT_ROWS = (
+EXPERT_ROWS = (
     "qwen3-30b:gptq",
-    "4096x4096:gptq",
-    "8192x8192:gptq",
-    "v4-flash:mxfp4",
-    "mixtral:awq",
     "qwen3-30b:nvfp4",
     "qwen3-30b:fp8-block",
+    "v4-flash:mxfp4",
+    "v4-flash:mxfp4+fp8",
+    "v4-flash:fp8-block",
     "gpt-oss-120b:mxfp4",
+    "mixtral:awq",
+)
+LINEAR_ROWS = (
+    "4096x4096:gptq",
+    "8192x8192:gptq",
+    *(f"{shape}:fp8-channel" for shape in ("2048x2048", "4096x4096", "8192x8192", "15360x5120")),
+)
+DEFAULT_ROWS = (*EXPERT_ROWS, *LINEAR_ROWS)
+_SMALL_BATCH_SHAPES = (
+    *("4096x4096", "12800x4096", "4096x6144"),
+    *("2048x2048", "5504x2048", "2048x6144"),
+    *("5120x5120", "13824x5120", "5120x15360"),
 )
 SETS = {
     "layers": DEFAULT_ROWS,
+    "small-batch": tuple(f"{shape}:fp8-channel@{SMALL}" for shape in _SMALL_BATCH_SHAPES),
+    "held-out": ("qwen3-235b-tp8:nvfp4", "qwen3-next:gptq", "v3-tp8:fp8-block", "glm-air:awq"),
+    "skewed": tuple(f"{row}@{SKEWED}" for row in ("qwen3-30b:gptq", "qwen3-30b:fp8-block", "gpt-oss-120b:mxfp4")),
+    "engine": ("engine",),
     "turing": ("qwen3-30b:gptq", "qwen3-30b:gptq+int8", "qwen3-30b:awq", "qwen3-30b:nvfp4", "4096x4096:gptq"),
     "grouped": (
         "masked:8x4096x7168",
@@ -102,6 +158,9 @@ SETS = {
         *(f"contiguous:{groups}x4096x7168" for groups in (8, 16, 24, 32)),
     ),
 }
+SETS["comparison"] = tuple(
+    row for name in ("engine", "layers", "small-batch", "held-out", "skewed") for row in SETS[name]
+)
 
 
 @dataclass(frozen=True)
@@ -112,17 +171,23 @@ class Row:
     shape: Experts | Linear
     format: Format
     activations: str | None = None  # "fp8" or "int8", if the plugin and Humming are told to round them
+    variant: str | None = None  # SMALL or SKEWED
 
     @staticmethod
     def parse(name: str) -> "Row":
-        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+]+)(?:\+(fp8|int8))?", name)
+        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+@]+)(?:\+(fp8|int8))?(?:@(small|skewed))?", name)
         if not match or not (match[2] or match[1] in MODELS) or match[4] not in FORMATS:
             raise ValueError(
-                f"{name!r} is not a row. Write SHAPE:FORMAT[+fp8|+int8], contiguous:GxNxK or masked:GxNxK. "
+                f"{name!r} is not a row. Write SHAPE:FORMAT[+fp8|+int8][@small|@skewed], "
+                "contiguous:GxNxK, masked:GxNxK or engine. "
                 f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
             )
         shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
-        row = Row(name, shape, FORMATS[match[4]], match[5])
+        row = Row(name, shape, FORMATS[match[4]], match[5], match[6])
+        if row.variant == SMALL and not (match[2] and match[4] == "fp8-channel"):
+            raise ValueError(f"{name!r}: @{SMALL} is only for NxK:fp8-channel.")
+        if row.variant == SKEWED and match[2]:
+            raise ValueError(f"{name!r}: a linear layer has no routing to skew. Name a model in place of {match[1]}.")
         if row.activations == "int8" and row.format.config.get("bits") != 4:
             raise ValueError(f"{name!r}: INT8 activations need INT4 weights. Use gptq or awq.")
         if not row.peers:
@@ -135,15 +200,15 @@ class Row:
 
     @property
     def peers(self) -> tuple[str, ...]:
-        if isinstance(self.shape, Linear):
-            return () if self.activations else self.format.linear_peers
         if self.activations:
-            return ("humming",)
+            return () if isinstance(self.shape, Linear) else ("humming",)
+        if isinstance(self.shape, Linear):
+            return ("humming", "cutlass") if self.variant == SMALL else self.format.linear_peers
         return (*self.format.moe_peers, "triton") if self.is_gpt_oss else self.format.moe_peers
 
     @property
     def backends(self) -> tuple[str, ...]:
-        return (PLUGIN, *self.peers)
+        return (PLUGIN, *self.peers, *(ASIDES if self.variant == SMALL else ()))
 
     @property
     def arithmetic(self) -> str:
@@ -151,6 +216,8 @@ class Row:
 
     @property
     def default_tokens(self) -> tuple[int, ...]:
+        if self.variant == SMALL:
+            return (1, 2, 3, 4)
         if isinstance(self.shape, Linear):
             return (1, 2, 4, 16, 64, 256, 1024, 4096)
         return (1, 4, 16, 64, 256, 1024, 8192)
@@ -158,11 +225,18 @@ class Row:
     @property
     def checkpoint_bytes(self) -> int:
         """The layer's size in a checkpoint, without padding and without GPTQ's constant `qzeros` and `g_idx`."""
-        shape = self.shape
-        size = round(shape.weights * self.format.bytes_per_weight)
-        if isinstance(shape, Experts) and shape.is_gpt_oss:
-            size += 2 * shape.experts * (2 * shape.intermediate + shape.hidden)  # BF16 biases
-        return size
+        per_channel = self.format.bytes_per_channel + 2 * self.is_gpt_oss  # which has BF16 biases
+        return round(self.shape.weights * self.format.bytes_per_weight) + self.shape.channels * per_channel
+
+    @property
+    def copies(self) -> int:
+        """How many layers a graph goes through. Experts need one, since calls differ in routing."""
+        return 1 if isinstance(self.shape, Experts) else max(4, math.ceil(ROTATED_BYTES / self.checkpoint_bytes))
+
+    @property
+    def job_bytes(self) -> int:
+        """About what one back end keeps on the GPU until its turn."""
+        return self.copies * self.checkpoint_bytes
 
 
 @dataclass(frozen=True)
@@ -180,8 +254,34 @@ class Grouped:
     def default_tokens(self) -> tuple[int, ...]:
         return (1, 4, 8, 16, 32) if self.is_masked else (256, 512, 1024, 2048)
 
+    @property
+    def job_bytes(self) -> int:
+        if self.is_masked:
+            return MASKED_COPIES * self.groups * self.rows * self.columns
+        return self.groups * (self.rows * self.columns + sum(self.default_tokens) * (self.columns + 2 * self.rows))
 
-def parse_row(name: str) -> Row | Grouped:
+
+@dataclass(frozen=True)
+class Engine:
+    """One line of the results: a whole engine, by default with the shape of Qwen3-30B-A3B."""
+
+    name: str = "engine"
+    model: str = "qwen3-30b"
+    format: str = "gptq"
+    shape: Experts = MODELS["qwen3-30b"]
+    blocks: int = 48
+    heads: int = 32
+    kv_heads: int = 4
+    head_size: int = 128
+    vocabulary: int = 151936
+    cache_bytes: int = 2 << 30
+    backends: tuple[str, ...] = (PLUGIN, STOCK)
+    job_bytes: int = 21 * 10**9
+
+
+def parse_row(name: str) -> Row | Grouped | Engine:
+    if name == Engine.name:
+        return Engine()
     if not (match := re.fullmatch(r"(contiguous|masked):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", name)):
         return Row.parse(name)
     groups, rows, columns = map(int, match.groups()[1:])

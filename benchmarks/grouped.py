@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.catalog import DEEP_GEMM, SCALE_TYPES, Grouped
+from benchmarks.catalog import DEEP_GEMM, MASKED_COPIES, SCALE_TYPES, Grouped
 from benchmarks.meter import Meter
 from benchmarks.schedule import Results
 from moe_quant_plugin import ops
 
 BLOCK = 128  # columns that share an FP32 scale
 MASKED_CAPACITY = 128  # rows that a group has room for
-MASKED_COPIES = 4  # of the weights, so that no call finds them in L2
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 

@@ -1,68 +1,57 @@
 """The jobs that measure vLLM layers."""
 
 import functools
-import math
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
 from benchmarks import layers
-from benchmarks.catalog import MARLIN, PLUGIN, Experts, Linear, Row
-from benchmarks.meter import ROTATED_BYTES, Meter
+from benchmarks.catalog import MARLIN, PLUGIN, SKEW, SKEWED, Experts, Linear, Row
+from benchmarks.cells import Cell, require_finite, time_cells
+from benchmarks.meter import Meter
 from benchmarks.schedule import Results
 
 
-@dataclass(frozen=True)
-class Cell:
-    """The calls of one graph, and the least that one of them must move and compute."""
-
-    calls: list[Callable[[], Tensor]]
-    bytes: int
-    flops: int
-
-
-def measure_layer(row: Row, backend: str, tokens: Sequence[int], meter: Meter | None = None) -> Iterator[Results]:
-    """One back end's time for each number of tokens, then its host time, then its cost of repacking."""
+def measure_layer(
+    row: Row, backend: str, tokens: Sequence[int], has_extras: bool = True, meter: Meter | None = None
+) -> Iterator[Results]:
+    """One back end's time for each number of tokens. The extras are its host time and its cost of repacking."""
     meter = meter or Meter()
-    copies = 1 if isinstance(row.shape, Experts) else max(4, math.ceil(ROTATED_BYTES / row.checkpoint_bytes))
-    with layers.engine(row, backend, max(tokens), meter) as config:
-        before, _ = meter.memory()
-        built = []
-        for index in range(copies):
-            built.append(layers.create(row.shape, index, config, row, meter.device))
-            layers.repack(built[-1], meter.device)
-        meter.release_memory()
-        facts = {
-            "card": meter.card(),
-            "method": layers.method_name(built[0], backend),
-            "checkpoint_bytes": row.checkpoint_bytes,
-            "weight_bytes": (meter.memory()[0] - before) // copies,
-        }
-        # The most tokens come first, so that work buffers never grow again.
-        cells = {count: _make_cell(row, built, count, meter.device) for count in sorted(tokens, reverse=True)}
-        with set_forward_context(None, config):
-            for count, cell in cells.items():
-                if not all(call().isfinite().all() for call in cell.calls):
-                    raise ValueError(f"the output for {count} tokens is not finite")
+    with layers.configured(row, backend, max(tokens), meter) as config:
+        with layers.current(config):
             meter.release_memory()
-            yield facts
+            before, _ = meter.memory()
+            built = []
+            for index in range(row.copies):
+                built.append(layers.create(row.shape, index, config, row, meter.device))
+                layers.repack(built[-1], meter.device)
+            meter.release_memory()
+            facts = {
+                "card": meter.card(),
+                "method": layers.method_name(built[0], backend),
+                "checkpoint_bytes": row.checkpoint_bytes,
+                "weight_bytes": (meter.memory()[0] - before) // row.copies,
+            }
+            # The most tokens come first, so that work buffers never grow again.
+            cells = {count: _make_cell(row, built, count, meter.device) for count in sorted(tokens, reverse=True)}
+            with set_forward_context(None, config):
+                require_finite(cells)
+        meter.release_memory()
+        yield facts
 
-            timed = []
-            for count, cell in reversed(cells.items()):
-                microseconds = round(meter.graph_microseconds(cell.calls), 2)
-                timed.append({"tokens": count, "us": microseconds, "bytes": cell.bytes, "flops": cell.flops})
-                yield {"cells": timed}
-            yield {"host_us": round(meter.host_microseconds(cells[min(tokens)].calls[0]), 1)}
-        if isinstance(row.shape, Experts) and backend in (PLUGIN, MARLIN):
-            yield _measure_repack(row, config, meter)
+        with layers.current(config):
+            with set_forward_context(None, config):
+                yield from time_cells(cells, meter)
+                if has_extras:
+                    yield {"host_us": round(meter.host_microseconds(cells[min(tokens)].calls[0]), 1)}
+            if has_extras and isinstance(row.shape, Experts) and backend in (PLUGIN, MARLIN):
+                yield _measure_repack(row, config, meter)
         meter.release_memory()  # the graphs' memory, for the jobs that are still to be timed
 
 
@@ -77,6 +66,9 @@ def _make_cell(row: Row, built: Sequence[Module], tokens: int, device: torch.dev
 
     x = torch.randn(tokens, shape.hidden, device=device)
     routings = [torch.randn(tokens, shape.experts, device=device) for _ in range(16 if tokens <= 64 else 2)]
+    if row.variant == SKEWED:
+        for logits in routings:
+            logits[:, ::10] += SKEW
     used = statistics.mean(len(logits.topk(shape.top_k).indices.unique()) for logits in routings)
     return Cell(
         [functools.partial(built[0], hidden_states=x, router_logits=logits) for logits in routings],
@@ -95,13 +87,16 @@ def _measure_repack(row: Row, config: VllmConfig, meter: Meter) -> Results:
 
 
 def measure_cold_start(row: Row, meter: Meter | None = None) -> Iterator[Results]:
-    """The time to make a model's first block ready with an empty kernel cache, and its second block after that."""
+    """The time to make a model's first block ready with an empty kernel cache, and its second block after that.
+
+    It needs a process to itself.
+    """
     assert isinstance(row.shape, Experts)
     meter = meter or Meter()
     shapes: list[Experts | Linear] = [*row.shape.attention, row.shape]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MOE_QUANT_CACHE_DIR"] = cache
-        with layers.engine(row, PLUGIN, 1, meter) as config:
+        with layers.configured(row, PLUGIN, 1, meter) as config, layers.current(config):
             built = [layers.create(shape, index, config, row, meter.device) for index, shape in enumerate(2 * shapes)]
             method = layers.method_name(built[-1], PLUGIN)
             meter.synchronize()

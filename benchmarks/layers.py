@@ -14,7 +14,7 @@ from vllm import ModelRegistry
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
-from vllm.v1.worker.workspace import init_workspace_manager
+from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manager_initialized
 
 # Layers and models come after the worker, as in an engine: vLLM's modules import each other in circles.
 # isort: split
@@ -23,43 +23,62 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
-from benchmarks.catalog import PLUGIN, Experts, Linear, Row
+from benchmarks.catalog import FORCED_KERNELS, PLUGIN, Experts, Linear, Row
 from benchmarks.meter import Meter
 
 _HUMMING_TYPES = {"fp8": "float8e4m3", "int8": "int8"}
 
 
 @contextlib.contextmanager
-def engine(row: Row, backend: str, max_tokens: int, meter: Meter) -> Iterator[VllmConfig]:
-    """The state that a vLLM worker is in while it loads a model of the row's format."""
+def configured(row: Row, backend: str, max_tokens: int, meter: Meter) -> Iterator[VllmConfig]:
+    """The configuration of an engine for the row's format. It takes effect only inside `current`."""
     with tempfile.TemporaryDirectory() as folder:
         config = _configure(Path(folder), row, backend, max(max_tokens, 8192), meter.dtype())
-        with set_current_vllm_config(config), torch.no_grad():
-            config.kernel_config.ir_op_priority.set_default()
-            init_worker_distributed_environment(config, 0, f"file://{folder}/rendezvous", 0, meter.distributed_backend)
-            init_workspace_manager(meter.device)
-            torch.manual_seed(0)
-            torch.set_default_dtype(meter.dtype())
-            yield config
+        if not is_workspace_manager_initialized():  # the jobs of a process share these, as a model's layers do
+            with set_current_vllm_config(config):
+                rendezvous = f"file://{folder}/rendezvous"
+                init_worker_distributed_environment(config, 0, rendezvous, 0, meter.distributed_backend)
+                init_workspace_manager(meter.device)
+        torch.manual_seed(0)
+        torch.set_default_dtype(meter.dtype())
+        yield config
+
+
+@contextlib.contextmanager
+def current(config: VllmConfig) -> Iterator[None]:
+    """The state that a vLLM worker is in while it loads a model.
+
+    It is global, so a job must leave it before its first `yield`, when another job of its process may run.
+    """
+    with set_current_vllm_config(config), torch.no_grad():
+        config.kernel_config.ir_op_priority.set_default()
+        yield
+
+
+def describe_model(is_gpt_oss: bool, dtype: torch.dtype) -> dict[str, Any]:
+    """The part of a config.json that names the architecture."""
+    model, model_type = (GptOssForCausalLM, "gpt_oss") if is_gpt_oss else (Qwen3MoeForCausalLM, "qwen3_moe")
+    ModelRegistry.register_model(model.__name__, model)  # or vLLM would start a process to inspect the class
+    return {"architectures": [model.__name__], "model_type": model_type, "dtype": str(dtype).removeprefix("torch.")}
+
+
+def choose_plugin(**settings: str) -> dict[str, Any]:
+    """The engine arguments that turn the plugin on."""
+    from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
+
+    register()  # for a checkout that is not installed
+    return {"quantization": "moe_quant", "additional_config": {"moe_quant": settings}}
 
 
 def _configure(folder: Path, row: Row, backend: str, max_tokens: int, dtype: torch.dtype) -> VllmConfig:
-    model, model_type = (GptOssForCausalLM, "gpt_oss") if row.is_gpt_oss else (Qwen3MoeForCausalLM, "qwen3_moe")
-    ModelRegistry.register_model(model.__name__, model)  # or vLLM would start a process to inspect the class
-    description = {
-        "architectures": [model.__name__],
-        "model_type": model_type,
-        "dtype": str(dtype).removeprefix("torch."),
-    }
+    description = describe_model(row.is_gpt_oss, dtype)
     (folder / "config.json").write_text(json.dumps({**description, "quantization_config": row.format.config}))
 
     choice: dict[str, Any] = {"linear_backend" if isinstance(row.shape, Linear) else "moe_backend": backend}
     if backend == PLUGIN:
-        from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
-
-        register()  # for a checkout that is not installed
-        settings = {"activations": row.activations or "auto"}
-        choice = {"quantization": "moe_quant", "additional_config": {"moe_quant": settings}}
+        choice = choose_plugin(activations=row.activations or "auto")
+    elif backend in FORCED_KERNELS:
+        choice = choose_plugin(cuda_core_gemm=FORCED_KERNELS[backend])
     elif row.activations:
         os.environ["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps({"dtype": _HUMMING_TYPES[row.activations]})
     return EngineArgs(
@@ -142,6 +161,6 @@ def repack(layer: Module, device: torch.device) -> None:
 def method_name(layer: Module, backend: str) -> str:
     """The class that serves the layer, which must be the plugin's if, and only if, that was asked for."""
     method = type(_methods(layer)[0][1])
-    if method.__module__.startswith("moe_quant_plugin") != (backend == PLUGIN):
+    if method.__module__.startswith("moe_quant_plugin") != backend.startswith(PLUGIN):
         raise RuntimeError(f"{backend} was asked for, but {method.__module__}.{method.__name__} serves the layer")
     return method.__name__

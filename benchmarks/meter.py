@@ -6,6 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -14,7 +15,6 @@ from moe_quant_plugin.runtime.kernel import Device
 
 Call = Callable[[], object]
 
-ROTATED_BYTES = 200e6  # of weights that a graph goes through; several times any card's L2
 GRAPH_SAMPLES = 11
 INTERLEAVED_SAMPLES = 5
 HOST_SAMPLES = 15
@@ -49,6 +49,10 @@ class Meter:
     def dtype(self) -> torch.dtype:
         """Of activations: BF16, but for Turing, which has none."""
         return torch.bfloat16 if self.runtime().card.arch >= 80 else torch.float16
+
+    def engine_options(self) -> dict[str, Any]:
+        """Triton's attention runs on every card, and needs no other package."""
+        return {"attention_backend": "TRITON_ATTN"}
 
     def has_fp8(self) -> bool:
         return torch.cuda.get_device_capability(self.device) >= (8, 9)

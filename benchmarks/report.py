@@ -4,29 +4,30 @@
     python -m benchmarks.report some.json --print
 
 Each row comes whole from the latest run that timed the plugin on it, so both sides of a ratio share a run.
-Each card gets its own tables.
+Each card gets its own tables. The chart, speedup.svg, is drawn beside the page.
 """
 
 import argparse
+import importlib.util
 import json
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.activations_report import render_activations
-from benchmarks.catalog import (
-    COLD_START,
-    DEEP_GEMM,
-    FLOOR,
-    MARLIN,
-    PLUGIN,
-    SCALE_TYPES,
-    Experts,
-    Grouped,
-    Row,
-    parse_row,
+from benchmarks.catalog import COLD_START, DEEP_GEMM, FLOOR, PLUGIN, SCALE_TYPES, STOCK, Engine
+from benchmarks.layers_report import costs, headlines, losses, small_batches, summary, times
+from benchmarks.lines import (
+    EXPERTS,
+    HELD_OUT,
+    LINEAR,
+    SKEWED_ROUTING,
+    SMALL_BATCHES,
+    Line,
+    collect,
+    sixteen_bit_tflops,
+    sort_layers,
 )
 from benchmarks.markdown import MISSING, show, table
 from benchmarks.schedule import Results
@@ -34,140 +35,7 @@ from benchmarks.schedule import Results
 RESULTS = Path(__file__).resolve().parent / "results"
 DOCUMENT = RESULTS.parents[1] / "docs" / "performance.md"
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
-DECODE_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Line:
-    """One row's results from one run."""
-
-    name: str
-    backends: dict[str, Results]
-    limits: Results
-
-    @property
-    def row(self) -> Row:
-        return Row.parse(self.name)
-
-    @property
-    def tokens(self) -> list[int]:
-        return sorted({tokens for backend in self.backends for tokens in self.times(backend)})
-
-    def cells(self, backend: str) -> dict[int, Results]:
-        return {cell["tokens"]: cell for cell in self.backends.get(backend, {}).get("cells", [])}
-
-    def times(self, backend: str) -> dict[int, float]:
-        return {tokens: cell["us"] for tokens, cell in self.cells(backend).items()}
-
-    def figure(self, backend: str, name: str) -> float | None:
-        return self.backends.get(backend, {}).get(name)
-
-    def fastest_peer(self, tokens: int) -> str | None:
-        peers = [backend for backend in self.backends if backend != PLUGIN and tokens in self.times(backend)]
-        return min(peers, key=lambda peer: self.times(peer)[tokens], default=None)
-
-    def speedups(self, peer: str | None = None, backend: str = PLUGIN) -> dict[int, float]:
-        """A peer's time over the plugin's; by default, that of each cell's fastest peer."""
-        ratios = {}
-        for tokens, ours in self.times(backend).items():
-            if (other := peer or self.fastest_peer(tokens)) and tokens in self.times(other):
-                ratios[tokens] = self.times(other)[tokens] / ours
-        return ratios
-
-    def floors(self) -> dict[int, float]:
-        limits = self.limits
-        if not (plain := sixteen_bit_tflops(limits)):
-            return {}
-        # A card may have no FP8.
-        tflops = {"16bit": plain, "fp8": limits.get("fp8_tflops", plain), "int8": 2 * plain}[self.row.arithmetic]
-        return {
-            cell["tokens"]: max(
-                limits["launch_us"] + cell["bytes"] / limits["read_tb_per_s"] / 1e6, cell["flops"] / tflops / 1e6
-            )
-            for job in self.backends.values()
-            for cell in job.get("cells", [])
-        }
-
-
-def sixteen_bit_tflops(limits: Results) -> float | None:
-    return limits.get("bf16_tflops") or limits.get("fp16_tflops")
-
-
-def collect(runs: Sequence[Results]) -> list[Line]:
-    """The rows of runs that are in order of time."""
-    lines: dict[str, Line] = {}
-    for run in runs:
-        rows: dict[str, dict[str, Results]] = {}
-        for name, job in run["jobs"].items():
-            if name not in (FLOOR, COLD_START):
-                row, _, backend = name.rpartition(":")
-                rows.setdefault(row, {})[backend] = job
-        for name, backends in rows.items():
-            line = Line(name, backends, run["jobs"].get(FLOOR, {}))
-            if name not in lines or any(line.times(backend) for backend in (PLUGIN, *SCALE_TYPES)):
-                lines[name] = line
-    return list(lines.values())
-
-
-def summary(lines: Sequence[Line]) -> list[str]:
-    def means(chosen: Sequence[Line]) -> Iterable[str]:
-        for peer in (None, MARLIN):
-            cells = [cell for line in chosen for cell in line.speedups(peer).items()]
-            for is_decode in (True, False):
-                ratios = [ratio for tokens, ratio in cells if (tokens <= DECODE_TOKENS) == is_decode]
-                yield show(statistics.geometric_mean(ratios) if ratios else None, "{:.2f}x")
-
-    sides = (f"up to {DECODE_TOKENS} tokens", f"above {DECODE_TOKENS}")
-    header = ["layer", *(f"{peer}, {side}" for peer in ("fastest peer", "Marlin") for side in sides)]
-    rows = [[line.name, *means([line])] for line in lines] + [["**all**", *means(lines)]]
-    return table("**Speed-up**: a peer's time over the plugin's, in geometric mean.", header, rows)
-
-
-def times(title: str, lines: Sequence[Line]) -> list[str]:
-    tokens = sorted({count for line in lines for count in line.tokens})
-    rows = []
-    for line in lines:
-        series = [(backend, line.times(backend), "{:.1f}") for backend in line.backends] + [
-            ("floor", line.floors(), "{:.1f}"),
-            ("*over the fastest peer*", line.speedups(), "{:.2f}x"),
-            ("*over Marlin*", line.speedups(MARLIN), "{:.2f}x"),
-        ]
-        for index, (label, values, pattern) in enumerate(series):
-            rows.append(["" if index else line.name, label, *(show(values.get(n), pattern) for n in tokens)])
-    return table(f"**{title}**: microseconds and speed-ups, by tokens.", ["layer", "", *tokens], rows, labels=2)
-
-
-def losses(lines: Sequence[Line]) -> list[str]:
-    rows = []
-    for line in lines:
-        lost = [f"{n} ({ratio:.3f}x, {line.fastest_peer(n)})" for n, ratio in line.speedups().items() if ratio < 1]
-        if lost:
-            rows.append([line.name, ", ".join(lost)])
-    cells = [ratio for line in lines for ratio in line.speedups().values()]
-    title = f"**Cells where a peer is faster**: {sum(ratio < 1 for ratio in cells)} of {len(cells)}."
-    return table(title, ["layer", "tokens (speed-up, peer)"], rows, labels=2) or [title]
-
-
-def costs(lines: Sequence[Line]) -> list[str]:
-    both, held, repacked = (PLUGIN, MARLIN), [], []
-    for line in lines:
-        size = line.row.checkpoint_bytes
-        memory = [show(line.figure(backend, "weight_bytes"), "{:.1%}", size) for backend in both]
-        host = [show(line.figure(backend, "host_us"), "{:.1f}") for backend in both]
-        held.append([line.name, f"{size / 1e6:.1f}", *memory, *host])
-        if any(line.figure(backend, "repack_seconds") is not None for backend in both):
-            time = [show(line.figure(backend, "repack_seconds"), "{:.0f}", 1e-3) for backend in both]
-            peak = [show(line.figure(backend, "repack_extra_bytes"), "{:.1%}", size) for backend in both]
-            repacked.append([line.name, *time, *peak])
-    return table(
-        "**Weight memory**, as a share of the checkpoint's, and **host time** of an eager call.",
-        ["layer", "checkpoint, MB", "plugin, memory", "Marlin, memory", "plugin, host us", "Marlin, host us"],
-        held,
-    ) + table(
-        "**Repacking** one layer, with its peak extra memory as a share of the layer.",
-        ["layer", "plugin, ms", "Marlin, ms", "plugin, extra memory", "Marlin, extra memory"],
-        repacked,
-    )
+CHART = "speedup.svg"  # beside the page
 
 
 def grouped_gemms(form: str, lines: Sequence[Line]) -> list[str]:
@@ -193,6 +61,18 @@ def grouped_gemms(form: str, lines: Sequence[Line]) -> list[str]:
         for tokens in line.tokens
     ]
     return table(title, header, rows)
+
+
+def engines(lines: Sequence[Line]) -> list[str]:
+    jobs = next((line.backends for line in lines if line.name == Engine.name), {})
+    ours, stock = (jobs.get(backend, {}).get("tokens_per_s", {}) for backend in (PLUGIN, STOCK))
+    speedups = {load: ours[load] / stock[load] for load in ours if load in stock}
+    rows = [
+        [load, show(stock.get(load), "{:,.0f}"), show(ours.get(load), "{:,.0f}"), show(speedups.get(load), "{:.2f}x")]
+        for load in ours | stock
+    ]
+    title = f"**A whole engine** with the shape of {Engine.model} and dummy {Engine.format} weights: tokens a second."
+    return table(title, ["load", "stock vLLM", "plugin", "speed-up"], rows)
 
 
 def cold_start(runs: Sequence[Results]) -> list[str]:
@@ -236,24 +116,48 @@ def latest(runs: Sequence[Results], part: str) -> Any:
     return next((run[part] for run in reversed(runs) if run.get(part)), None)
 
 
-def render(runs: Iterable[Results]) -> str:
-    sections: dict[str, list[Results]] = {}
+def by_card(runs: Iterable[Results]) -> dict[str, list[Results]]:
+    """Each card's runs, in order of time."""
+    cards: dict[str, list[Results]] = {}
     for run in sorted(runs, key=lambda run: run["started"]):
-        sections.setdefault(f"### {run['card'] or 'Unknown card'}", []).append(run)
+        cards.setdefault(run["card"] or "Unknown card", []).append(run)
+    return cards
+
+
+def render(runs: Iterable[Results]) -> str:
     blocks = []
-    for heading, chosen in sections.items():
+    for card, chosen in by_card(runs).items():
         lines = collect(chosen)
-        grouped = [line for line in lines if isinstance(parse_row(line.name), Grouped)]
-        experts = [line for line in lines if line not in grouped and isinstance(line.row.shape, Experts)]
-        linear = [line for line in lines if line not in grouped + experts]
-        blocks += [heading, *map(describe, chosen)]
-        if layers := experts + linear:
-            blocks += [*summary(layers), *times("Expert layers", experts), *times("Linear layers", linear)]
-            blocks += [*losses(layers), *costs(layers)]
-        blocks += [*cold_start(chosen), *grouped_gemms("contiguous", grouped), *grouped_gemms("masked", grouped)]
+        kinds = sort_layers(lines)
+        layers, main_rows = [line for kind in kinds.values() for line in kind], kinds[EXPERTS] + kinds[LINEAR]
+        blocks += [f"### {card}", *map(describe, chosen), *headlines(layers), *engines(lines)]
+        blocks += summary(main_rows) if main_rows else []
+        for title in (EXPERTS, LINEAR, HELD_OUT, SKEWED_ROUTING):
+            blocks += times(title, kinds[title])
+        blocks += small_batches(kinds[SMALL_BATCHES])
+        blocks += losses(layers) if layers else []
+        blocks += costs(main_rows, collect(chosen, having="host_us"))
+        blocks += [*cold_start(chosen), *grouped_gemms("contiguous", lines), *grouped_gemms("masked", lines)]
         blocks += render_activations(latest(chosen, "activations") or [])
         blocks += failures(lines, latest(chosen, "jobs") or {})
     return "\n\n".join(blocks)
+
+
+def publish(runs: Sequence[Results], document: Path) -> None:
+    """Rewrites the page's tables, and draws the chart of the card that has the most layers."""
+    cards = {
+        card: sort_layers([line for line in collect(chosen) if line.speedups()])
+        for card, chosen in by_card(runs).items()
+    }
+    card = max(cards, key=lambda card: sum(map(len, cards[card].values())))
+    if not any(cards[card].values()):
+        return rewrite(document, render(runs))
+    rewrite(document, f"![Speed-up over the fastest peer, by tokens]({CHART})\n\n{render(runs)}")
+    if not importlib.util.find_spec("matplotlib"):
+        return print(f"{CHART} was not redrawn. Run: pip install matplotlib && python -m benchmarks.report")
+    from benchmarks.chart import draw  # here, since measuring does not need matplotlib
+
+    draw(card, cards[card], document.with_name(CHART))
 
 
 def rewrite(document: Path, tables: str) -> None:
@@ -285,11 +189,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (files := options.files or sorted(RESULTS.glob("*.json"))):
         parser.error(f"{RESULTS} holds no results. Make some with: python -m benchmarks.run")
     try:
-        tables = render(map(load, files))
+        runs = [load(file) for file in files]
         if options.print:
-            print(tables)
+            print(render(runs))
         else:
-            rewrite(options.document, tables)
+            publish(runs, options.document)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

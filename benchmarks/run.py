@@ -1,10 +1,13 @@
 """Time the plugin, its peers in vLLM and the card's floor in one run.
 
     python -m benchmarks.run
+    python -m benchmarks.run comparison --speed-only --report
     python -m benchmarks.run qwen3-next:gptq 5120x2048:awq --tokens 1 16 --backends plugin marlin
 
 A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
-With +fp8 or +int8 after it, activations are rounded. contiguous:GxNxK and masked:GxNxK are grouped GEMMs.
+With +fp8 or +int8 after it, activations are rounded. With @skewed, a few experts take half of the tokens.
+With @small, an FP8 linear layer is timed on 1 to 4 tokens, beside each of our kernels and torch's.
+contiguous:GxNxK and masked:GxNxK are grouped GEMMs, and engine is a whole engine.
 The results are saved as they come; `python -m benchmarks.report` makes tables of them.
 The output of any job that fails goes into a .log file beside them.
 """
@@ -24,9 +27,10 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS, Experts, Row, parse_row
-from benchmarks.report import RESULTS, render
-from benchmarks.schedule import Job, Limits, Results, log_file, make_waves, run_waves
+from benchmarks import report
+from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS, parse_row
+from benchmarks.plan import plan
+from benchmarks.schedule import Limits, Results, log_file, run_waves
 
 PACKAGES = ("moe-quant-plugin", "vllm", "humming-kernels", "torch", "triton", "nvidia-cuda-nvrtc")
 ENVIRONMENT = {
@@ -54,17 +58,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tokens", type=int, nargs="+", help="token counts (default: 1 to 8192 for experts, 1 to 4096 for linear)")
     add("--backends", nargs="+", help="time only these, such as: plugin marlin")
     add("--no-cold-start", action="store_true", help="do not time loading with an empty kernel cache")
-    add("--processes", type=int, default=16, help="jobs on the GPU at once; lower it if memory runs out (default: 16)")
-    add("--build-limit", type=float, default=120, help="seconds for a job to build (default: 120)")
-    add("--time-limit", type=float, default=235, help="seconds for the whole run (default: 235)")
+    add("--speed-only", action="store_true", help="do not measure host time, repacking or the cold start")
+    add("--report", action="store_true", help="then redraw the tables and the chart in docs/")
+    add("--processes", type=int, default=20, help="processes on the GPU at once (default: 20)")
+    add("--isolate", action="store_true", help="give every job a process of its own, which takes longer")
+    add("--memory", type=float, help="GB of the GPU to plan for; lower it if memory runs out (default: the card's)")
+    add("--build-limit", type=float, default=300, help="seconds for a wave of jobs to build (default: 300)")
+    add("--time-limit", type=float, default=570, help="seconds for the whole run (default: 570)")
     options = parser.parse_args(argv)
     names = [name for given in options.rows for name in SETS.get(given, [given])]
     try:
         options.rows = [parse_row(name) for name in dict.fromkeys(names)]
     except ValueError as error:
         parser.error(str(error))
-    if min(*(options.tokens or [1]), options.processes, options.build_limit, options.time_limit) <= 0:
-        parser.error("--tokens, --processes and the limits must be positive")
+    memory = [] if options.memory is None else [options.memory]
+    if min(*(options.tokens or [1]), *memory, options.processes, options.build_limit, options.time_limit) <= 0:
+        parser.error("--tokens, --processes, --memory and the limits must be positive")
     known = {backend for row in options.rows for backend in row.backends}
     if unknown := set(options.backends or ()) - known:
         parser.error(
@@ -73,30 +82,26 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def plan(options: argparse.Namespace) -> list[list[Job]]:
-    """The waves of jobs. A row's back ends share a wave, so they are timed within seconds of each other."""
-    groups = [[Job(FLOOR, "benchmarks.floor:measure_floor")]]
-    for row in options.rows:
-        chosen = [name for name in row.backends if not options.backends or name in options.backends]
-        tokens = options.tokens or row.default_tokens
-        function = "benchmarks.jobs:measure_layer" if isinstance(row, Row) else "benchmarks.grouped:measure_grouped"
-        groups.append([Job(f"{row.name}:{name}", function, (row, name, tokens)) for name in chosen])
-    layers = [row for row in options.rows if isinstance(row, Row)]
-    models = [row for row in layers if isinstance(row.shape, Experts) and row.shape.attention]
-    if models and not options.no_cold_start and PLUGIN in (options.backends or [PLUGIN]):
-        groups.insert(1, [Job(COLD_START, "benchmarks.jobs:measure_cold_start", (models[0],))])
-    return make_waves(groups, options.processes)
+def query_gpu(field: str) -> str:
+    """What nvidia-smi says of the first GPU."""
+    if not shutil.which("nvidia-smi"):
+        sys.exit("The benchmark needs an NVIDIA GPU, and nvidia-smi is not on the PATH. Install the driver.")
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    if answer.returncode:
+        sys.exit(f"The benchmark needs an NVIDIA GPU, and nvidia-smi says: {(answer.stdout + answer.stderr).strip()}")
+    return answer.stdout.split()[0]
+
+
+def card_bytes() -> int:
+    if not (mebibytes := query_gpu("memory.total")).isdigit():
+        sys.exit(f"nvidia-smi gives this GPU's memory as {mebibytes}. Pass its size in GB with --memory.")
+    return int(mebibytes) << 20
 
 
 def describe_software() -> dict[str, str]:
     """The versions of the driver and of whichever packages are installed."""
-    if not shutil.which("nvidia-smi"):
-        sys.exit("The benchmark needs an NVIDIA GPU, and nvidia-smi is not on the PATH. Install the driver.")
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    if answer.returncode:
-        sys.exit(f"The benchmark needs an NVIDIA GPU, and nvidia-smi says: {(answer.stdout + answer.stderr).strip()}")
-    versions = {"driver": answer.stdout.split()[0], "python": platform.python_version()}
+    versions = {"driver": query_gpu("driver_version"), "python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
@@ -120,24 +125,25 @@ def new_run(output: Path | None) -> tuple[Results, Path]:
         "versions": describe_software(),
         "jobs": {},
     }
-    output = output or RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
+    output = output or report.RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     return run, output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options, began = parse(argv), time.monotonic()
-    waves = plan(options)
+    waves = plan(options, options.memory * 1e9 if options.memory else card_bytes())
     run, output = new_run(options.output)
     run["jobs"] = {job.name: {} for wave in waves for job in wave}
     save(run, output)
-    print(f"{len(run['jobs'])} jobs; results in {output}", flush=True)
+    print(f"{len(run['jobs'])} jobs in {len(waves)} waves; results in {output}", flush=True)
 
     def record(name: str, results: Results) -> None:
         news = "finished" if "finished" in results else None if run["jobs"][name] else "built"
         run["card"] = results.pop("card", run["card"])
         run["jobs"][name].update(results)
-        save(run, output)
+        if "cells" not in results:  # A job's next result follows within a second or two, and saving takes time.
+            save(run, output)
         if "error" in results:
             news = f"FAILED: {results['error']}"
             with output.with_suffix(".log").open("a") as failures:
@@ -150,7 +156,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         run_waves(waves, record, Path(logs), Limits(options.time_limit, options.build_limit))
     run["seconds"] = round(time.monotonic() - began)
     save(run, output)
-    print(render([run]))
+    print(report.render([run]))
+    if options.report:
+        files = dict.fromkeys([*sorted(report.RESULTS.glob("*.json")), output.resolve()])
+        report.publish([report.load(file) for file in files], report.DOCUMENT)
     ours = [job for name, job in run["jobs"].items() if name.rpartition(":")[2].startswith((PLUGIN, FLOOR, COLD_START))]
     return int(any("error" in job for job in ours))
 

@@ -1,4 +1,4 @@
-"""Runs the real jobs on the CPU, on small shapes of the default rows, and writes their results to a JSON file."""
+"""Runs the real jobs on the CPU, on small layers or a small engine, and writes their results to a JSON file."""
 
 import dataclasses
 import json
@@ -8,13 +8,18 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import catalog
+from benchmarks.bare_gemm import measure_bare_gemm
 from benchmarks.catalog import (
+    BARE_GEMMS,
     COLD_START,
     DEFAULT_ROWS,
     FLOOR,
+    FORCED_KERNELS,
     PLUGIN,
     SCALE_TYPES,
     SETS,
+    Engine,
     Experts,
     Linear,
     Row,
@@ -46,6 +51,9 @@ class CpuMeter(Meter):
 
     def runtime(self, emulate: int | None = None) -> HostDevice:
         return self._devices[emulate]
+
+    def engine_options(self) -> dict[str, bool]:
+        return {"enforce_eager": True}
 
     def has_fp8(self) -> bool:
         return self.runtime().card.arch >= 89
@@ -82,14 +90,35 @@ def merge(steps: Iterator[Results]) -> Results:
     return {name: value for results in steps for name, value in results.items()} | {"finished": True}
 
 
-def main(output: Path) -> None:
-    use_cpu_engine()
+def run_engine() -> Results:
+    from benchmarks.engine import Load, measure_engine
+
+    sizes = {"blocks": 1, "heads": 2, "kv_heads": 2, "head_size": 64, "vocabulary": 64, "cache_bytes": 1 << 24}
+    loads = [Load("decode", 2, 3, 4), Load("prefill", 2, 16, 1)]
+    meter = CpuMeter()
+    meter.seconds = lambda call: call() or 0.5
+    return merge(measure_engine(Engine(shape=Experts(128, 128, 4, 2), **sizes), PLUGIN, loads, meter))
+
+
+def run_layers() -> list[Results]:
     from benchmarks import jobs
 
-    jobs.ROTATED_BYTES, meter = 0, CpuMeter()
+    catalog.ROTATED_BYTES, meter = 0, CpuMeter()
     results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=256))}
-    for name in (*DEFAULT_ROWS, "v4-flash:mxfp4+fp8", "qwen3-30b:gptq+int8"):
-        results[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter))
+    shared = {
+        f"{name}:{PLUGIN}": jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter=meter)
+        for name in (*DEFAULT_ROWS, "qwen3-30b:gptq+int8")
+    }
+    small, wide = SETS["small-batch"][0], Experts(128, 128, 40, 2)
+    for backend in (PLUGIN, *FORCED_KERNELS):
+        shared[f"{small}:{backend}"] = jobs.measure_layer(shrink(small), backend, [1, 3], False, meter)
+    for backend in BARE_GEMMS:
+        shared[f"{small}:{backend}"] = measure_bare_gemm(shrink(small), backend, [1, 3], meter)
+    for name in ("qwen3-next:gptq", "qwen3-next:gptq@skewed"):
+        row = dataclasses.replace(Row.parse(name), shape=wide)
+        shared[f"{name}:{PLUGIN}"] = jobs.measure_layer(row, PLUGIN, [16], False, meter)
+    built = {name: next(steps) for name, steps in shared.items()}  # all build before any is timed, as in a process
+    results |= {name: built[name] | merge(steps) for name, steps in shared.items()}
     for name, rows in (("contiguous:3x128x256", 256), ("masked:3x128x256", 5)):
         for backend in SCALE_TYPES:
             results[f"{name}:{backend}"] = merge(measure_grouped(parse_row(name), backend, [rows], meter))
@@ -97,9 +126,10 @@ def main(output: Path) -> None:
     turing = CpuMeter(ARCHITECTURES[75].card)
     on_turing = {FLOOR: merge(measure_floor(turing, data_bytes=1 << 20, side=256))}
     for name in SETS["turing"]:
-        on_turing[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], turing))
-    output.write_text(json.dumps([results, on_turing]))
+        on_turing[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter=turing))
+    return [results, on_turing]
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    use_cpu_engine()
+    Path(sys.argv[2]).write_text(json.dumps({"engine": run_engine, "layers": run_layers}[sys.argv[1]]()))

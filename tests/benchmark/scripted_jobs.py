@@ -30,6 +30,10 @@ def keep_diary(diary: Path, name: str, gathering: int) -> Iterator[Results]:
     note("timed")
 
 
+def identify() -> Iterator[Results]:
+    yield {"pid": os.getpid(), "niceness": os.nice(0)}
+
+
 def go_wrong(how: str, after: int) -> Iterator[Results]:
     for step in range(after):
         yield {f"step {step}": True}
@@ -40,13 +44,14 @@ def go_wrong(how: str, after: int) -> Iterator[Results]:
     raise ValueError("no such kernel")
 
 
-def layer(row: Row, backend: str, tokens: list[int]) -> Iterator[Results]:
+def layer(row: Row, backend: str, tokens: list[int], has_extras: bool) -> Iterator[Results]:
     print(f"{backend} is compiling")
     times = MICROSECONDS[backend]
     yield {"card": "Test card", "weight_bytes": row.checkpoint_bytes * 1.02}
     yield {"cells": [{"tokens": n, "us": times[n], "bytes": 6e6, "flops": n * 2e8} for n in tokens]}
-    yield {"host_us": 12.5}
-    yield {"repack_seconds": 0.25, "repack_extra_bytes": row.checkpoint_bytes / 20}
+    if has_extras:
+        yield {"host_us": 12.5}
+        yield {"repack_seconds": 0.25, "repack_extra_bytes": row.checkpoint_bytes / 20}
 
 
 def floor() -> Iterator[Results]:

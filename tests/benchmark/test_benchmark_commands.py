@@ -3,12 +3,13 @@
 import copy
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from benchmarks import report, run
+from benchmarks import plan, report, run
 from benchmarks.catalog import Row
 from benchmarks.schedule import Job, Results
 
@@ -24,7 +25,8 @@ def output(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """Humming fails, since the script has no times for it."""
     path = tmp_path_factory.mktemp("results") / "run.json"
     with (
-        mock.patch.multiple(run, Job=scripted, describe_software=lambda: {"vllm": "0.35"}),
+        mock.patch.multiple(run, query_gpu={"driver_version": "580.1", "memory.total": "81559"}.get),
+        mock.patch.object(plan, "Job", scripted),
         mock.patch.dict(os.environ),
     ):
         assert run.main(["qwen3-30b:gptq", "--tokens", "1", "16", "64", "--output", str(path)]) == 0
@@ -49,7 +51,9 @@ def test_the_report_replaces_only_the_tables(output: Path, tmp_path: Path) -> No
     for _ in range(2):
         report.main([str(output), "--document", str(page)])
     text = page.read_text()
-    assert text.startswith(f"before\n{report.BEGIN}\n\n### Test card")
+    assert text.startswith(f"before\n{report.BEGIN}\n\n![Speed-up")
+    assert f"({report.CHART})\n\n### Test card" in text
+    assert "qwen3-30b:gptq" in (tmp_path / report.CHART).read_text()
     assert text.endswith(f"{report.END}\nafter\n")
     assert "old tables" not in text
     for line in (
@@ -97,6 +101,26 @@ def test_grouped_gemms_have_tables_of_their_own(results: Results) -> None:
     assert "contiguous" not in text
 
 
+def test_one_command_measures_and_redraws_and_needs_no_matplotlib(
+    results: Results, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    """The earlier run has the extras and three cells, and this one has no extras and one cell."""
+    page = tmp_path / "page.md"
+    page.write_text(PAGE)
+    (tmp_path / "earlier.json").write_text(json.dumps(results | {"started": "1999"}))
+    monkeypatch.setattr(plan, "Job", scripted)
+    monkeypatch.setattr(run, "describe_software", dict)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with mock.patch.multiple(report, RESULTS=tmp_path, DOCUMENT=page), mock.patch.dict(os.environ):
+        assert run.main(["qwen3-30b:gptq", "--tokens", "1", "--memory", "80", "--speed-only", "--report"]) == 0
+    printed = capsys.readouterr().out
+    assert "| qwen3-30b:gptq | 311.4 | 102.0% | 102.0% | - | - |" in printed
+    assert "Repacking" not in printed and "cold-start" not in printed
+    assert "pip install matplotlib" in printed and not (tmp_path / report.CHART).exists()
+    assert "| qwen3-30b:gptq | 4.00x | - | 4.00x | - |" in page.read_text()
+    assert "| qwen3-30b:gptq | 311.4 | 102.0% | 102.0% | 12.5 | 12.5 |" in page.read_text()
+
+
 def test_a_ratio_never_spans_two_runs(results: Results) -> None:
     later = copy.deepcopy(results) | {"started": "2999"}
     later["jobs"]["qwen3-30b:gptq:marlin"] = {"error": "out of memory"}
@@ -131,19 +155,17 @@ def test_the_report_refuses_bad_files(
         ("masked:8x100x128", "multiples of 128"),
         ("mixtral:awq --backends machete", "choose from humming, marlin, plugin"),
         ("--tokens 0", "must be positive"),
+        ("--memory 0", "must be positive"),
+        ("64x64:gptq@small", "only for NxK:fp8-channel"),
+        ("mixtral:fp8-channel@small", "only for NxK:fp8-channel"),
+        ("64x64:gptq@skewed", "no routing to skew"),
+        ("mixtral:awq@tilted", "is not a row"),
     ],
 )
 def test_the_run_refuses_bad_arguments(capsys: pytest.CaptureFixture[str], arguments: str, message: str) -> None:
     with pytest.raises(SystemExit):
         run.parse(arguments.split())
     assert message in capsys.readouterr().err
-
-
-def test_rows_and_back_ends_can_be_chosen() -> None:
-    (wave,) = run.plan(run.parse(["mixtral:awq", "64x128:gptq", "--backends", "machete", "marlin"]))
-    assert [job.name for job in wave] == ["floor", "mixtral:awq:marlin", "64x128:gptq:marlin", "64x128:gptq:machete"]
-    (wave,) = run.plan(run.parse(["grouped", "v4-flash:mxfp4+fp8", "--backends", "plugin-e8m0", "humming"]))
-    assert [job.name for job in wave[-2:]] == ["contiguous:32x4096x7168:plugin-e8m0", "v4-flash:mxfp4+fp8:humming"]
 
 
 @pytest.mark.parametrize(
@@ -153,6 +175,7 @@ def test_rows_and_back_ends_can_be_chosen() -> None:
         ("256x128:awq", 256 * 64 + 256 * 2 + 128),
         ("256x128:nvfp4", 256 * 64 + 256 * 8),
         ("256x128:fp8-block", 256 * 128 + 2 * 4),
+        ("256x128:fp8-channel", 256 * 128 + 256 * 4),
         ("gpt-oss-120b:mxfp4", 128 * 3 * 2880 * (1440 + 90 + 2)),
     ],
 )

@@ -5,23 +5,35 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from benchmarks import report, run
-from benchmarks.catalog import DEFAULT_ROWS, SETS
+from benchmarks.catalog import BARE_GEMMS, DEFAULT_ROWS, FORCED_KERNELS, PLUGIN, SETS
 from benchmarks.floor import READ
 from moe_quant_plugin.runtime.compiler import compile_kernel
 
 HERE = Path(__file__).resolve().parent
 
 
-@pytest.mark.cpu_engine
-def test_dry_run(tmp_path: Path) -> None:
+def dry_run(part: str, output: Path) -> Any:
     path = os.pathsep.join(filter(None, [str(HERE.parent), str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | run.ENVIRONMENT | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "-1"}
-    subprocess.run([sys.executable, HERE / "dry_run.py", tmp_path / "jobs.json"], env=environment, check=True)
-    jobs, on_turing = json.loads((tmp_path / "jobs.json").read_text())
+    subprocess.run([sys.executable, HERE / "dry_run.py", part, output], env=environment, check=True)
+    return json.loads(output.read_text())
+
+
+@pytest.mark.cpu_engine
+def test_dry_run_of_the_engine(tmp_path: Path) -> None:
+    job = dry_run("engine", tmp_path / "job.json")
+    assert job["plugin_layers"] == 3
+    assert job["tokens_per_s"] == {"decode": 2 * 4 / 0.5, "prefill": 2 * 16 / 0.5}
+
+
+@pytest.mark.cpu_engine
+def test_dry_run(tmp_path: Path) -> None:
+    jobs, on_turing = dry_run("layers", tmp_path / "jobs.json")
 
     # The invented times are 2 us for 16 KiB and 17 us for 256 KiB.
     assert (jobs["floor"]["launch_us"], jobs["floor"]["read_tb_per_s"]) == (1, 0.016)
@@ -32,6 +44,14 @@ def test_dry_run(tmp_path: Path) -> None:
     ]
     assert jobs["4096x4096:gptq:plugin"]["cells"][0]["bytes"] == 128 * 256 * 33 // 64 + 2 * (128 + 256)
     assert jobs["v4-flash:mxfp4:plugin"]["repack_seconds"] > 0
+    small = {name.rpartition(":")[2]: job for name, job in jobs.items() if "@small" in name}
+    assert {backend: job["cells"][1]["bytes"] - 128 * (256 + 4) for backend, job in small.items()} == {
+        **dict.fromkeys((PLUGIN, *FORCED_KERNELS), 3 * 2 * (256 + 128)),
+        **dict.fromkeys(BARE_GEMMS, 3 * (256 + 4 + 2 * 128)),
+    }
+    even, skewed = (jobs[f"qwen3-next:gptq{variant}:plugin"] for variant in ("", "@skewed"))
+    assert skewed["cells"][0]["bytes"] < 0.9 * even["cells"][0]["bytes"]
+    assert not {"host_us", "repack_seconds"} & set(even)
     grouped = [job["cells"][0] for name, job in jobs.items() if "3x128x256" in name]
     assert [1e-3 < cell["relative_error"] < 3e-3 for cell in grouped] == 4 * [True]
     assert grouped[-1]["bytes"] == 3 * 128 * (128 + 8) + 15 * (256 + 8 + 256)

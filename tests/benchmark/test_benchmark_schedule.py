@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.schedule import Job, Limits, Results, make_waves, run_waves
+from benchmarks.schedule import Job, Limits, Results, run_waves
 
 PATIENT = Limits(total=600, build=300, turn=300)
 
@@ -15,10 +15,6 @@ def run(waves: list[list[Job]], logs: Path, limits: Limits = PATIENT) -> dict[st
     results: dict[str, Results] = defaultdict(dict)
     run_waves(waves, lambda name, news: results[name].update(news), logs, limits)
     return results
-
-
-def test_waves_keep_groups_whole() -> None:
-    assert make_waves(["a", "bc", "", "de", "fghi", "j"], 3) == [list(wave) for wave in ("abc", "de", "fghi", "j")]
 
 
 def test_nothing_else_runs_during_a_turn(tmp_path: Path) -> None:
@@ -64,3 +60,39 @@ def test_building_stops_in_time_for_the_turns(tmp_path: Path) -> None:
 def test_every_job_is_accounted_for_when_time_runs_out(tmp_path: Path) -> None:
     results = run([[Job(name, "scripted_jobs:go_wrong", ("hang", 0))] for name in "ab"], tmp_path, Limits(0, 300))
     assert ["time limit" in results[name]["error"] for name in "ab"] == [True, True]
+
+
+def test_jobs_that_share_a_process_all_build_first_and_keep_their_order(tmp_path: Path) -> None:
+    diary = tmp_path / "diary"
+    jobs = [Job(name, "scripted_jobs:keep_diary", (diary, name, 0), process) for name, process in ("ax", "by", "cx")]
+    results = run([jobs], tmp_path)
+    assert diary.read_text().splitlines()[6:] == [f"{event} {name}" for name in "abc" for event in ("timing", "timed")]
+    assert results["a"]["pid"] == results["c"]["pid"] != results["b"]["pid"]
+
+
+def test_an_exception_spares_the_rest_of_a_process_and_a_crash_names_its_cause(tmp_path: Path) -> None:
+    jobs = [
+        Job("import", "scripted_jobs:missing", (), "shared"),
+        Job("build", "scripted_jobs:go_wrong", ("raise", 0), "shared"),
+        Job("turn", "scripted_jobs:go_wrong", ("raise", 1), "shared"),
+        Job("spared", "scripted_jobs:floor", (), "shared"),
+        Job("crash", "scripted_jobs:go_wrong", ("die", 1), "shared"),
+        Job("victim", "scripted_jobs:floor", (), "shared"),
+    ]
+    results = run([jobs], tmp_path)
+    assert results["build"]["error"] == results["turn"]["error"] == "ValueError: no such kernel"
+    assert [(tmp_path / f"{name}.log").read_text().count("no such kernel\n") for name in ("turn", "spared")] == [1, 0]
+    assert results["spared"]["finished"] and "error" not in results["spared"]
+    assert results["victim"]["error"] == "it shared a process with crash: its process ended with status 3"
+
+
+def test_no_build_starts_so_late_that_it_would_cost_a_built_job_its_turn(tmp_path: Path) -> None:
+    jobs = [Job("built", "scripted_jobs:floor", (), "x"), Job("late", "scripted_jobs:go_wrong", ("hang", 0), "x")]
+    results = run([jobs], tmp_path, Limits(600, 300, usual_build=300))
+    assert results["built"]["finished"]
+    assert results["late"] == {"error": "its build could not start within the time limit"}
+
+
+def test_a_process_gives_way_if_its_jobs_ask(tmp_path: Path) -> None:
+    results = run([[Job("polite", "scripted_jobs:identify", niceness=2)]], tmp_path)
+    assert results["polite"]["niceness"] == min(os.nice(0) + 2, 19)
