@@ -194,6 +194,7 @@ def _work(jobs: Sequence[Job], pipe: Connection, logs: Path) -> None:
                 else:
                     built[job.name] = pkgutil.resolve_name(job.function)(*job.arguments)
                     pipe.send(next(built[job.name]))
+                    gc.freeze()  # and through the modules and layers that the build added
             except Exception as error:
                 traceback.print_exc()
                 pipe.send({"error": f"{type(error).__name__}: {error}"[:500]})
