@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from moe_quant_plugin.layouts.layout import Format
+from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.limits import MAX_EXPERTS
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
-from moe_quant_plugin.tiles import CudaCoreTile, MarlinTile, Tile, WgmmaTile
+from moe_quant_plugin.tiles import CudaCoreTile, DirectTile, MarlinTile, StreamTile, Tile, WgmmaTile
 
 _TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _CODES = {
@@ -104,13 +104,16 @@ def batched_roles(function: str, gated: bool) -> tuple[Role, Role]:
 def _decoder(form: Format, role: Role) -> str:
     """The struct in csrc/decode/."""
     dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
+    codes = form.order.title().removeprefix("Marlin") + _CODES[form.weight_type]
     if role.fp8 and form.weight_type is WeightType.FP8:
-        return f"Fp8AsFp8<{dtype}, {scales}, {str(role.activations == 'fp8').lower()}>"
+        return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {str(role.activations == 'fp8').lower()}>"
     if role.fp8:
         return f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
     if role.activations == "int8":
         return f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
-    return f"Format<{dtype}, {_CODES[form.weight_type]}, {scales}, {str(form.has_zeros).lower()}>"
+    if form.scale_type is ScaleType.MODEST:
+        return f"Int4ByFma<{form.group}, {str(form.has_zeros).lower()}>"
+    return f"Format<{dtype}, {codes}, {scales}, {str(form.has_zeros).lower()}>"
 
 
 def _on_cuda_cores(name: str, source: str, tile: CudaCoreTile, params: struct.Struct) -> Kernel:
@@ -126,15 +129,19 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
         case CudaCoreTile():
             return _on_cuda_cores(name, f"PackedSource<{decode}, {tile.tokens}>", tile, role.params)
         case MarlinTile():
-            loop, sizes = "Marlin", tuple(map(int, astuple(tile)))
+            family, loop = "Marlin", "Stream" if isinstance(tile, StreamTile) else "Marlin"
+            shape = f"MarlinTile<{', '.join(str(int(size)) for size in astuple(tile))}>"
             use = form, role.indexed, role.activations
             shared_bytes, blocks = tile.shared_bytes(*use), tile.resident_blocks(*use, card)
         case WgmmaTile():
-            stages = tile.stages(form, role.activations, card)
-            loop, sizes = "Wgmma", (*astuple(tile), stages)
+            family, stages = "Wgmma", tile.stages(form, role.activations, card)
+            loop, sizes = ("Direct", (tile.rows,)) if isinstance(tile, DirectTile) else ("Wgmma", astuple(tile))
+            shape = f"{loop}Tile<{', '.join(map(str, sizes))}, {stages}>"
             shared_bytes, blocks = tile.shared_bytes(form, role.activations, stages), 1
-    body = f"{loop}Gemm<{decode}, {loop}Tile<{', '.join(map(str, sizes))}>, {role.schedule}, {role.epilogue}>"
-    return Kernel(name, f"kernels/{loop.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks)
+    body = f"{family}Gemm<{loop}Loop, {decode}, {shape}, {role.schedule}, {role.epilogue}>"
+    return Kernel(
+        name, f"kernels/{family.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks
+    )
 
 
 @functools.cache
@@ -166,6 +173,12 @@ SUM = {
     for dtype, name in _TYPES.items()
 }
 REPACK = {
-    bits: Kernel(f"repack_{bits}bit", "kernels/repack.cuh", f"Repack<{bits}>", 32 * bits, REPACK_PARAMS.size)
-    for bits in (4, 8)
+    (bits, order): Kernel(
+        f"repack_{bits}bit_{order}",
+        "kernels/repack.cuh",
+        f"Repack<{bits}, Order::{order}>",
+        32 * bits,
+        REPACK_PARAMS.size,
+    )
+    for bits, order in ((4, "marlin"), (4, "spread"), (8, "marlin"), (8, "direct"))
 }

@@ -9,7 +9,7 @@ from moe_quant_plugin.architectures import architecture, require_support
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import Format
 from moe_quant_plugin.runtime.kernel import Card
-from moe_quant_plugin.tiles import MarlinTile, TensorCoreTile, WgmmaTile
+from moe_quant_plugin.tiles import DirectTile, MarlinTile, TensorCoreTile, WgmmaTile
 
 # Each list runs from few tokens to many, and within those from narrow blocks, which fill the SMs, to wide ones.
 _LINEAR_TILES = (
@@ -99,6 +99,7 @@ def fit_tile(tile: TensorCoreTile, form: Format, role: Role, card: Card, fp32_su
         # Promotion leaves the largest tile no registers for 16-bit operands, nor for integers in several widths.
         is_tight = {"16bit": form.scales_sums, "int8": form.record_bytes > 0 and tile.widths > 1}.get(role.activations)
         fits = row.has_wgmma and (not is_tight or tile.has_registers_to_promote)
+        fits = fits and (form.order == "direct" or not isinstance(tile, DirectTile))
         choices: Sequence[TensorCoreTile] = [tile] * fits
     else:
         # Up to 16 tokens, reading the weights takes longer than FP32 sums do.

@@ -30,6 +30,7 @@ class ScaleType(enum.Enum):
 
     NONE = "NoScale"
     HALF = "HalfScale"  # in the activation type
+    MODEST = "ModestScale"  # the same for INT4 and BF16, in the range that csrc/decode/int4_by_fma.cuh needs
     E4M3 = "E4m3Scale"
     EXPONENT = "ExponentScale"  # a power of two, relative to the row's largest
     FLOAT = "FloatScale"  # FP32, applied to the sums
@@ -37,7 +38,7 @@ class ScaleType(enum.Enum):
 
     @property
     def itemsize(self) -> int:
-        return {"NONE": 0, "E4M3": 1, "EXPONENT": 1, "HALF": 2}.get(self.name, 4)
+        return {"NONE": 0, "E4M3": 1, "EXPONENT": 1, "HALF": 2, "MODEST": 2}.get(self.name, 4)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Format:
     scale_type: ScaleType
     group: int  # columns a scale: 16, 32, 64 or 128
     has_zeros: bool
+    order: str = "marlin"  # of the codes' bits, or "spread" or "direct"; see marlin.py
 
     @property
     def groups_per_record(self) -> int:
@@ -79,7 +81,8 @@ class Format:
     @property
     def words(self) -> tuple[str, ...]:
         zeros = "zeros" if self.has_zeros else "sym"
-        return self.weight_type.value, self.dtype_name, self.scale_type.name.lower(), f"g{self.group}", zeros
+        weights = f"{self.weight_type.value}_{self.order}".removesuffix("_marlin")
+        return weights, self.dtype_name, self.scale_type.name.lower(), f"g{self.group}", zeros
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,11 @@ class Layout:
             cores, invariant = optional or (0, 0)
             choices = CUDA_CORE_CHOICES[cores], bool(invariant)
             scale_type = ScaleType[scales.upper()]
-            form = Format(WeightType(weights), ACTIVATION_DTYPES[dtype], scale_type, int(group[1:]), zeros == "zeros")
+            weights, _, order = weights.partition("_")
+            kinds = WeightType(weights), ACTIVATION_DTYPES[dtype], scale_type
+            form = Format(
+                *kinds, int(group[1:]), zeros == "zeros", {"": "marlin", "spread": order, "direct": order}[order]
+            )
         except (LookupError, ValueError):
             raise ValueError(f"{key!r} is not a layout; pass the `layout.key` of what ops.pack returned") from None
         sizes = rows, columns, bool(gated), chunks, records, lead, bool(gathered)

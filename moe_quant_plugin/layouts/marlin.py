@@ -16,11 +16,21 @@ and the next, called a and b. The two lie 16 bits apart, so one mask extracts a 
 
 Either way a lane reads 16 bytes at a time, and a warp 512 in a row.
 
+Two kinds of weights have an order of their own within that. FP4 codes that become BF16 are *spread*: rotating a word
+right by 3 i puts the sign s, exponent e and mantissa m of its pair i where BF16 has them. Pair 3 gets what is left.
+
+    bit 15 | 0s 2e 2e 2m 1e 1e 1m 0e 0e 0m 2s 3m 3s 1s 3e 3e | bit 0    twice; 1s and 2s are those of the other half
+
+FP8 codes that meet FP8 activations are *direct*: wgmma can read them from shared memory. A tile is [r][8 rows][4 pieces]
+of 16 bytes. Row 2 (g % 4) + g / 4 is that of lanes g, and its piece s ^ g % 4 has their four words for step s.
+
 A record covers a chunk, or two for groups of 128. Each of its parts is padded to 16 bytes:
 
     scales   [g][group][r]     block scales: [group][r]
     zeros    [g][group][r]     one byte each, if the layout has zero points
 """
+
+import itertools
 
 import torch
 from torch import Tensor
@@ -31,6 +41,15 @@ from moe_quant_plugin.quantized import join_codes, split_codes
 
 # One letter an axis: Expert, Panel, tIle, r, g, Chunk, Half of a chunk, Step in that, h, t, element; Record and grOup.
 _CODE_AXES = {4: ("EPIrgCHShte", "EPCIgtHreSh"), 8: ("EPIrgCHShte", "EPCIHgtSreh")}
+# For each bit of a word in the Marlin order, its place in the spread order.
+_SPREAD = [
+    (bit + 16 * half) % 32 for half in (0, 1) for bit in (6, 7, 8, 15, 9, 10, 11, 18, 12, 13, 14, 21, 4, 0, 1, 3)
+]
+# For each word of a tile in the Marlin order, its place in the direct order.
+_DIRECT = [
+    128 * r + 16 * (g % 4 * 2 + g // 4) + 4 * ((2 * half + step) ^ g % 4) + t
+    for half, g, t, step, r in itertools.product(range(2), range(8), range(4), range(2), range(2))
+]
 _RECORD_AXES = ("EPIrgRO", "EPRIgOr")
 
 
@@ -58,18 +77,35 @@ def packed_rows(layout: Layout, device: torch.device) -> Tensor:
     return row // 32 * 32 + row % 4 * 8 + row % 32 // 4
 
 
+def _change_order(codes: Tensor, order: str, *, back: bool = False) -> Tensor:
+    """From the Marlin order to another, or back."""
+    if order == "marlin":
+        return codes
+    places = _SPREAD if order == "spread" else _DIRECT
+    sources = places if back else sorted(range(len(places)), key=places.__getitem__)
+    words = codes.contiguous().view(torch.int32)
+    if order == "direct":
+        return words.unflatten(1, (-1, len(places)))[..., sources].flatten(1).view(torch.uint8)
+    moved = torch.zeros_like(words)
+    for bit, source in enumerate(sources):
+        moved |= (words >> source & 1) << bit
+    return moved.view(torch.uint8)
+
+
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
     """Bytes [E, rows, depth * bits / 8] to [E, code_bytes]. csrc/kernels/repack.cuh does the same on a GPU."""
     bits = layout.format.weight_type.bits
     padded = split_codes(codes[:, source_rows(layout.rows, layout.gated, codes.device)], bits)
     plain, packed = _CODE_AXES[bits]
-    return join_codes(_reorder(padded, plain, packed, _sizes(layout)).flatten(1), bits)
+    ordered = join_codes(_reorder(padded, plain, packed, _sizes(layout)).flatten(1), bits)
+    return _change_order(ordered, layout.format.order)
 
 
 def unpack_codes(codes: Tensor, layout: Layout) -> Tensor:
     """[E, code_bytes] to [E, rows, depth], one code a byte."""
     bits = layout.format.weight_type.bits
     plain, packed = _CODE_AXES[bits]
+    codes = _change_order(codes, layout.format.order, back=True)
     padded = _reorder(split_codes(codes, bits), packed, plain, _sizes(layout)).reshape(len(codes), -1, layout.depth)
     return padded[:, packed_rows(layout, codes.device)]
 

@@ -51,6 +51,18 @@ def misfits_compact(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -
     )
 
 
+def are_immodest(scales: Tensor) -> Tensor:
+    """Whether a scale is outside the range of ScaleType.MODEST."""
+    sizes = scales.float().abs()
+    return ((sizes > 2.0**7) | (sizes < 2.0**-100) & (sizes > 0)).any()
+
+
+def vary_in_a_panel(scales: Tensor, rows: Tensor) -> Tensor:
+    """Whether a panel has more than two scales a group, one for each r. `rows` is the packed order."""
+    panels = scales[:, rows].unflatten(1, (-1, 4, 2, 8))
+    return (panels != panels[:, :, :1, :, :1]).any()
+
+
 def _must_be_exact(scales: Tensor, dtype: torch.dtype) -> bool:
     return scales.dtype not in (dtype, torch.float16)
 
@@ -74,7 +86,7 @@ def spans_at_most(matrix: QuantizedMatrix, span: int) -> bool:
 
 def encode_scales(scales: Tensor, form: Format) -> tuple[Tensor, Tensor | None]:
     """Scales [E, N, G] as they are stored, and the power of two that this moves into each row's scale."""
-    if form.scale_type is ScaleType.HALF:
+    if form.scale_type in (ScaleType.HALF, ScaleType.MODEST):
         return scales.to(form.dtype), None
     if form.scale_type is ScaleType.E4M3:
         return scales.view(torch.uint8) & 0x7F, None

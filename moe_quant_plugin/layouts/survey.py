@@ -1,6 +1,7 @@
 """A first pass over a matrix: refuse what cannot be computed, and choose the layout."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -43,6 +44,10 @@ def _findings(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor, wants_f
     if matrix.scales is not None:
         found["scales"] = _is_not_finite(matrix.scales)
         found["misfit"] = scales.misfits_compact(matrix, dtype, rows)
+        if matrix.weight_type is WeightType.INT4 and dtype is torch.bfloat16:
+            found["immodest"] = scales.are_immodest(matrix.scales)
+        if wants_fp8 and matrix.weight_type is WeightType.FP8:
+            found["misfit_direct"] = scales.vary_in_a_panel(matrix.scales, rows)
         if wants_fp8 and matrix.weight_type is WeightType.MXFP4:
             found["misfit_fp8"] = scales.exponent_span(matrix.scales) > scales.FP8_SPAN
     if matrix.row_scales is not None:
@@ -101,6 +106,8 @@ def survey(
         scale_type = ScaleType.HALF if has_zeros else ScaleType.NONE
     else:
         scale_type = ScaleType.FLOAT if "misfit" in found else scales.COMPACT[kind]
+        if scale_type is ScaleType.HALF and "immodest" in findings[0] and "immodest" not in found:
+            scale_type = ScaleType.MODEST
     form = Format(kind, dtype, scale_type, placement.group, has_zeros)
 
     notes = [scales.why_not_compact(form)] if scale_type is ScaleType.FLOAT else []
@@ -113,12 +120,22 @@ def survey(
     if refusal:
         notes.append(f"it keeps 16-bit activations, since {refusal}")
     rounded = None if refusal else activations
+    form = replace(form, order=choose_order(form, rounded == "fp8", "misfit_direct" not in found))
     records = 0 if scale_type is ScaleType.NONE else placement.groups.shape[1] // form.groups_per_record
     chunks, gathered = placement.depth // CHUNK_COLUMNS, placement.sources is not None
     sizes = matrix.rows, matrix.columns, gated, chunks, records, placement.lead, gathered
     fp32_sums = options.accumulation == "fp32" or options.batch_invariant
     choices = rounded == "int8", fp32_sums, options.cuda_core_gemm, options.batch_invariant
     return Layout(form, *sizes, rounded == "fp8", tuple(notes), *choices), placement
+
+
+def choose_order(form: Format, rounds_to_fp8: bool, panels_share_scales: bool) -> str:
+    """The order of the codes that is quickest to multiply."""
+    if form.weight_type is WeightType.FP8 and rounds_to_fp8:
+        in_blocks = form.scale_type is ScaleType.FLOAT_BLOCK and form.group >= CHUNK_COLUMNS and panels_share_scales
+        return "direct" if in_blocks or form.scale_type is ScaleType.NONE else "marlin"
+    is_fp4 = form.weight_type in (WeightType.NVFP4, WeightType.MXFP4)
+    return "spread" if is_fp4 and form.dtype is torch.bfloat16 and not rounds_to_fp8 else "marlin"
 
 
 def _why_not_fp8(form: Format, placement: Placement, found: set[str]) -> str | None:

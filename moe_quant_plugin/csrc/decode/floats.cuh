@@ -19,6 +19,10 @@ struct E4m3 {
   }
 };
 
+// The same codes in the direct order.
+template <class T>
+struct DirectE4m3 : E4m3<T> {};
+
 // A word's four codes as floats. Without sm89's conversion, keeping NaNs costs instructions.
 template <bool kMayHoldNan>
 MQ_DEVICE Quad widen_e4m3(u32 word) {
@@ -52,6 +56,19 @@ struct E2m1 {
       // Here the two copies would overlap.
       return and_xor(bytes << (9 - bit), kTwice<0x0e00>, bytes << (12 - bit) & kTwice<0x8000>);
     }
+  }
+};
+
+// The same codes in the spread order, which puts most of their bits as far apart as BF16 has them.
+template <class T>
+struct SpreadE2m1 {
+  static constexpr int kBits = 4, kShift = T::kBias - 1;
+  static_assert(T::kIsBf16);
+
+  template <bool>
+  static MQ_DEVICE u32 pair(u32 word, int index, u32) {
+    // The last pair has the bits that are left over. One multiplication makes three copies of them.
+    return (index < 3 ? rotate_right(word, 3 * index) : (word & kTwice<0x1b>) * 0x1084u) & kTwice<0x81c0>;
   }
 };
 

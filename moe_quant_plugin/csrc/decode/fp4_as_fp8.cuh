@@ -31,17 +31,17 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
   static_assert(Wide::kScalesSums || (kSame<ScaleOf<T>, ExponentScale<T>> && kGroupColumns == 32));
 
   struct Fragment {
-    Vector<u32, 4> words;
-    u32 exponents;
+    u32 words[4], exponents;
     Vector<float, 2> scales[Wide::kGroups];
 
-    MQ_DEVICE void load(const u8* stage, const typename Wide::Places& places, int tile, int record) {
-      words = *reinterpret_cast<const Vector<u32, 4>*>(stage + places.codes + tile * Wide::kTileBytes);
-      const u8* part = stage + places.scales + record * Wide::kRecordBytes;
+    MQ_DEVICE void prepare(const typename Wide::Stored& stored) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = stored.words[i];
       if constexpr (Wide::kScalesSums) {
-        Wide::Scale::load(part, scales);
+#pragma unroll
+        for (int i = 0; i < Wide::kGroups; ++i) scales[i] = stored.scales.at[i];
       } else {
-        exponents = *reinterpret_cast<const u32*>(part);
+        exponents = stored.scales.words.at[0];
       }
     }
 
@@ -56,7 +56,7 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
           low = multiply_add(exponent, 0x04040400, low - kOne * 0x04040400);
           high = multiply_add(exponent, 0x04040404, high - kOne * 0x04040404);
         }
-        const u32 word = words.at[2 * step + r], sizes = word & 0x77777777;
+        const u32 word = words[2 * step + r], sizes = word & 0x77777777;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const u32 signs =

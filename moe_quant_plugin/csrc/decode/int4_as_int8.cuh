@@ -29,8 +29,8 @@ struct Int4AsInt8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
     typename Wide::Fragment stored;
     Vector<float, 2> scales[Wide::kGroups];
 
-    MQ_DEVICE void load(const u8* stage, const typename Wide::Places& places, int tile, int record) {
-      stored.load(stage, places, tile, record);
+    MQ_DEVICE void prepare(const typename Wide::Stored& read) {
+      stored.prepare(read);
 #pragma unroll
       for (int i = 0; i < Wide::kGroups; ++i) {
         if constexpr (Wide::kScalesSums) {

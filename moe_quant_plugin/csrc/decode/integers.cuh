@@ -19,6 +19,10 @@ struct Int4 {
 
   template <bool kHasZeros>
   static MQ_DEVICE u32 pair(u32 word, int index, u32 zero) {
+    if (!T::kIsBf16 && !kHasZeros && index % 2) {  // at 64, FP16's fifth bit is worth 1, which spares a shift
+      constexpr u32 kBase = kPowerPair<T, 6>;
+      return subtract_pairs<T>(and_xor(word >> 8 * (index / 2), kTwice<0xf0>, kBase), kBase | kTwice<0x80>);
+    }
     const u32 offset = and_xor(word >> 4 * index, kTwice<0xf>, kIntegerBase<T>);
     return subtract_pairs<T>(offset, kHasZeros ? zero : prepare_zeros(kTwice<8>));
   }

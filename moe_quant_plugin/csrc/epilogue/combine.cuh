@@ -75,7 +75,8 @@ struct Combine : EpilogueDefaults {
       completed[i] = earlier + 1 == work.count_served(token * terms.top_k, terms.top_k) ? token : -1;
     }
     sync_block();
-    results.each_quad(rows, [&](int i, int, int row) {
+    static_assert(Results::kPieceRows == 4);
+    results.share_out(rows, [&](int i, int, int row) {
       if (completed[i] >= 0) terms.add_up<typename Results::T>(completed[i], row, rows, is_served);
     });
   }

@@ -13,6 +13,7 @@ class RegisterResults {
   using Job = typename Ring<Format, Tile>::Job;
   using Sums = float[Tile::kWarpRowTiles][kWidth / 2];
   static constexpr int kRows = Tile::kRows, kPieceRows = 2 * Tile::kWarpRowTiles, kThreads = Tile::kConsumers;
+  static constexpr bool kIsDirect = false;
 
   Job& job;
 

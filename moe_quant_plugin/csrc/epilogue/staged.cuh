@@ -1,8 +1,8 @@
-// The mma.sync loop's results. They are staged in shared memory where the parts from warps that split K must be added,
+// The mma.sync loops' results. They are staged in shared memory where the parts from warps that split K must be added,
 // or where few threads would have any. A large tile's go out straight from registers.
 #pragma once
 #include "epilogue/epilogue.cuh"
-#include "mainloop/marlin.cuh"
+#include "mainloop/warps.cuh"
 
 namespace mq {
 
@@ -10,11 +10,12 @@ template <class Format_, class Tile>
 struct StagedResults {
   using Format = Format_;
   using T = typename Format::Activation;
-  static constexpr int kRows = Tile::kRows, kPieceRows = 4, kThreads = Tile::kThreads;
-  static constexpr bool kStages = Tile::kDepthWarps > 1 || Tile::kTokens <= 16;
+  static constexpr int kRows = Tile::kRows, kPieceRows = Tile::kPieceRows, kThreads = Tile::kThreads;
+  using Values = Vector<float, kPieceRows>;
+  static constexpr bool kStages = Tile::kDepthWarps > 1 || Tile::kTokens <= 16, kIsDirect = false;
 
-  // The spare quad spreads a warp's writes over all banks.
-  using Sums = Quad[Tile::kDepthWarps][kStages ? Tile::kTokens : 1][kRows / 4 + 1];
+  // The spare piece spreads a warp's writes over all banks.
+  using Sums = Values[Tile::kDepthWarps][kStages ? Tile::kTokens : 1][kRows / kPieceRows + 1];
 
   // What the epilogue needs from global memory, fetched while the first stages load.
   struct alignas(16) Factors {
@@ -26,7 +27,7 @@ struct StagedResults {
     int slots[Tile::kTokens * (Format::kScalesTokens ? 3 : 1)];
   };
 
-  MarlinLoop<Format, Tile>& loop;
+  WarpSums<Format, Tile>& loop;
   Sums& sums;
   Factors& factors;
   int row_block;
@@ -38,7 +39,7 @@ struct StagedResults {
                               SlotOf slot_of) {
 #pragma unroll 1
     for (u32 i = thread_index(); i < kRows; i += kThreads) {
-      const i64 row = weights.stored_row<kGated>(expert, row_block * kRows + i);
+      const i64 row = weights.stored_row<kGated>(expert, Tile::first_row(row_block, i / kPieceRows) + i % kPieceRows);
       const float scale = weights.row_scales && row >= 0 ? weights.row_scales[row] : 1.0f;
       factors.biases[i] = weights.bias_of<T>(row);
       factors.scales[i] = scale * Format::kRestore;
@@ -70,28 +71,28 @@ struct StagedResults {
   MQ_DEVICE void collect() {
     if constexpr (kStages) {
       sync_block();
-      loop.each_quad([&](int part, int token, int quad, const Quad& values) { sums[part][token][quad] = values; });
+      loop.each_piece([&](int part, int token, int index, const Values& values) { sums[part][token][index] = values; });
       sync_block();
     }
   }
 
-  // Shares out the block's rows in fours, as visit(token, which four of the block, first row).
+  // Shares out the block's pieces, as visit(token, which piece of the block's rows, its first row).
   template <class Visit>
-  MQ_DEVICE void each_quad(int rows, Visit visit) const {
-    constexpr u32 kQuads = kRows / 4;
-    static_assert(kThreads % kQuads == 0, "a thread keeps its rows");
-    const int quad = thread_index() % kQuads, row = row_block * kRows + 4 * quad;
+  MQ_DEVICE void share_out(int rows, Visit visit) const {
+    constexpr u32 kPieces = kRows / kPieceRows;
+    static_assert(kThreads % kPieces == 0, "a thread keeps its rows");
+    const int index = thread_index() % kPieces, row = Tile::first_row(row_block, index);
     if (row >= rows) return;
 #pragma unroll 1
-    for (int token = thread_index() / kQuads; token < tokens; token += kThreads / kQuads) visit(token, quad, row);
+    for (int token = thread_index() / kPieces; token < tokens; token += kThreads / kPieces) visit(token, index, row);
   }
 
   // As in epilogue/registers.cuh.
   template <class Visit>
   MQ_DEVICE void each_token(Visit visit) {
     static_assert(!kStages && !Format::kScalesResults);
-    loop.template each_quad<true>([&](int, int token, int quad, Quad& total) {
-      Piece<4> own = piece(token, quad, total);
+    loop.template each_piece<true>([&](int, int token, int index, Values& total) {
+      auto own = piece(token, index, total);
       if (token >= tokens) own.slot = -1;
       visit(token, own);
       total = own.sums;
@@ -100,34 +101,34 @@ struct StagedResults {
 
   template <class Put>
   MQ_DEVICE void each_piece(int rows, Put put) const {
-    const auto offer = [&](int token, int quad, const Quad& total) {
-      if (!only_misfits || factors.of_token[token][Tile::kShortSums]) put(piece(token, quad, total));
+    const auto offer = [&](int token, int index, const Values& total) {
+      if (!only_misfits || factors.of_token[token][Tile::kShortSums]) put(piece(token, index, total));
     };
     if constexpr (kStages) {
-      each_quad(rows, [&](int token, int quad, int) {
-        Quad total = sums[0][token][quad];
+      share_out(rows, [&](int token, int index, int) {
+        Values total = sums[0][token][index];
 #pragma unroll
         for (int part = 1; part < Tile::kDepthWarps; ++part) {  // in a fixed order
-          const Quad more = sums[part][token][quad];
+          const Values more = sums[part][token][index];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) total.at[i] += more.at[i];
+          for (int i = 0; i < kPieceRows; ++i) total.at[i] += more.at[i];
         }
-        offer(token, quad, total);
+        offer(token, index, total);
       });
     } else {
-      loop.each_quad([&](int, int token, int quad, const Quad& total) {
-        if (token < tokens && row_block * kRows + 4 * quad < rows) offer(token, quad, total);
+      loop.each_piece([&](int, int token, int index, const Values& total) {
+        if (token < tokens && Tile::first_row(row_block, index) < rows) offer(token, index, total);
       });
     }
   }
 
-  MQ_DEVICE Piece<4> piece(int token, int quad, Quad total) const {
+  MQ_DEVICE Piece<kPieceRows> piece(int token, int index, Values total) const {
     if constexpr (Format::kScalesResults) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total.at[i] *= factors.of_token[token][1];
+      for (int i = 0; i < kPieceRows; ++i) total.at[i] *= factors.of_token[token][1];
     }
-    const auto at = [&](const float* values) { return reinterpret_cast<const Quad*>(values)[quad]; };
-    const int row = row_block * kRows + 4 * quad;
+    const auto at = [&](const float* values) { return reinterpret_cast<const Values*>(values)[index]; };
+    const int row = Tile::first_row(row_block, index);
     return {total, at(factors.scales), at(factors.biases), factors.of_token[token][0], factors.slots[token], row};
   }
 };

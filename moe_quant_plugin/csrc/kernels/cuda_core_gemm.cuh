@@ -11,18 +11,15 @@ namespace mq {
 // A tile of the Marlin layout, and 16-bit activations.
 template <class Format, int kTokens>
 class PackedSource {
-  using Scale = typename Format::Scale;
-
  public:
   using T = typename Format::Activation;
   using Params = GemmParams<Dense<kTokens, 0>, Store>;
   static constexpr bool kScalesSums = Format::kScalesSums, kMayHoldNan = false;  // packing refuses them
   static constexpr int kGroupSteps = Format::kGroupSteps;
-  static_assert(Scale::kScales != Scaled::kWeights && Format::kTileBytes == 1024);
+  static_assert(Format::Scale::kScales != Scaled::kWeights && Format::kTileBytes == 1024);
 
-  struct Chunk {
-    u32 words[8], pairs[kTokens];
-    typename Scale::Pair scales[Format::kGroups];
+  struct Chunk : Format::Stored {
+    u32 pairs[kTokens];
   };
 
   MQ_DEVICE explicit PackedSource(const Params& params) : params_(params) {}
@@ -35,13 +32,9 @@ class PackedSource {
   }
 
   MQ_DEVICE void load(int chunk, Chunk& to) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto loaded = load_once(codes_ + chunk * u64{4 * Format::kTileBytes} + 512 * half);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) to.words[4 * half + i] = loaded.at[i];
-    }
-    Scale::load(records_ + params_.weights.template record_of<Format>(chunk) * 4 * Format::kRecordBytes, to.scales);
+    Format::fetch_codes(codes_ + chunk * u64{4 * Format::kTileBytes}, to);
+    const u32 record = params_.weights.template record_of<Format>(chunk);
+    Format::read_record(records_ + record * 4 * Format::kRecordBytes, nullptr, to);
     const u32 column = 64 * chunk + 2 * lane() - params_.input.lead;
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
@@ -50,7 +43,10 @@ class PackedSource {
     }
   }
 
-  static MQ_DEVICE u32 place(u32 lane) { return lane / 8 * 16 + lane % 4 * 4 + lane / 4 % 2 * 2; }
+  static MQ_DEVICE u32 place(u32 lane) {
+    return (Format::kIsDirect ? lane % 4 * 16 + lane / 8 * 4 : lane / 8 * 16 + lane % 4 * 4) + lane / 4 % 2 * 2;
+  }
+
   static MQ_DEVICE constexpr int meets(int byte) { return byte / 2 + byte % 2 * 2; }
   static MQ_DEVICE Vector<float, 2> convert(u32 pair) { return {{widen<T>(pair), widen<T>(pair >> 16)}}; }
 
@@ -67,7 +63,7 @@ class PackedSource {
   static MQ_DEVICE u32 lane() { return thread_index() % 32; }
 
   const Params& params_;
-  const u8* const codes_ = params_.weights.template first_codes<Format>(0, block_x()) + 16 * lane();
+  const u8* const codes_ = params_.weights.template first_codes<Format>(0, block_x()) + Format::codes_of(lane());
   const u8* const records_ = params_.weights.template first_record<Format>(0, block_x()) + Format::scales_of(lane());
 };
 

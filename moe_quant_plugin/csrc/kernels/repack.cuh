@@ -1,11 +1,13 @@
-// Rows of codes to the Marlin layout, as pack_codes in layouts/marlin.py does. A block takes one chunk of one panel,
-// and a thread makes the 16 bytes that a lane of the GEMM will read at once.
+// Rows of codes to a packed order, as pack_codes in layouts/marlin.py does. A block takes one chunk of one panel,
+// and a thread makes 16 bytes.
 #pragma once
-#include "ptx/thread.cuh"
+#include "ptx/arithmetic.cuh"
 
 namespace mq {
 
-template <int kBits>
+enum class Order { marlin, spread, direct };
+
+template <int kBits, Order kOrder>
 struct Repack {
   using Words = Vector<u32, 4>;
   struct Params {
@@ -18,36 +20,57 @@ struct Repack {
   static constexpr int kHalves = kBits / 4, kThreads = 128 * kHalves, kSharedBytes = 0;
 
   static MQ_DEVICE void run(const Params& params) {
-    const u32 chunk = block_x() % params.chunks, panel = block_x() / params.chunks, expert = block_y();
     const u32 lane = thread_index() % 32, half = thread_index() / 32 % kHalves;
-    const int tile = 4 * panel + thread_index() / (32 * kHalves), g = lane / 4, t = lane % 4;
     wait_for_previous_kernel();
 
     Words packed = {};
+    if constexpr (kOrder == Order::direct) {
+      const u32 g = lane / 8 + lane / 4 % 2 * 4;
+      const Words source = reinterpret_cast<const Words*>(chunk_of(params, g, half))[lane % 4 ^ g % 4];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.rows - (params.is_gated ? 2 - r : 1);
-      const int row = wanted < last ? wanted : last;
-      const int stored = params.is_gated ? row / 2 + row % 2 * (params.rows / 2) : row;
-      const i64 piece = ((static_cast<i64>(expert) * params.rows + stored) * params.chunks + chunk) * kHalves + half;
-      const auto source = reinterpret_cast<const Vector<u32, 8>*>(params.codes)[piece];
+      for (int t = 0; t < 4; ++t) {
+        packed.at[t] = permute_bytes(source.at[t / 2], source.at[2 + t / 2], t % 2 ? 0x7362 : 0x5140);
+      }
+    } else {
 #pragma unroll
-      for (int word = 0; word < 2; ++word) {
+      for (int r = 0; r < 2; ++r) {
+        const auto source = reinterpret_cast<const Vector<u32, 8>*>(chunk_of(params, lane / 4, r))[half];
 #pragma unroll
-        for (int index = 0; index < 16 / kBits; ++index) {  // of the pair in the word
-          u32& to = packed.at[2 * word + r];
-          if constexpr (kBits == 4) {
-            const u32 pair = source.at[4 * word + index] >> 8 * t;
-            to |= ((pair & 0xf) | (pair & 0xf0) << 12) << 4 * index;
-          } else {
-            const u32 pair =
-                (t < 2 ? source.at[4 * word + 2 * index] : source.at[4 * word + 2 * index + 1]) >> 16 * (t % 2);
-            to |= ((pair & 0xff) | (pair & 0xff00) << 8) << 8 * index;
-          }
-        }
+        for (int word = 0; word < 2; ++word) packed.at[2 * word + r] = word_of(source.at + 4 * word, lane % 4);
       }
     }
-    params.packed[(static_cast<i64>(expert) * grid_x() + block_x()) * kThreads + thread_index()] = packed;
+    params.packed[(static_cast<i64>(block_y()) * grid_x() + block_x()) * kThreads + thread_index()] = packed;
+  }
+
+ private:
+  // The block's chunk of row r of lanes g, in this thread's tile.
+  static MQ_DEVICE const u8* chunk_of(const Params& params, int g, int r) {
+    const int tile = block_x() / params.chunks * 4 + thread_index() / (32 * kHalves);
+    const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.rows - (params.is_gated ? 2 - r : 1);
+    const int row = wanted < last ? wanted : last;
+    const i64 stored = static_cast<i64>(block_y()) * params.rows + (params.is_gated ? row / 2 + r * (params.rows / 2) : row);
+    return params.codes + (stored * params.chunks + block_x() % params.chunks) * 8 * kBits;
+  }
+
+  // Lane t's pairs of 16 bytes of a row.
+  static MQ_DEVICE u32 word_of(const u32* source, u32 t) {
+    u32 word = 0;
+#pragma unroll
+    for (int index = 0; index < 16 / kBits; ++index) {
+      if constexpr (kBits == 4) {
+        const u32 codes = source[index] >> 8 * t, pair = (codes & 0xf) | (codes & 0xf0) << 12;
+        word |= kOrder == Order::spread ? spread(pair, index) : pair << 4 * index;
+      } else {
+        const u32 codes = (t < 2 ? source[2 * index] : source[2 * index + 1]) >> 16 * (t % 2);
+        word |= ((codes & 0xff) | (codes & 0xff00) << 8) << 8 * index;
+      }
+    }
+    return word;
+  }
+
+  static MQ_DEVICE u32 spread(u32 pair, int index) {
+    if (index == 3) return (pair >> 1 & kTwice<3>) | (pair & kTwice<8>) | (pair & kTwice<1>) << 4;
+    return rotate_right((pair & kTwice<7>) << 6 | (pair & kTwice<8>) << 12, (32 - 3 * index) % 32);
   }
 };
 

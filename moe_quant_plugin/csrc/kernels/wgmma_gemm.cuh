@@ -1,4 +1,4 @@
-// A persistent GEMM on wgmma, made of a weight format, a tile, a schedule and an epilogue.
+// A persistent GEMM on wgmma, made of a main loop, a weight format, a tile, a schedule and an epilogue.
 //
 // The first warpgroup walks the schedule and loads. The others multiply, and finish their sums straight from registers
 // while the next block's operands arrive.
@@ -6,10 +6,13 @@
 #include "decode/fp4_as_fp8.cuh"
 #include "decode/fp8_as_fp8.cuh"
 #include "decode/int4_as_int8.cuh"
+#include "decode/int4_by_fma.cuh"
 #include "epilogue/activate_to_fp8.cuh"
 #include "epilogue/combine.cuh"
+#include "epilogue/direct.cuh"
 #include "epilogue/registers.cuh"
 #include "epilogue/store.cuh"
+#include "mainloop/direct.cuh"
 #include "mainloop/producer.cuh"
 #include "mainloop/wgmma.cuh"
 #include "schedule/contiguous.cuh"
@@ -19,11 +22,12 @@
 
 namespace mq {
 
-template <class Format, class Tile, template <int, int> class ScheduleOf, class Epilogue>
+template <template <class, class> class LoopOf, class Format, class Tile, template <int, int> class ScheduleOf,
+          class Epilogue>
 struct WgmmaGemm {
   using Schedule = ScheduleOf<Tile::kTokens, Tile::kProducers>;
   using Shared = Ring<Format, Tile>;
-  using Loop = WgmmaLoop<Format, Tile>;
+  using Loop = LoopOf<Format, Tile>;
   using Params = GemmParams<Schedule, Epilogue>;
   static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSharedBytes = sizeof(Shared);
 
@@ -101,6 +105,15 @@ struct WgmmaGemm {
     }
   }
 
+  template <int kParts, int kSums>
+  static MQ_DEVICE auto results_of(float (&sums)[kParts][kSums], typename Shared::Job& job) {
+    if constexpr (Tile::kIsDirect) {
+      return DirectResults<Format, Tile, kParts>(sums, job);
+    } else {
+      return RegisterResults<Format, Tile, 2 * kSums>(sums, job);
+    }
+  }
+
   static MQ_DEVICE void consume(const Params& params, Shared& ring) {
     Loop loop(ring);
 #pragma unroll 1
@@ -113,7 +126,7 @@ struct WgmmaGemm {
       loop.run(tokens, (params.weights.chunks + 1) / 2, [&](auto& sums, u32 part) {
         if constexpr (Tile::kDepthGroups > 1) add_parts(sums, part, ring.partial_sums);
         if (part > 0) return;
-        RegisterResults<Format, Tile, sizeof sums[0] / 2> results(sums, job);
+        auto results = results_of(sums, job);
         Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.rows);
       });
       ring.job_queue.release(at.index);

@@ -76,7 +76,7 @@ class CudaCoreLoop {
       if constexpr (Source::kScalesSums) {
 #pragma unroll
         for (int i = 0; i < 2 * kTokens; ++i) {
-          sums_[i / 2][i % 2] += run[i / 2][i % 2] * chunk.scales[first / kGroupSteps].at[i % 2];
+          sums_[i / 2][i % 2] += run[i / 2][i % 2] * chunk.scales.at[first / kGroupSteps].at[i % 2];
         }
       }
     }

@@ -125,19 +125,20 @@ class Producer {
   template <int kChunks>
   MQ_DEVICE void copy_panel(typename Shared::Stage& stage, u32 panel, const u8* codes, const u8* records, u32 chunk,
                             Barrier* filled) const {
-    const auto copy_two = [&](u8* to, const u8* from, u32 bytes) {
-      if (kChunks == 2) return copy_bulk(to, from, 2 * bytes, filled);
+    const auto copy_two = [&](u8* to, u32 distance, const u8* from, u32 bytes) {
+      if (kChunks == 2 && distance == bytes) return copy_bulk(to, from, 2 * bytes, filled);
       copy_bulk(to, from, bytes, filled);
-      copy_bulk(to + bytes, from, bytes, filled);
+      copy_bulk(to + distance, from + (kChunks - 1) * bytes, bytes, filled);
     };
-    copy_two(stage.codes + panel * Shared::kCodeBytes, codes + chunk * 4 * Format::kTileBytes, 4 * Format::kTileBytes);
+    constexpr u32 kBytes = 4 * Format::kTileBytes;
+    copy_two(stage.codes + Shared::codes_at(panel, 0), Shared::codes_at(0, 1), codes + chunk * kBytes, kBytes);
     if constexpr (Shared::kRecordBytes > 0) {
       u8* to = stage.records + panel * Shared::kRecordBytes;
       const u8* from = records + weights_.record_of<Format>(chunk) * 4 * Format::kRecordBytes;
       if constexpr (Shared::kRecords == 1) {
         copy_bulk(to, from, Shared::kRecordBytes, filled);
       } else {
-        copy_two(to, from, 4 * Format::kRecordBytes);
+        copy_two(to, 4 * Format::kRecordBytes, from, 4 * Format::kRecordBytes);
       }
     }
   }

@@ -1,15 +1,9 @@
 // The shared memory through which the wgmma kernel's producer feeds its consumers.
 #pragma once
 #include "ptx/barriers.cuh"
+#include "unrolled.cuh"
 
 namespace mq {
-
-// Calls body(Constant<i>) for i from 0 to kCount - 1.
-template <int kCount, class Body>
-MQ_DEVICE void unrolled(Body body) {
-  if constexpr (kCount > 1) unrolled<kCount - 1>(body);
-  body(Constant<kCount - 1>{});
-}
 
 // A block's share of a GEMM. Its consumers are kDepthGroups x kRowGroups warpgroups, whose warps each take
 // kWarpRowTiles x 16 rows by up to kTokens tokens. The depth groups take the stages in turn. The main loop exists in
@@ -19,6 +13,7 @@ struct WgmmaTile {
   static constexpr int kRowGroups = kRowGroups_, kDepthGroups = kDepthGroups_, kWarpRowTiles = kWarpRowTiles_;
   static constexpr int kTokens = kTokens_, kWidths = kWidths_, kStages = kStages_;
   static constexpr int kWarpgroups = kRowGroups * kDepthGroups, kProducers = 128, kConsumers = 128 * kWarpgroups;
+  static constexpr bool kIsDirect = false;
   static constexpr int kPanels = kRowGroups * kWarpRowTiles, kRows = 64 * kPanels;
 
   // Small stages come faster than one team of producers can start them, so several take turns.
@@ -97,7 +92,7 @@ struct Ring {
   // Two chunks, or 128 columns.
   struct alignas(1024) Stage {
     u8 activations[kSlabs][Tile::kTokens * 128];  // as describe_tokens wants them
-    u8 codes[Tile::kPanels * kCodeBytes];         // [panel][chunk][tile]
+    u8 codes[Tile::kPanels * kCodeBytes];         // see codes_at
     u8 records[kMax<Tile::kPanels * kRecordBytes, 16>];
     float token_scales[Format::kScalesTokens ? Tile::kTokens : 4];  // in the order of scale_position
   };
@@ -121,6 +116,11 @@ struct Ring {
   Quad partial_sums[kMax<(Tile::kDepthGroups - 1) * Tile::kRows * Tile::kTokens / 4, 1>];
   Queue<Tile::kStages> stage_queue;
   Queue<2> job_queue;
+
+  // The direct loop needs a chunk's rows to follow each other. Otherwise a panel's two chunks do, and take one copy.
+  static MQ_DEVICE constexpr u32 codes_at(u32 panel, u32 chunk) {
+    return (Tile::kIsDirect ? chunk * Tile::kPanels + panel : 2 * panel + chunk) * kCodeBytes / 2;
+  }
 
   // Puts the four of every 16 tokens that one thread has side by side.
   static MQ_DEVICE u32 scale_position(u32 token) { return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2; }

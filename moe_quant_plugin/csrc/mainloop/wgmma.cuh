@@ -142,7 +142,7 @@ class WgmmaLoop {
 #pragma unroll
       for (int i = 0; i * kChunkSteps < kBatchSteps; ++i) {
         const int chunk = kFirstStep / kChunkSteps + i, record = chunk / Format::kChunksPerRecord;
-        fragments[i].load(stage.codes, weights_, 4 * chunk + kTile, 4 * record + kTile);
+        fragments[i].prepare(weights_.read(stage.codes, 4 * chunk + kTile, 4 * record + kTile));
       }
     }
   }

@@ -6,6 +6,7 @@ namespace mq {
 
 MQ_DEVICE int count_bits(u32 word) { return __popc(word); }
 MQ_DEVICE int count_leading_zeros(u32 word) { return __clz(word); }
+MQ_DEVICE u32 rotate_right(u32 word, int bits) { return __funnelshift_r(word, word, bits); }
 
 // Byte i of the result is byte (selector >> 4 i) & 7 of the eight bytes high:low.
 MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
@@ -83,6 +84,13 @@ MQ_DEVICE u32 subtract_pairs(u32 a, u32 b) {
   } else {
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   }
+  return result;
+}
+
+// a * b + c, rounded once.
+MQ_DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 

@@ -81,4 +81,15 @@ MQ_DEVICE void wgmma(typename SumOf<Operands>::Type (&sums)[kSums], const u32 (&
   MQ_WGMMA_OF_WIDTH(128, "{%64, %65, %66, %67}, %68, %69")
 }
 
+// The same for E4M3 operands that are both in shared memory: 64 tokens, of which a warp takes 16, by 128 rows.
+// `tokens` is as describe_tokens says. `rows` names its start alike: rows lie 64 bytes apart, from a multiple of 512
+// on, with the 16-byte pieces of each permuted by row / 2 % 4.
+//   sums[i]: token g + 8 (i / 2 % 2), row 8 (i / 4) + 2t + i % 2
+template <bool kAdds>
+MQ_DEVICE void wgmma_direct(float (&sums)[64], u32 tokens, u32 rows) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MQ_SUMS_128 "}, %64, %65, %66, 1, 1;"
+               : MQ_BIND_128("+f")
+               : "l"(1ull << 62 | 64ull << 32 | tokens), "l"(2ull << 62 | 32ull << 32 | rows), "n"(kAdds ? 1 : 0));
+}
+
 }  // namespace mq

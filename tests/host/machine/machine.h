@@ -56,7 +56,8 @@ struct Wgmma {
   bool adds;
   void* sums;  // ints for kInt8, else floats
   const unsigned* a;
-  unsigned b;  // an offset in shared memory
+  unsigned b;         // an offset in shared memory
+  unsigned shared_a;  // the same, if `a` is null; b's rows then have 64 bytes
 };
 void open_wgmma_group();
 void start_wgmma(const Wgmma& wgmma);

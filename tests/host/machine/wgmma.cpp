@@ -31,8 +31,15 @@ void multiply(Pending* lanes) {
   using Rows = float __attribute__((vector_size(16 * sizeof(float))));
   const Wgmma first = lanes[0].started.front();
   const int per_word = first.a_type == Type::kF16 || first.a_type == Type::kBf16 ? 2 : 4;
-  if (first.b % 1024 > 96 || first.b % 32) fail("wgmma: offset %u is not a step of a tile's first token", first.b);
-  require_shared("wgmma", position.shared + first.b / 128 * 128, 128 * first.width, 128);
+  const unsigned b_bytes = first.a ? 128 : 64, warp = position.thread / kLanes % 4;
+  // Half of a row's 32 bytes. The pieces of a row are permuted by the address bits from 128 up.
+  const auto piece_of = [](unsigned start, unsigned row_bytes, unsigned row, unsigned half) {
+    if (start % (8 * row_bytes) >= row_bytes || start % 32) fail("wgmma: offset %u is no step of a first row", start);
+    const unsigned at = start + row * row_bytes + 16 * half;
+    const unsigned char* piece = position.shared + (at ^ at / 128 % (row_bytes / 16) * 16);
+    require_shared("wgmma", piece, 16, 16);
+    return piece;
+  };
 
   Rows a[32];
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -40,13 +47,16 @@ void multiply(Pending* lanes) {
     if (own.b != first.b || own.width != first.width) fail("wgmma: the lanes of a warp disagree");
     for (int i = 0; i < 4 * per_word; ++i) {
       const int word = i / per_word;
-      a[(lane % 4 + word / 2 * 4) * per_word + i % per_word][lane / 4 + word % 2 * 8] = value_at(own.a_type, own.a, i);
+      const int row = lane / 4 + word % 2 * 8;
+      a[(lane % 4 + word / 2 * 4) * per_word + i % per_word][row] =
+          own.a ? value_at(own.a_type, own.a, i)
+                : value_at(own.a_type, piece_of(own.shared_a, 128, 16 * warp + row, word / 2), lane % 4 * 4 + i % 4);
     }
   }
   for (unsigned token = 0; token < first.width; ++token) {
     Rows total = {};
     for (int half = 0; half < 2; ++half) {
-      const unsigned char* piece = position.shared + ((first.b + 128 * token + 16 * half) ^ token % 8 * 16);
+      const unsigned char* piece = piece_of(first.b, b_bytes, token, half);
       for (int k = 0; k < 4 * per_word; ++k) total += a[4 * per_word * half + k] * value_at(first.b_type, piece, k);
     }
     for (int row = 0; row < 16; ++row) {

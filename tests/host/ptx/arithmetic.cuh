@@ -6,6 +6,7 @@ namespace mq {
 
 MQ_DEVICE int count_bits(u32 word) { return __builtin_popcount(word); }
 MQ_DEVICE int count_leading_zeros(u32 word) { return word ? __builtin_clz(word) : 32; }
+MQ_DEVICE u32 rotate_right(u32 word, int bits) { return (u64{word} << 32 | word) >> bits; }
 
 MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const auto byte = [&](int i) {
@@ -41,6 +42,14 @@ MQ_DEVICE u32 multiply_pairs(u32 a, u32 b) {
 template <class T>
 MQ_DEVICE u32 subtract_pairs(u32 a, u32 b) {
   return host::subtract_pairs(T::kIsBf16, a, b);
+}
+
+// Exact in FP32 for the sizes that kernels use, so rounding through it changes nothing.
+MQ_DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
+  const auto of = [&](int shift) {
+    return __builtin_fmaf(host::widen(true, a >> shift), host::widen(true, b >> shift), host::widen(true, c >> shift));
+  };
+  return host::round_to_pair(true, of(0), of(16));
 }
 
 template <int kWhich>

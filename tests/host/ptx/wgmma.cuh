@@ -30,4 +30,10 @@ MQ_DEVICE void wgmma(typename SumOf<Operands>::Type (&sums)[kSums], const u32 (&
   host::start_wgmma({kA, kA == Type::kE5m2 ? Type::kE4m3 : kA, kWidth, kAdds, sums, a, 16 * b});
 }
 
+template <bool kAdds>
+MQ_DEVICE void wgmma_direct(float (&sums)[64], u32 tokens, u32 rows) {
+  using Type = host::Wgmma::Type;
+  host::start_wgmma({Type::kE4m3, Type::kE4m3, 128, kAdds, sums, nullptr, 16 * rows, 16 * tokens});
+}
+
 }  // namespace mq
