@@ -46,7 +46,7 @@ class MoePlan(NamedTuple):
 
 def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
     kernel, is_persistent = kernels.gemm(layout.format, tile, role, card), isinstance(tile, WgmmaTile)
-    ahead = 64 if isinstance(tile, CudaCoreTile) else {"Dense": 16, "Indexed": 4}.get(role.schedule, 0)
+    ahead = {"Dense": 16, "Indexed": 4}.get(role.schedule, 0)
     rows = round_up(layout.rows, 2 * TILE_ROWS)  # the layout deals them to two tiles at a time
     sizes = ceil_div(rows, tile.rows), card.sms if is_persistent else 2**31 - 1
     prefetch_chunks = min(layout.chunks, ahead) if card.arch >= 90 else 0

@@ -11,7 +11,7 @@ from moe_quant_plugin.layouts.layout import Format, ScaleType
 from moe_quant_plugin.limits import MAX_EXPERTS
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
-from moe_quant_plugin.tiles import CudaCoreTile, DirectTile, MarlinTile, StreamTile, Tile, WgmmaTile
+from moe_quant_plugin.tiles import CudaCoreTile, DirectTile, MarlinTile, Tile, WgmmaTile
 
 _TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _CODES = {
@@ -129,16 +129,16 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
         case CudaCoreTile():
             return _on_cuda_cores(name, f"PackedSource<{decode}, {tile.tokens}>", tile, role.params)
         case MarlinTile():
-            family, loop = "Marlin", "Stream" if isinstance(tile, StreamTile) else "Marlin"
+            family, loop = "Marlin", ""
             shape = f"MarlinTile<{', '.join(str(int(size)) for size in astuple(tile))}>"
             use = form, role.indexed, role.activations
             shared_bytes, blocks = tile.shared_bytes(*use), tile.resident_blocks(*use, card)
         case WgmmaTile():
             family, stages = "Wgmma", tile.stages(form, role.activations, card)
-            loop, sizes = ("Direct", (tile.rows,)) if isinstance(tile, DirectTile) else ("Wgmma", astuple(tile))
-            shape = f"{loop}Tile<{', '.join(map(str, sizes))}, {stages}>"
+            kind, sizes = ("Direct", (tile.rows,)) if isinstance(tile, DirectTile) else ("Wgmma", astuple(tile))
+            loop, shape = f"{kind}Loop, ", f"{kind}Tile<{', '.join(map(str, sizes))}, {stages}>"
             shared_bytes, blocks = tile.shared_bytes(form, role.activations, stages), 1
-    body = f"{family}Gemm<{loop}Loop, {decode}, {shape}, {role.schedule}, {role.epilogue}>"
+    body = f"{family}Gemm<{loop}{decode}, {shape}, {role.schedule}, {role.epilogue}>"
     return Kernel(
         name, f"kernels/{family.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks
     )

@@ -3,14 +3,13 @@
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
-from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, ceil_div, round_up
+from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, round_up
 from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
 MAX_CUDA_CORE_TOKENS = 4
 _RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
-_SLAB_BYTES = 32 * 1024  # as in csrc/mainloop/stream.cuh
 _MAX_WGMMA_STAGES = 12
 _TOKEN_BYTES = {
     "16bit": 256,
@@ -55,6 +54,7 @@ class MarlinTile:
         return self.depth_warps * self.warp_chunks
 
     def shared_bytes(self, form: Format, indexed: bool, activations: str) -> int:
+        ring = self.stages * round_up(self._stage_bytes(form, activations), 128)
         is_staged = self.depth_warps > 1 or self.tokens <= 16
         sums = (
             4
@@ -64,10 +64,7 @@ class MarlinTile:
         )
         schedule = 4 * MAX_UNSORTED_SLOTS + MAX_UNSORTED_SLOTS // 4 if indexed else 0
         per_token = {"16bit": 8 + 4 * self.short_sums, "fp8": 16}.get(activations, 12)
-        return max(self._operand_bytes(form, activations), sums) + 8 * self.rows + per_token * self.tokens + schedule
-
-    def _operand_bytes(self, form: Format, activations: str) -> int:
-        return self.stages * round_up(self._stage_bytes(form, activations), 128)
+        return max(ring, sums) + 8 * self.rows + per_token * self.tokens + schedule
 
     def _stage_bytes(self, form: Format, activations: str) -> int:
         weights = self.rows // TILE_ROWS * (form.tile_bytes + form.record_bytes)
@@ -93,23 +90,6 @@ class MarlinTile:
         by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, activations) + _RESERVED_SHARED_BYTES)
         by_registers = _REGISTERS_PER_SM // (self.threads * registers)
         return max(1, min(by_memory, by_registers, (1024 if card.arch < 80 else 1536) // self.threads))
-
-
-@dataclass(frozen=True)
-class StreamTile(MarlinTile):
-    """See csrc/mainloop/stream.cuh. Its stages are in registers."""
-
-    def __str__(self) -> str:
-        return super().__str__().replace("marlin", "stream")
-
-    def _operand_bytes(self, form: Format, activations: str) -> int:
-        return 16 * self.tokens + max(_SLAB_BYTES, self.tokens * self.stage_chunks * 2 * CHUNK_COLUMNS)
-
-    def registers(self, form: Format, activations: str, card: Card) -> int:
-        record = ceil_div(form.record_bytes, 32) + form.has_zeros
-        in_flight = self.stages * self.warp_chunks * (form.weight_type.bits + record)
-        decoded = 8 + 5 * self.warp_token_tiles + 4 * form.groups_per_record + 8 * (self.warp_token_tiles > 1)
-        return round_up(32 + self.warp_row_tiles * (in_flight + decoded), 8)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-// The mma.sync loops' results. They are staged in shared memory where the parts from warps that split K must be added,
+// The mma.sync loop's results. They are staged in shared memory where the parts from warps that split K must be added,
 // or where few threads would have any. A large tile's go out straight from registers.
 #pragma once
 #include "epilogue/epilogue.cuh"

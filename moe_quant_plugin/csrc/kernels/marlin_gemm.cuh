@@ -1,4 +1,4 @@
-// A GEMM on mma.sync, made of a main loop, a weight format, a tile, a schedule and an epilogue.
+// A GEMM on mma.sync, made of a weight format, a tile, a schedule and an epilogue.
 #pragma once
 #include "decode/fp8_as_fp8.cuh"
 #include "decode/int4_as_int8.cuh"
@@ -8,18 +8,16 @@
 #include "epilogue/staged.cuh"
 #include "epilogue/store.cuh"
 #include "mainloop/marlin.cuh"
-#include "mainloop/stream.cuh"
 #include "schedule/dense.cuh"
 #include "schedule/indexed.cuh"
 #include "schedule/masked.cuh"
 
 namespace mq {
 
-template <template <class, class> class LoopOf, class Format, class Tile, template <int, int> class ScheduleOf,
-          class Epilogue>
+template <class Format, class Tile, template <int, int> class ScheduleOf, class Epilogue>
 struct MarlinGemm {
   using Schedule = ScheduleOf<Tile::kTokens, Tile::kThreads>;
-  using Loop = LoopOf<Format, Tile>;
+  using Loop = MarlinLoop<Format, Tile>;
   using Block = StagedResults<Format, Tile>;
   using Params = GemmParams<Schedule, Epilogue>;
 

@@ -1,4 +1,4 @@
-// The mma.sync main loop for any number of tokens. Both operands come through a ring of stages in shared memory.
+// The mma.sync main loop. Both operands come through a ring of stages in shared memory.
 #pragma once
 #include "mainloop/stages.cuh"
 #include "mainloop/warps.cuh"

@@ -1,9 +1,15 @@
 // The shared memory through which the wgmma kernel's producer feeds its consumers.
 #pragma once
 #include "ptx/barriers.cuh"
-#include "unrolled.cuh"
 
 namespace mq {
+
+// Calls body(Constant<i>) for i from 0 to kCount - 1.
+template <int kCount, class Body>
+MQ_DEVICE void unrolled(Body body) {
+  if constexpr (kCount > 1) unrolled<kCount - 1>(body);
+  body(Constant<kCount - 1>{});
+}
 
 // A block's share of a GEMM. Its consumers are kDepthGroups x kRowGroups warpgroups, whose warps each take
 // kWarpRowTiles x 16 rows by up to kTokens tokens. The depth groups take the stages in turn. The main loop exists in

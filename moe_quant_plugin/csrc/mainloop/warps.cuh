@@ -1,4 +1,4 @@
-// What the two mma.sync loops have in common: each warp's share of a block, and its sums.
+// Each warp's share of a block in the mma.sync loop, and its sums.
 // Weights are the A operand, decoded in registers; tokens are the 8-wide B operand.
 #pragma once
 #include "mainloop/operands.cuh"
