@@ -42,7 +42,7 @@ class Chooser:
         """Building the first layer is our first sight of the engine's settings and card, before any weight is read."""
         config = get_current_vllm_config()
         features.check_engine(config)
-        return Ledger(config, self._checkpoint.dialect.name)
+        return Ledger(config, self._checkpoint)
 
     def choose(self, config: Any, layer: Any, name: str) -> Any:
         """None leaves the layer to vLLM, unquantized."""

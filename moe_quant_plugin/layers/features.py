@@ -7,6 +7,21 @@ from vllm import envs
 from moe_quant_plugin.settings import NAME
 
 _PROCESSED_WEIGHTS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache", "modelexpress")
+# These write parts of parameters, and so need them laid out as in the checkpoint.
+_PARTIAL_TRANSFERS = ("sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n")
+# These only move tokens. The others belong to kernels of their own.
+_EXCHANGES = (
+    "allgather_reducescatter",
+    "alltoall_batched",
+    "deepep_high_throughput",
+    "deepep_low_latency",
+    "deepep_v2",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+    "mooncake_ep",
+    "nixl_ep",
+)
 
 
 def _refuse(features: dict[str, Any]) -> None:
@@ -16,30 +31,24 @@ def _refuse(features: dict[str, Any]) -> None:
         )
 
 
-def _has_quantized_draft(config: Any) -> bool:
-    draft = getattr(config.speculative_config, "draft_model_config", None)
-    return (
-        draft is not None and draft is not config.speculative_config.target_model_config and draft.quantization == NAME
-    )
+def _reloads_directly(config: Any) -> bool:
+    """That mode writes new weights over the packed ones. vLLM also chooses it unasked, for weight transfers."""
+    if envs.VLLM_RELOAD_MODE != "auto" or config.weight_transfer_config is None:
+        return envs.VLLM_RELOAD_MODE == "direct"
+    from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+
+    return direct_reload_enabled()
 
 
 def check_engine(config: Any) -> None:
-    parallel, offload, kernels = config.parallel_config, config.offload_config, config.kernel_config
-    load_format = config.load_config.load_format
+    parallel, kernels, load_format = config.parallel_config, config.kernel_config, config.load_config.load_format
+    transfer = getattr(config.weight_transfer_config, "backend", None)
     _refuse(
         {
-            "LoRA (--enable-lora)": config.lora_config is not None,
-            "expert load balancing (--enable-eplb)": parallel.enable_eplb,
             "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,
             "dual batch overlap (--enable-dbo)": parallel.enable_dbo,
-            "CPU offload (--cpu-offload-gb)": offload.uva.cpu_offload_gb,
-            "CPU offload (--offload-group-size)": offload.prefetch.offload_group_size,
-            "sleep mode (--enable-sleep-mode)": config.model_config.enable_sleep_mode,
-            "weight transfer (--weight-transfer-config)": config.weight_transfer_config is not None,
-            "direct weight reload (VLLM_RELOAD_MODE)": envs.VLLM_RELOAD_MODE == "direct",
-            "batch invariance (VLLM_BATCH_INVARIANT)": envs.VLLM_BATCH_INVARIANT,
+            f"the {transfer} back end of --weight-transfer-config (nccl and ipc work)": transfer in _PARTIAL_TRANSFERS,
             "online quantization (--quantization-config)": config.model_config.quantization_config is not None,
-            "speculative decoding with a quantized draft (--speculative-config)": _has_quantized_draft(config),
             "vLLM's specialized decode kernels (--monokernel)": kernels.monokernel,
             f"a choice of vLLM's MoE kernels (--moe-backend {kernels.moe_backend})": kernels.moe_backend != "auto",
             f"a choice of vLLM's linear kernels (--linear-backend {kernels.linear_backend})": (
@@ -48,9 +57,12 @@ def check_engine(config: Any) -> None:
             f"--load-format {load_format}": load_format in _PROCESSED_WEIGHTS,
         }
     )
+    if _reloads_directly(config):
+        raise ValueError(f"{NAME} does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise")
 
 
 def check_experts(parallel: Any) -> None:
-    """Takes a FusedMoEParallelConfig. Of the ways to exchange tokens, only vLLM's plain one needs nothing of us."""
-    exchanges = parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
-    _refuse({f"--all2all-backend {parallel.all2all_backend} (allgather_reducescatter works)": exchanges})
+    """Takes a FusedMoEParallelConfig."""
+    backend = parallel.all2all_backend
+    is_used = parallel.use_all2all_kernels or backend == "passthrough"
+    _refuse({f"--all2all-backend {backend}": is_used and backend not in _EXCHANGES})

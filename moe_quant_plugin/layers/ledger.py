@@ -9,7 +9,9 @@ from typing import Any
 from vllm import envs
 from vllm.logger import init_logger
 
-from moe_quant_plugin.dialects.scheme import Scheme
+from moe_quant_plugin.dialects.checkpoint import Checkpoint
+from moe_quant_plugin.dialects.scheme import Role, Scheme
+from moe_quant_plugin.layers.balancing import Balancer
 from moe_quant_plugin.layers.policy import Policy, current_arch
 from moe_quant_plugin.layers.summary import Summary
 from moe_quant_plugin.ops import PackedMatrix
@@ -20,13 +22,19 @@ _MARK = f"-{NAME}_layouts_"
 
 
 class Ledger:
-    def __init__(self, vllm_config: Any, dialect: str) -> None:
+    def __init__(self, vllm_config: Any, checkpoint: Checkpoint) -> None:
         arch = current_arch(vllm_config.device_config.device_type)
         settings = read_settings(vllm_config.additional_config)
         self.policy = Policy(arch, vllm_config.model_config.dtype, settings, bool(envs.VLLM_BATCH_INVARIANT))
         self.summary = Summary(self.policy)
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
-        self._dialect, self._compilation = dialect, vllm_config.compilation_config
+        offload = vllm_config.offload_config
+        self.is_offloaded = bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+        self._prefetches = bool(offload.prefetch.offload_group_size) and offload.offload_backend != "uva"
+        self.has_adapters = vllm_config.lora_config is not None
+        self.balancer = Balancer()
+        self._suffixes = {suffix for module in checkpoint.modules.values() for suffix in module}
+        self._dialect, self._compilation = checkpoint.dialect.name, vllm_config.compilation_config
         self._chosen_cache_dir = self._compilation.cache_dir
         self._mark = ""
         self._pending: weakref.WeakSet = weakref.WeakSet()
@@ -34,6 +42,14 @@ class Ledger:
 
     def expect(self, method: object) -> None:
         self._pending.add(method)
+
+    def may_come(self, suffix: str, role: Role | None) -> bool:
+        """Whether to expect such a tensor, as far as the checkpoint's headers tell."""
+        return role not in (None, Role.INPUT_SCALE) or not self._suffixes or suffix in self._suffixes
+
+    def check_reload(self) -> None:
+        if self._prefetches:
+            raise ValueError("vLLM would not update the host's copy of the weights; to reload, use --cpu-offload-gb")
 
     def record(self, method: object, layer: str, kind: str, schemes: Sequence[Scheme], *matrices: PackedMatrix) -> None:
         self._key_compile_cache(layer, matrices)

@@ -1,6 +1,6 @@
 """The method of vLLM's routed experts."""
 
-from collections.abc import Callable
+import weakref
 from functools import partial
 from typing import Any
 
@@ -9,55 +9,16 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from moe_quant_plugin import ops
-from moe_quant_plugin.dialects.headers import DAMAGED, PLAIN_DTYPES
-from moe_quant_plugin.dialects.scheme import Role, Scheme
+from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layers.activations import activation_of
 from moe_quant_plugin.layers.ledger import Ledger
-from moe_quant_plugin.layers.parameters import Matrix, add_parameter, naming, remove_parameter
+from moe_quant_plugin.layers.parameters import Matrix, naming
+from moe_quant_plugin.layers.projection import Projection
+from moe_quant_plugin.layers.reloading import Arrivals
 from moe_quant_plugin.layers.slices import expert_share
-from moe_quant_plugin.layers.staging import Span, Staging, separate_halves
+from moe_quant_plugin.layers.staging import Span, Staging
 from moe_quant_plugin.limits import check_routing
-
-_PARTS = {"w1": 0, "w3": 1, "w2": 0, "gpt_oss_w13": 0, "gpt_oss_w2": 0, None: 0}
-
-Store = Callable[[Tensor, int, int, bool], None]  # a tensor, its local expert and part, and whether it is already cut
-
-
-class _Projection:
-    """The first or second matrix of every local expert, with its bias, while they load."""
-
-    def __init__(self, prefix: str, staging: Staging, rows: Span, names: list[str], *, idle: bool) -> None:
-        """`names` are the parts' names on disk. An `idle` rank has no share, and computes zeros."""
-        self.prefix, self.matrix, self.names = prefix, Matrix(staging, prefix), names
-        self._rows, self._idle = rows, idle
-        self.bias: Tensor | None = None
-        self._biases: set[tuple[int, int]] = set()
-
-    def _span(self, cut: bool) -> Span:
-        return Span(0, self._rows.length, self._rows.length) if cut else self._rows
-
-    def store(self, role: Role | None, tensor: Tensor, expert: int, part: int, cut: bool) -> None:
-        if role and not self._idle:
-            if role is Role.CODES and tensor.dim() == 3:  # gpt-oss gives each block of codes an axis
-                tensor = tensor.flatten(1)
-            self.matrix.staging.load(role, tensor, expert, part, self._span(cut), cut=cut)
-
-    def store_bias(self, tensor: Tensor, expert: int, part: int, cut: bool) -> None:
-        rows = self._span(cut)
-        if self.bias is None:
-            if tensor.any():  # some GPTQ tools write biases of zeros
-                raise ValueError("the checkpoint has a bias, which this architecture lacks; check config.json")
-            return
-        if tensor.shape != (rows.total,) or tensor.dtype not in PLAIN_DTYPES:
-            raise ValueError(f"bias is {tensor.dtype} {list(tensor.shape)}, not {rows.total} numbers; {DAMAGED}")
-        self.bias[expert, part * rows.length :][: rows.length].copy_(tensor[rows.indices])
-        self._biases.add((expert, part))
-
-    def missing(self) -> list[tuple[str, int, int]]:
-        staging, parts = self.matrix.staging, range(len(self.names))
-        biases = [] if self.bias is None else [(expert, part) for expert in range(staging.experts) for part in parts]
-        matrices = [] if self._idle else staging.missing(parts)
-        return matrices + [("bias", *key) for key in biases if key not in self._biases]
+from moe_quant_plugin.ops.operands import Experts
 
 
 class MoeQuantMoEMethod(FusedMoEMethodBase):
@@ -68,6 +29,8 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         """gpt-oss keeps gate and up in one tensor, and its loader cuts that itself."""
         super().__init__(moe)
         self._name, self._schemes, self._ledger, self._gpt_oss = name, schemes, ledger, gpt_oss
+        self._hidden_size = moe.hidden_dim  # before an all-to-all back end pads it
+        self._arrivals = Arrivals()
         with naming(name):
             ledger.policy.admit(*schemes)
             self._activation = activation_of(moe)
@@ -75,10 +38,25 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
-        return torch.int32
+        return super().topk_indices_dtype or torch.int32
+
+    @property
+    def supports_eplb(self) -> bool:
+        return True
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
+
+    def _share(self, rank: int) -> tuple[Span, Span]:
+        return expert_share(self._schemes[0], self.moe.intermediate_size, rank, self.moe.tp_size, gpt_oss=self._gpt_oss)
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
+    ) -> tuple[int, int]:
+        width = intermediate_size_per_partition
+        if self.moe.is_lora_enabled:  # vLLM cuts adapters by this size, and must cut them where we cut the experts
+            width = self.moe.intermediate_size_per_partition_unpadded = self._share(0)[1].length
+        return super().maybe_roundup_sizes(hidden_size, width, act_dtype, moe_parallel_config)
 
     def create_weights(
         self,
@@ -91,93 +69,81 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
     ) -> None:
         if not num_experts:
             raise ValueError(f"{self._name}: this rank has no expert; use no more ranks than there are experts")
-        moe, hidden = self.moe, Span(0, hidden_size, hidden_size)
-        place = moe.intermediate_size, moe.tp_rank, moe.tp_size
-        share, width = expert_share(self._schemes[0], *place, gpt_oss=self._gpt_oss)
+        moe, hidden = self.moe, Span(0, self._hidden_size, self._hidden_size)
+        share, width = self._share(moe.tp_rank)
         names = [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if name]
         rows, parts = share, [width.length] * len(names)
         if self._gpt_oss:
             names, rows, parts = ["gate_up_proj"], Span(*(2 * size for size in share)), [2 * width.length]
         gating = {"gated": moe.is_act_and_mul, "interleaved": moe.activation.value == "swigluoai"}
+        first = partial(
+            Staging, self._schemes[0], num_experts, parts, hidden, params_dtype, first_row=rows.start, **gating
+        )
+        second = partial(Staging, self._schemes[1], num_experts, [hidden.length], width, params_dtype)
+        offloaded = self._ledger.is_offloaded
+        matrix = partial(Matrix, offloaded=offloaded, keeps_names=offloaded or moe.is_lora_enabled)
+        projection = partial(Projection, self._name, self._arrivals, idle=not share.length, gpt_oss=self._gpt_oss)
         with naming(self._name):
             check_routing(num_experts, moe.experts_per_token)
-            first = Staging(self._schemes[0], num_experts, parts, hidden, params_dtype, first_row=rows.start, **gating)
-            second = Staging(self._schemes[1], num_experts, [hidden_size], width, params_dtype)
-        self._projections = (
-            _Projection("w13_", first, rows, names, idle=not share.length),
-            _Projection("w2_", second, hidden, [layer.ckpt_down_proj_name], idle=not share.length),
-        )
-        for projection in self._projections:
-            self._register(layer, projection)
-
-    def _register(self, layer: Any, projection: _Projection) -> None:
-        staging = projection.matrix.staging
-        projection.matrix.register(
-            layer, lambda role: self._loader(layer, projection, partial(projection.store, role)), {}
-        )
-        data = torch.zeros((staging.experts, staging.rows) if self.moe.has_bias else (0,), dtype=staging.dtype)
-        loader = self._loader(layer, projection, projection.store_bias)
-        bias = add_parameter(layer, f"{projection.prefix}bias", data, weight_loader=loader)
-        projection.bias = bias if self.moe.has_bias else None
-
-    def _loader(self, layer: Any, projection: _Projection, store: Store) -> Callable:
-        def load(
-            param: Tensor,
-            loaded_weight: Tensor,
-            weight_name: str,
-            shard_id: str | None,
-            expert_id: int | None,
-            return_success: bool = False,
-        ) -> bool | None:
-            local = 0 if expert_id is None else layer._map_global_expert_id_to_local_expert_id(expert_id)
-            if local < 0:
-                if weight_name.endswith("input_scale") and projection.matrix.staging.scheme.input_scale:
-                    projection.matrix.staging.load_input_scale(loaded_weight)  # so that all ranks round alike
-                return False if return_success else None
-            # gpt-oss passes all local experts at once, cut for this rank. Llama 4 passes them whole.
-            part, cut = _PARTS[shard_id], expert_id is None
-            is_stack = cut or (loaded_weight.dim() == 3 and not self._gpt_oss)
-            with naming(f"{self._name}.{'*' if is_stack else expert_id}.{projection.names[part]}"):
-                projection.matrix.check_open()
-                experts = projection.matrix.staging.experts
-                if is_stack and len(loaded_weight) != experts:
-                    raise ValueError(f"{weight_name} has {len(loaded_weight)} experts here, not {experts}; {DAMAGED}")
-                for expert, tensor in enumerate(loaded_weight) if is_stack else [(local, loaded_weight)]:
-                    store(tensor, expert, part, cut)
-            return True if return_success else None
-
-        vars(load)["supports_moe_loading"] = True
-        return load
+            self._projections = (
+                projection(matrix(first, "w13_"), rows, names),
+                projection(matrix(second, "w2_"), hidden, [layer.ckpt_down_proj_name]),
+            )
+        for one in self._projections:
+            one.register(layer, self._ledger.may_come)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed, biases, options = [], [], self._ledger.policy.options("MoE", self._schemes)
-        for projection in self._projections:
-            with naming(self._name):
-                projection.matrix.check_open()
-            if not self._ledger.is_dummy:
-                self._check_complete(layer, projection)
-            with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
-                packed.append(projection.matrix.pack(layer, options))
-            if projection.bias is None:
-                remove_parameter(layer, f"{projection.prefix}bias")
-            elif projection.matrix.staging.interleaved:
-                projection.bias.data = separate_halves(projection.bias.data).contiguous()
-            biases.append(projection.bias)
-        self.w13, self.w2 = packed
-        self._w13_bias = biases[0]
-        self._w2_bias = biases[1] if self.moe.tp_rank == 0 else None  # the ranks' results are added
+        if self._projections[0].matrix.is_serving(layer):
+            return
+        is_reload = self._projections[0].matrix.packed is not None
+        self.w13, self.w2 = (self._pack(layer, projection, is_reload) for projection in self._projections)
+        self._arrivals.finish()
+        if is_reload:
+            return
+        self._experts = self._with_biases(layer, self.w13, self.w2)
         expert_map = layer.expert_map
         self._expert_map = None if expert_map is None else expert_map.to(self.w13.codes.device, torch.int32)
         self._weight_on_input = bool(layer.apply_router_weight_on_input)
         with naming(self._name):
-            ops.prepare_moe(self.w13, self.w2, self._activation)
+            self._prepare(layer)
         self._ledger.record(self, self._name, "MoE", self._schemes, self.w13, self.w2)
 
-    def _check_complete(self, layer: Any, projection: _Projection) -> None:
-        if missing := projection.missing():
-            suffix, local, part = missing[0]
-            expert = local if layer.expert_map is None else layer.expert_map.tolist().index(local)
-            raise ValueError(f"{self._name}.{expert}.{projection.names[part]}.{suffix} is missing; {DAMAGED}")
+    def _pack(self, layer: Any, projection: Projection, is_reload: bool) -> ops.PackedMatrix:
+        matrix, ledger = projection.matrix, self._ledger
+        with naming(self._name):
+            if is_reload:
+                ledger.check_reload()
+            matrix.reopen(layer)
+        if is_reload or not ledger.is_dummy:
+            projection.check_complete(layer)
+        with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
+            packed = matrix.pack(layer, ledger.policy.options("MoE", self._schemes))
+            if self.moe.moe_parallel_config.enable_eplb and not is_reload:  # a reload keeps the layout
+                packed = ledger.balancer.agree(self._name, matrix.prefix, packed)
+        projection.finish_bias(layer)
+        return matrix.install(layer, packed)
+
+    def _prepare(self, layer: Any) -> None:
+        """Without adapters or tokens of other ranks, `apply` calls the op itself."""
+        moe = self.moe
+        if not (moe.is_lora_enabled or moe.dp_size > 1 or moe.moe_parallel_config.use_all2all_kernels):
+            return ops.prepare_moe(self.w13, self.w2, self._activation)
+        from moe_quant_plugin.layers.exchange import modular_kernel
+
+        self.moe_kernel = modular_kernel(layer, partial(self._operands, weakref.proxy(layer)))
+        for name in ("w13_weight", "w2_weight") if moe.is_lora_enabled else ():
+            if not hasattr(layer, name):  # LoRA's method passes these on, and reads their length and device
+                vars(layer)[name] = self.w13.codes.new_empty(len(self.w13.codes), 0)
+
+    def _with_biases(self, layer: Any, w13: ops.PackedMatrix, w2: ops.PackedMatrix) -> Experts:
+        first, second = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
+        second = second if self.moe.tp_rank == 0 else None  # the ranks' results are added
+        return Experts(w13, w2, first, second, self._activation)
+
+    def _operands(self, layer: Any) -> Experts:
+        if self._ledger.is_offloaded:
+            return self._with_biases(layer, *(projection.matrix.current(layer) for projection in self._projections))
+        return self._experts
 
     def apply(
         self,
@@ -187,17 +153,32 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         topk_ids: Tensor,
         shared_experts: Any,
         shared_experts_input: Tensor | None,
-    ) -> Tensor:
+    ) -> Any:
         """The routed experts' weighted sum. vLLM runs the shared experts, and adds the ranks' results."""
+        w13, w2, w13_bias, w2_bias, activation = self._operands(layer)
+        if self.moe_kernel is not None:
+            return self.moe_kernel.apply(
+                x,
+                w13.codes,
+                w2.codes,
+                topk_weights,
+                topk_ids,
+                activation=layer.activation,
+                global_num_experts=layer.global_num_experts,
+                expert_map=self._expert_map,
+                apply_router_weight_on_input=self._weight_on_input,
+                shared_experts=shared_experts,
+                shared_experts_input=shared_experts_input,
+            )
         return ops.moe(
             x,
-            self.w13,
-            self.w2,
+            w13,
+            w2,
             topk_weights,
             topk_ids,
-            activation=self._activation,
+            activation=activation,
             expert_map=self._expert_map,
-            w13_bias=self._w13_bias,
-            w2_bias=self._w2_bias,
+            w13_bias=w13_bias,
+            w2_bias=w2_bias,
             weight_on_input=self._weight_on_input,
         )

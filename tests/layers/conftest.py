@@ -2,6 +2,9 @@ import logging
 
 import pytest
 import torch
+from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
+
+from vllm_layers import DEVICE
 
 
 @pytest.fixture(autouse=True)
@@ -23,3 +26,13 @@ def log(caplog):
 def card(monkeypatch):
     """`card(75)` makes the layers decide as on that card. Kernels, if any run, are still those of the real one."""
     return lambda arch: monkeypatch.setattr("moe_quant_plugin.layers.ledger.current_arch", lambda device_type: arch)
+
+
+@pytest.fixture
+def workspace(monkeypatch):
+    """vLLM's modular kernels take their buffers from this, which a worker would have set up."""
+    for module in ("vllm.utils.torch_utils", "vllm.model_executor.layers.fused_moe.modular_kernel"):
+        monkeypatch.setattr(f"{module}.PIN_MEMORY", DEVICE.type == "cuda", raising=False)
+    init_workspace_manager(DEVICE)
+    yield
+    reset_workspace_manager()

@@ -17,7 +17,6 @@ from vllm_layers import (
     as_rank,
     build_experts,
     build_linear,
-    engine_config,
     load_experts,
     load_linear,
     quant_config,
@@ -143,12 +142,6 @@ def test_layers_past_the_size_limits_are_refused_as_they_are_built(tmp_path):
             build_linear(config, 2**16, 2**21)
 
 
-def test_weights_cannot_be_reloaded(tmp_path):
-    layer = whole_linear(tmp_path, FORMS["gptq"], FORMS["gptq"].random(64, 256)[0], (64, 256))
-    with refusal(LINEAR, "does not support reloading weights; restart the engine"):
-        layer.quant_method.process_weights_after_loading(layer)
-
-
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -166,24 +159,14 @@ def test_a_bad_setting(given, message):
 @pytest.mark.parametrize(
     ("path", "value", "flag"),
     [
-        ("lora_config", object(), "--enable-lora"),
-        ("parallel_config.enable_eplb", True, "--enable-eplb"),
         ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("parallel_config.enable_dbo", True, "--enable-dbo"),
-        ("offload_config.uva.cpu_offload_gb", 1, "--cpu-offload-gb"),
-        ("offload_config.prefetch.offload_group_size", 2, "--offload-group-size"),
-        ("model_config.enable_sleep_mode", True, "--enable-sleep-mode"),
         ("model_config.quantization_config", object(), "--quantization-config"),
-        ("weight_transfer_config", object(), "--weight-transfer-config"),
+        ("weight_transfer_config", SimpleNamespace(backend="sparse_nccl"), "sparse_nccl back end"),
         ("kernel_config.monokernel", True, "--monokernel"),
         ("kernel_config.moe_backend", "marlin", "--moe-backend marlin"),
         ("kernel_config.linear_backend", "marlin", "--linear-backend marlin"),
         ("load_config.load_format", "sharded_state", "--load-format sharded_state"),
-        (
-            "speculative_config",
-            SimpleNamespace(draft_model_config=SimpleNamespace(quantization="moe_quant"), target_model_config=None),
-            "--speculative-config",
-        ),
     ],
 )
 def test_a_feature_of_vllm_that_the_layers_cannot_serve(tmp_path, path, value, flag):
@@ -194,15 +177,19 @@ def test_a_feature_of_vllm_that_the_layers_cannot_serve(tmp_path, path, value, f
             build_linear(quant_config(write_folder(tmp_path, FORMS["gptq"].config)), 64, 256)
 
 
-@pytest.mark.parametrize(("name", "value"), [("VLLM_BATCH_INVARIANT", "1"), ("VLLM_RELOAD_MODE", "direct")])
-def test_a_variable_of_vllm_that_the_layers_cannot_serve(monkeypatch, name, value):
-    config = engine_config()
-    monkeypatch.setenv(name, value)
-    with refusal("moe_quant does not support", name):
+@pytest.mark.parametrize(("mode", "transfers"), [("direct", False), ("auto", True)])
+def test_direct_reload_whether_asked_for_or_chosen_by_vllm(monkeypatch, mode, transfers):
+    with as_rank() as config:
+        config.weight_transfer_config = SimpleNamespace(backend="nccl") if transfers else None
+        config.model_config.quantization = "moe_quant"
+        monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+        with refusal("moe_quant does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise"):
+            features.check_engine(config)
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
         features.check_engine(config)
 
 
-def test_an_exchange_of_tokens_that_needs_a_kernel_of_vllm():
-    parallel = SimpleNamespace(use_all2all_kernels=True, use_ag_rs_all2all_kernels=False, all2all_backend="deepep_v2")
-    with refusal("--all2all-backend deepep_v2 (allgather_reducescatter works)"):
-        features.check_experts(parallel)
+@pytest.mark.parametrize("backend", ["moonep", "mori", "passthrough"])
+def test_an_exchange_of_tokens_that_needs_a_kernel_of_vllm(backend):
+    with refusal(f"does not support --all2all-backend {backend}"):
+        features.check_experts(SimpleNamespace(use_all2all_kernels=True, all2all_backend=backend))

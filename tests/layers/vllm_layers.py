@@ -48,13 +48,14 @@ def engine_config(dtype=torch.bfloat16, load_format="auto", **settings):
 
 
 @contextlib.contextmanager
-def as_rank(rank=0, ranks=1, *, expert_parallel=False, config=None):
+def as_rank(rank=0, ranks=1, *, expert_parallel=False, data_parallel=False, config=None):
     """Layers built inside belong to this rank. They must not be asked to talk to the others."""
     config = config or engine_config()
     config.parallel_config.enable_expert_parallel = expert_parallel
     group, alone = SimpleNamespace(rank_in_group=rank, world_size=ranks), SimpleNamespace(rank_in_group=0, world_size=1)
     usual = torch.get_default_dtype()
-    groups = mock.patch.multiple(parallel_state, _TP=group, _EP=group, _DP=alone, _PCP=alone)
+    tensor, data = (alone, group) if data_parallel else (group, alone)
+    groups = mock.patch.multiple(parallel_state, _TP=tensor, _EP=group, _DP=data, _PCP=alone)
     # vLLM allows experts without a gate only on GPUs.
     platform = mock.patch.object(moe_config, "current_platform", mock.Mock(wraps=moe_config.current_platform))
     with groups, platform as stand_in, set_current_vllm_config(config), DEVICE, torch.no_grad():
@@ -72,12 +73,16 @@ def finish(layer):
 
 
 def load_linear(layer, shards):
+    return finish(feed_linear(layer, shards))
+
+
+def feed_linear(layer, shards):
     """Each shard's tensors by suffix; the shard None is the whole matrix."""
     for shard, tensors in shards.items():
         for suffix, tensor in tensors.items():
             parameter = getattr(layer, suffix)
             parameter.weight_loader(parameter, tensor, *([] if shard is None else [shard]))
-    return finish(layer)
+    return layer
 
 
 def build_linear(config, rows, columns, prefix=LINEAR):
@@ -101,14 +106,21 @@ def whole_experts(folder, form, tensors, sizes, config=None, **options):
     return load_experts(layer, tensors)
 
 
-def build_experts(config, experts, hidden, width, prefix=EXPERTS, **options):
-    runner = FusedMoEFactory(experts, 2, hidden, width, quant_config=config, prefix=prefix, **options)
-    return runner.routed_experts
+def build_runner(config, experts, hidden, width, prefix=EXPERTS, top_k=2, **options):
+    return FusedMoEFactory(experts, top_k, hidden, width, quant_config=config, prefix=prefix, **options)
+
+
+def build_experts(config, *sizes, **options):
+    return build_runner(config, *sizes, **options).routed_experts
 
 
 def load_experts(layer, tensors):
+    return finish(feed_experts(layer, tensors))
+
+
+def feed_experts(layer, tensors):
     list(layer.load_weights((name.removeprefix(f"{layer.layer_name}."), tensor) for name, tensor in tensors.items()))
-    return finish(layer)
+    return layer
 
 
 def random_experts(form, experts, hidden, width, names=PROJECTIONS, prefix=EXPERTS):
@@ -121,6 +133,13 @@ def random_experts(form, experts, hidden, width, names=PROJECTIONS, prefix=EXPER
             tensors |= named(f"{prefix}.{expert}.{name}", stored) if name else {}
         weights.append([values for _, values in made])
     return tensors, weights
+
+
+def random_biases(experts, hidden, width):
+    """The tensors by name, and each expert's gate, down and up biases."""
+    biases = [[torch.randn(rows).bfloat16() for rows in (width, hidden, width)] for _ in range(experts)]
+    names = (f"{EXPERTS}.{expert}.{name}.bias" for expert in range(experts) for name in PROJECTIONS)
+    return dict(zip(names, (bias for row in biases for bias in row), strict=True)), biases
 
 
 def random_routing(tokens, experts):

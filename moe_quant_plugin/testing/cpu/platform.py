@@ -25,6 +25,14 @@ class TorchPlatform(CpuPlatform):
         return True  # The other runner needs Triton for CPUs.
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "moe_quant_plugin.testing.cpu.adapters.TorchPunica"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "moe_quant_plugin.testing.cpu.collectives.TorchCommunicator"
+
+    @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
         config.compilation_config.custom_ops = ["none"]
         config.kernel_config.enable_jit_warmup = False
