@@ -38,7 +38,8 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
-        return super().topk_indices_dtype or torch.int32
+        wanted = None if self.moe_kernel is None else self.moe_kernel.prepare_finalize.topk_indices_dtype()
+        return torch.int32 if wanted is None else wanted
 
     @property
     def supports_eplb(self) -> bool:

@@ -66,13 +66,15 @@ def token_errors(logprobs: list[list[float]], logits: torch.Tensor) -> torch.Ten
 class Run:
     """One engine's answers to the prompt of the checkpoint in `folder`."""
 
-    def __init__(self, engines: EngineServer, folder: Path, options: dict[str, Any], **job: Any) -> None:
+    def __init__(
+        self, engines: EngineServer, folder: Path, options: dict[str, Any], name: str = "generate", **job: Any
+    ) -> None:
         prompt, logits = expected(folder)
         self._device, self._folder, self._dtype = engines.device, folder, options.get("dtype", "auto")
-        result = engines.run("generate", **({"model": folder, "prompt": prompt, "options": options} | job))
+        result = engines.run(name, **({"model": folder, "prompt": prompt, "options": options} | job))
         self.ranks, self.logprobs, self.imported = result["ranks"], result["logprobs"], result["imported"]
         self.errors = [token_errors(rows, logits) for rows in self.logprobs]
-        self.worst_error = max(float(errors.max()) for errors in self.errors)
+        self.worst_error = max((float(errors.max()) for errors in self.errors), default=torch.inf)
         print(f"worst token's error: {self.worst_error:.4f}")
 
     def plugin_layers(self) -> set[str]:

@@ -33,6 +33,7 @@ MODELS = [
     "GptOssForCausalLM",
     "DeepseekV3ForCausalLM",
     "Glm4MoeForCausalLM",
+    "Glm4MoeMTPModel",
     "GraniteMoeForCausalLM",
 ]
 

@@ -38,3 +38,19 @@ def test_tensor_parallel(engines, tmp_path, architecture, quantization, lm_head,
 def test_expert_parallel(engines, tmp_path, architecture, quantization, width):
     folder = write_checkpoint(tmp_path, architecture, quantization, shards=2)
     assert run_two_ranks(engines, folder, enable_expert_parallel=True) == [(4, width)] * 2
+
+
+def test_experts_that_the_load_balancer_has_moved_between_ranks(engines, tmp_path):
+    options = engine_options("cpu", compiled=False) | {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    run = Run(engines, write_checkpoint(tmp_path, quantization="nvfp4"), options, move_experts=True, batches=[[31]])
+    assert run.worst_error < LIMIT
+
+
+@pytest.mark.parametrize(("expert_parallel", "share"), [(True, (4, 384)), (False, (8, 192))])
+def test_data_parallel(engines, tmp_path, expert_parallel, share):
+    options = engine_options("cpu", compiled=False) | {"enable_expert_parallel": expert_parallel}
+    run = Run(engines, write_checkpoint(tmp_path, "glm4_moe", "fp8-block"), options, "generate_data_parallel")
+    assert run.worst_error < LIMIT
+    for rank in run.ranks:
+        assert (rank["experts"], rank["expert_width"]) == share
+        assert rank["modular"] == ["MoEPrepareAndFinalizeNaiveDPEPModular", "StandardExperts"]
