@@ -45,7 +45,8 @@ class AdaptedExperts(LoRAExpertsMixin, StandardExperts):
         second = x.new_zeros(tokens, top_k, hidden)
         if layout.outputs < width:
             activations = pad(activations, (0, width - layout.outputs))
-        self.apply_w2_lora(context, y=second, x=activations, **dict(zip(names, order, strict=True)), **common)
+        common.update(zip(names, order, strict=True))
+        self.apply_w2_lora(context, y=second, x=activations, **common)
         torch.add(result, second.sum(1), out=out)
 
     def _addend(self, first: Tensor, gated: bool, width: int) -> Tensor:

@@ -53,8 +53,8 @@ class Chooser:
             return None if self._checkpoint.model.get("tie_word_embeddings") else self._linear(config, layer, name)
         if isinstance(layer, RoutedExperts):
             return self._experts(layer, name)
-        if isinstance(layer, Attention | MLAAttention) and not ledger.is_dummy:
-            return self._kv_cache(config)
+        if isinstance(layer, Attention | MLAAttention) and (self._has_kv_scales or not ledger.is_dummy):
+            return self._kv_cache(config)  # after dummy weights, a reload may bring the scales
         return None
 
     def _linear(self, config: Any, layer: Any, name: str) -> Any:
@@ -88,7 +88,7 @@ class Chooser:
         schemes = self.lookup.experts(name, first, layer.ckpt_down_proj_name)
         if schemes is None:
             return None
-        features.check_experts(layer.moe_config.moe_parallel_config)
+        features.check_experts(layer.moe_config)
         gpt_oss = self._checkpoint.model.get("model_type") == "gpt_oss"
         return MoeQuantMoEMethod(layer.moe_config, name, schemes, self._ledger, gpt_oss=gpt_oss)
 

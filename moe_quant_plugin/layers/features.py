@@ -1,11 +1,14 @@
 """The vLLM features that our layers cannot serve."""
 
+import os
 from typing import Any
 
 from vllm import envs
+from vllm.logger import init_logger
 
 from moe_quant_plugin.settings import NAME
 
+_logger = init_logger(f"vllm.{NAME}")  # vLLM shows only the loggers under its own name
 _PROCESSED_WEIGHTS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache", "modelexpress")
 # These write parts of parameters, and so need them laid out as in the checkpoint.
 _PARTIAL_TRANSFERS = ("sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n")
@@ -31,13 +34,15 @@ def _refuse(features: dict[str, Any]) -> None:
         )
 
 
-def _reloads_directly(config: Any) -> bool:
-    """That mode writes new weights over the packed ones. vLLM also chooses it unasked, for weight transfers."""
-    if envs.VLLM_RELOAD_MODE != "auto" or config.weight_transfer_config is None:
-        return envs.VLLM_RELOAD_MODE == "direct"
-    from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-
-    return direct_reload_enabled()
+def _require_layerwise_reload(config: Any) -> None:
+    """The direct mode writes new weights over the packed ones. For weight transfers vLLM would choose it unasked."""
+    transfers = config.weight_transfer_config is not None
+    if transfers and envs.VLLM_RELOAD_MODE == "auto":
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+        _logger.info("%s sets VLLM_RELOAD_MODE=layerwise, since it repacks the weights that it is sent", NAME)
+    # vLLM reads its variables afresh until an engine has started in this process.
+    if envs.VLLM_RELOAD_MODE == "direct" or (transfers and envs.VLLM_RELOAD_MODE == "auto"):
+        raise ValueError(f"{NAME} does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise")
 
 
 def check_engine(config: Any) -> None:
@@ -57,12 +62,16 @@ def check_engine(config: Any) -> None:
             f"--load-format {load_format}": load_format in _PROCESSED_WEIGHTS,
         }
     )
-    if _reloads_directly(config):
-        raise ValueError(f"{NAME} does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise")
+    _require_layerwise_reload(config)
 
 
-def check_experts(parallel: Any) -> None:
-    """Takes a FusedMoEParallelConfig."""
-    backend = parallel.all2all_backend
-    is_used = parallel.use_all2all_kernels or backend == "passthrough"
-    _refuse({f"--all2all-backend {backend}": is_used and backend not in _EXCHANGES})
+def check_experts(moe: Any) -> None:
+    """Takes the FusedMoEConfig of quantized experts, which may be a draft's."""
+    backend = moe.moe_parallel_config.all2all_backend
+    is_used = moe.moe_parallel_config.use_all2all_kernels or backend == "passthrough"
+    _refuse(
+        {
+            f"--all2all-backend {backend}": is_used and backend not in _EXCHANGES,
+            f"moe_backend {moe.moe_backend} for a quantized draft (--speculative-config)": moe.moe_backend != "auto",
+        }
+    )

@@ -58,12 +58,18 @@ def _addresses(model: Any) -> dict[str, int]:
     return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
 
 
+def _read_from_disk(worker: Any) -> None:
+    worker.vllm_config.load_config.load_format = "auto"
+
+
 def _reload(engine: Any, folder: str) -> None:
     """An engine that can sleep first drops its weights, and afterwards parks the new ones on the host and back."""
     sleeps, before = engine.model_config.enable_sleep_mode, engine.apply_model(_addresses)
     if sleeps:
         engine.sleep(level=2)
         engine.wake_up()
+    if engine.llm_engine.vllm_config.load_config.load_format == "dummy":
+        engine.collective_rpc(_read_from_disk)
     engine.collective_rpc("reload_weights", kwargs={"weights_path": folder})
     if sleeps:
         engine.sleep(level=1)

@@ -75,6 +75,20 @@ def test_other_weights_after_a_reload_and_on_a_gpu_after_sleep(engines, tmp_path
     run.assert_mode(compiled=True)
 
 
+@pytest.mark.cpu_engine
+@pytest.mark.parametrize(
+    ("architecture", "quantization"), [("glm4_moe", "fp8-tensor"), ("mixtral", "gptq-int4-act-order")]
+)
+def test_real_weights_after_dummy_ones_with_a_quantized_head_and_cache(engines, tmp_path, architecture, quantization):
+    folder = write_checkpoint(
+        tmp_path, architecture, quantization, quantize_lm_head=True, kv_cache_scales=True, shards=2
+    )
+    options = engine_options("cpu", compiled=False) | {"load_format": "dummy", "kv_cache_dtype": "fp8"}
+    run = Run(engines, folder, options, reload=folder, batches=FEW)
+    assert run.worst_error < 0.1  # Keys and values keep only four significant bits.
+    assert all(0.02 <= scale <= 0.04 for scales in run.ranks[0]["kv_scales"] for scale in scales)
+
+
 @pytest.mark.parametrize(
     "offload",
     [

@@ -177,19 +177,29 @@ def test_a_feature_of_vllm_that_the_layers_cannot_serve(tmp_path, path, value, f
             build_linear(quant_config(write_folder(tmp_path, FORMS["gptq"].config)), 64, 256)
 
 
-@pytest.mark.parametrize(("mode", "transfers"), [("direct", False), ("auto", True)])
-def test_direct_reload_whether_asked_for_or_chosen_by_vllm(monkeypatch, mode, transfers):
+def test_direct_reload_is_refused_if_asked_for_and_avoided_if_left_to_vllm(monkeypatch, log):
+    from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+
     with as_rank() as config:
-        config.weight_transfer_config = SimpleNamespace(backend="nccl") if transfers else None
-        config.model_config.quantization = "moe_quant"
-        monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+        config.weight_transfer_config, config.model_config.quantization = SimpleNamespace(backend="nccl"), "moe_quant"
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
         with refusal("moe_quant does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise"):
             features.check_engine(config)
-        monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "auto")
         features.check_engine(config)
+        assert not direct_reload_enabled()
+    assert "moe_quant sets VLLM_RELOAD_MODE=layerwise" in log.text
 
 
-@pytest.mark.parametrize("backend", ["moonep", "mori", "passthrough"])
-def test_an_exchange_of_tokens_that_needs_a_kernel_of_vllm(backend):
-    with refusal(f"does not support --all2all-backend {backend}"):
-        features.check_experts(SimpleNamespace(use_all2all_kernels=True, all2all_backend=backend))
+@pytest.mark.parametrize(
+    ("exchange", "kernels", "flag"),
+    [
+        ("moonep", "auto", "--all2all-backend moonep"),
+        ("passthrough", "auto", "--all2all-backend passthrough"),
+        ("deepep_v2", "triton", "moe_backend triton for a quantized draft"),
+    ],
+)
+def test_experts_that_would_need_a_kernel_of_vllm(exchange, kernels, flag):
+    parallel = SimpleNamespace(use_all2all_kernels=True, all2all_backend=exchange)
+    with refusal(f"does not support {flag}"):
+        features.check_experts(SimpleNamespace(moe_parallel_config=parallel, moe_backend=kernels))

@@ -149,6 +149,21 @@ def test_tiny_block_scales(tmp_path, tokens):
 
 
 @DECODE_AND_PREFILL
+@pytest.mark.parametrize(("form", "activations"), [("gptq", "16bit"), ("gptq", "int8"), ("fp8-block", "fp8")])
+def test_rows_of_zeros_or_of_tiny_values(tmp_path, form, activations, tokens):
+    """Results below BF16's normal numbers may be flushed. The limit for the others allows for 8-bit activations."""
+    tensors, weights = FORMS[form].random(128, 256)
+    x = torch.randn(tokens, 256)
+    x[0], x[1], x[2] = 0, x[1] / x[1].abs().max() * 1e-38, x[2] * 1e-25
+    layer = whole_linear(tmp_path, FORMS[form], tensors, (128, 256), activations=activations)
+    got, wanted = layer(x.bfloat16().to(DEVICE)).double().cpu(), x.bfloat16().double() @ weights.T
+    assert got.isfinite().all()
+    assert not got[0].any()
+    assert (got[1] - wanted[1]).abs().max() <= 2 * torch.finfo(torch.bfloat16).tiny
+    assert ((got - wanted)[2:].norm(dim=1) / wanted[2:].norm(dim=1)).max() < 0.05
+
+
+@DECODE_AND_PREFILL
 def test_no_overflow_before_the_last_scale(tmp_path, tokens):
     tensors, _ = nvfp4(torch.full((64, 128), 7), torch.full((64, 8), 448.0), 2**-12)
     layer = whole_linear(tmp_path, NVFP4, tensors, (64, 128), torch.float16)

@@ -66,7 +66,9 @@ def run_padded(layer, x, routing):
 
 
 @pytest.mark.parametrize("backend", [THROUGHPUT, LATENCY])
-@pytest.mark.parametrize(("form", "hidden", "tokens"), [("gptq", 2048, 150), ("fp8-block", 2048, 5), ("mxfp4", 320, 5)])
+@pytest.mark.parametrize(
+    ("form", "hidden", "tokens"), [("ct-int4", 2048, 150), ("fp8-block", 2048, 5), ("mxfp4", 320, 5)]
+)
 def test_deep_ep_drives_the_experts_and_may_pad_the_hidden_size(
     tmp_path, exchanging, monkeypatch, backend, form, hidden, tokens
 ):
