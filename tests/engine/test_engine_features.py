@@ -39,11 +39,13 @@ def write_adapted(folder, monkeypatch, *arguments, **options):
 
 
 def lora_options(device):
-    return engine_options(device, compiled=False) | {"enable_lora": True, "max_lora_rank": RANK}
+    """vLLM gives no prompt logprobs where the head may have an adapter."""
+    lora = {"enable_lora": True, "max_lora_rank": RANK, "lora_target_modules": ["qkv_proj", "o_proj", "experts"]}
+    return engine_options(device, compiled=False) | lora
 
 
-def test_an_adapter_on_attention_and_experts_beside_a_quantized_head(engines, tmp_path, monkeypatch):
-    base, adapter = write_adapted(tmp_path, monkeypatch, quantize_lm_head=True)
+def test_an_adapter_on_attention_and_experts(engines, tmp_path, monkeypatch):
+    base, adapter = write_adapted(tmp_path, monkeypatch)
     run = Run(engines, base, lora_options(engines.device), adapter=adapter, batches=FEW)
     assert run.worst_error < LIMIT
     assert "AdaptedExperts" in run.ranks[0]["modular"]

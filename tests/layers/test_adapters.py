@@ -6,6 +6,9 @@ import pytest
 import torch
 from vllm.config.lora import LoRAConfig
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, LoRAMapping, RowParallelLinearWithLoRA
+from vllm.lora.utils import from_layer_logits_processor
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from dialects.stored_forms import FORMS, named, write_folder
 from moe_quant_plugin.ops.adapted import adapted_moe
@@ -44,15 +47,19 @@ def with_lora():
     return config
 
 
-def wrap(kind, layer, config):
+def punica(config):
     if DEVICE.type == "cuda":
         from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU as Punica
     else:
         from moe_quant_plugin.testing.cpu.adapters import TorchPunica as Punica
+    return Punica(512, 512, DEVICE, lora_config=config.lora_config)
+
+
+def wrap(kind, layer, config):
     with as_rank(config=config):
         wrapped = kind(layer)
     wrapped.create_lora_weights(ADAPTERS, config.lora_config, SimpleNamespace(architectures=["Qwen3VLMoe"]))
-    wrapped.set_mapping(Punica(512, 512, DEVICE, lora_config=config.lora_config))
+    wrapped.set_mapping(punica(config))
     return wrapped
 
 
@@ -145,6 +152,24 @@ def test_a_linear_layer(tmp_path, form):
     choose(wrapped, chosen)
     wanted = x.double() @ weights.T + (chosen == 2)[:, None] * (x.double() @ a.double().T @ b.double().T)
     assert_close(wrapped(x.to(DEVICE)), wanted)
+
+
+def test_a_quantized_head(tmp_path):
+    (tensors, weights), (a, b) = FORMS["awq"].random(128, 256), random_adapter(128, 256)
+    write_folder(tmp_path, FORMS["awq"].config, named("lm_head", tensors))
+    with as_rank(config=with_lora()) as config:
+        head = ParallelLMHead(128, 256, quant_config=quant_config(tmp_path), prefix="lm_head")
+        processor = LogitsProcessor(128)
+    load_linear(head, {None: tensors})
+    with as_rank(config=config):
+        wrapped = from_layer_logits_processor(processor, head, ADAPTERS, config.lora_config)
+    wrapped.set_mapping(punica(config))
+    wrapped.set_lora(1, a.to(DEVICE), b.to(DEVICE))
+    x, chosen = torch.randn(4, 256).bfloat16(), torch.tensor([2, 0, 2, 0])
+    choose(wrapped, chosen)
+    wanted = x.double() @ weights.T + (chosen == 2)[:, None] * (x.double() @ a.double().T @ b.double().T)
+    processor._gather_logits = lambda logits: logits  # there is no other rank
+    assert_close(wrapped(head, x.to(DEVICE)), wanted)
 
 
 def test_the_adapted_op_refuses_an_addend_of_another_shape(tmp_path):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm import envs
 
 from dialects.stored_forms import E4M3, E8M0, FORMS, named, write_folder
 from moe_quant_plugin.layers import features
@@ -178,17 +179,16 @@ def test_a_feature_of_vllm_that_the_layers_cannot_serve(tmp_path, path, value, f
 
 
 def test_direct_reload_is_refused_if_asked_for_and_avoided_if_left_to_vllm(monkeypatch, log):
-    from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-
     with as_rank() as config:
         config.weight_transfer_config, config.model_config.quantization = SimpleNamespace(backend="nccl"), "moe_quant"
         monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
         with refusal("moe_quant does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise"):
             features.check_engine(config)
-        monkeypatch.setenv("VLLM_RELOAD_MODE", "auto")
+        monkeypatch.delenv("VLLM_RELOAD_MODE")
+        is_left_to_vllm = envs.VLLM_RELOAD_MODE == "auto"  # the default from 0.35 on
         features.check_engine(config)
-        assert not direct_reload_enabled()
-    assert "moe_quant sets VLLM_RELOAD_MODE=layerwise" in log.text
+    assert envs.VLLM_RELOAD_MODE == "layerwise"
+    assert ("moe_quant sets VLLM_RELOAD_MODE=layerwise" in log.text) == is_left_to_vllm
 
 
 @pytest.mark.parametrize(

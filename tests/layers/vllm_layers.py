@@ -39,7 +39,7 @@ def engine_config(dtype=torch.bfloat16, load_format="auto", **settings):
     config.additional_config = {"moe_quant": {"activations": "16bit"} | settings}
     config.model_config = SimpleNamespace(
         dtype=dtype,
-        enable_sleep_mode=False,
+        head_dtype=dtype,
         quantization_config=None,
         hf_config=PreTrainedConfig(),
         hf_text_config=PreTrainedConfig(),
