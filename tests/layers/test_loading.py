@@ -161,7 +161,8 @@ def test_nothing_compiles_after_loading(tmp_path, monkeypatch, form):
         (MXFP4_UNDER_FP8, "16bit", False),
         (FORMS["mxfp4"], "auto", False),
         (FORMS["mxfp4"], "fp8", True),
-        (FORMS["fp8-block"], "fp8", False),
+        (FORMS["fp8-block"], "fp8", True),
+        (FORMS["gptq"], "fp8", False),
     ],
 )
 def test_mxfp4_experts_round_activations_only_if_declared_or_asked(tmp_path, hopper, log, form, setting, rounds):
