@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.distributed import get_ep_group
 
-from moe_quant_plugin.layers.reloading import describe, form_of, without_fp8
+from moe_quant_plugin.layers.conform import conform, describe, form_of
 from moe_quant_plugin.ops import PackedMatrix
 
 _REMEDY = "turn off --enable-eplb or, if scales do not fit float16, serve with --dtype bfloat16"
@@ -30,8 +30,8 @@ class Balancer:
 
     def agree(self, layer: str, prefix: str, packed: PackedMatrix) -> PackedMatrix:
         """The matrix in a layout that all ranks have. If there is none, all ranks raise."""
-        if not all(_from_every_rank(packed.layout.rounds_to_fp8)):
-            packed = without_fp8(packed, "load balancing may bring it experts that cannot take FP8 ones")
+        layouts = _from_every_rank(packed.layout)
+        packed = conform(packed, layouts, "load balancing may bring it experts that cannot take FP8 ones")
         forms = _from_every_rank((form_of(packed), describe(packed)))
         for rank, (form, words) in enumerate(forms):
             if form != forms[0][0]:

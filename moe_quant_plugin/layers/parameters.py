@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moe_quant_plugin.dialects.headers import Module
 from moe_quant_plugin.dialects.scheme import Role
-from moe_quant_plugin.layers.reloading import fit_in_place
+from moe_quant_plugin.layers.conform import fit_in_place
 from moe_quant_plugin.layers.staging import Staging
 from moe_quant_plugin.layouts.options import Options
 from moe_quant_plugin.ops import PackedMatrix

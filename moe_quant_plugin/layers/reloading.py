@@ -6,12 +6,9 @@ then copies the result into the parameters that were serving, so CUDA graphs sta
 """
 
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-
-from moe_quant_plugin.ops import PackedMatrix
 
 
 class Arrivals:
@@ -52,33 +49,3 @@ class Arrivals:
 
     def finish(self) -> None:
         self._expected, self._filled, self._announced = self._filled or self._expected, set(), {}
-
-
-def without_fp8(packed: PackedMatrix, reason: str) -> PackedMatrix:
-    """The same bytes serve 16-bit activations."""
-    if not packed.layout.rounds_to_fp8:
-        return packed
-    notes = *packed.layout.notes, f"it keeps 16-bit activations, since {reason}"
-    return replace(packed, layout=replace(packed.layout, rounds_to_fp8=False, notes=notes), input_scale=None)
-
-
-def form_of(packed: PackedMatrix) -> tuple[str, list[str]]:
-    """Matrices of one form can take each other's bytes."""
-    return packed.layout.key, list(packed.tensors())
-
-
-def describe(packed: PackedMatrix) -> str:
-    static = ["it has a static input_scale"] * (packed.input_scale is not None)
-    return "; ".join([packed.layout.description, *packed.layout.notes, *static])
-
-
-def fit_in_place(new: PackedMatrix, old: PackedMatrix) -> PackedMatrix:
-    """Compiled code and CUDA graphs hold the old layout."""
-    if not old.layout.rounds_to_fp8:
-        new = without_fp8(new, "the weights before did")
-    if form_of(new) != form_of(old):
-        raise ValueError(
-            f"the new weights need another packed layout ({describe(new)}) than the engine started with "
-            f"({describe(old)}), so the reload stopped part-way; restart the engine on the new weights"
-        )
-    return new

@@ -70,16 +70,20 @@ def swap(ranks, first, second):
         ours.data[first], theirs.data[second] = theirs[second].clone(), ours[first].clone()
 
 
-@pytest.mark.parametrize("form", ["gptq-desc-act", "awq", "fp8-tensor", "modelopt-nvfp4", "mxfp4"])
-def test_swapping_experts_with_unequal_scales_changes_no_output(tmp_path, two_ranks, form):
-    (tensors, weights), (bias_tensors, biases) = random_experts(FORMS[form], *SIZES), random_biases(*SIZES)
-    write_folder(tmp_path, FORMS[form].config, tensors)
-    ranks = two_ranks(tmp_path, tensors | bias_tensors, has_bias=True)
+def assert_swap_changes_nothing(ranks, weights, biases=None):
     x, (shares, ids) = torch.randn(8, 256).bfloat16(), random_routing(8, 4)
     swap(ranks, 1, 0)
     moved = torch.tensor([0, 2, 1, 3, -1], dtype=torch.int32)[ids]
     total = sum(run_experts(layer, x, (shares, moved)) for layer in ranks)
     assert_close(total, expected_experts(x, (shares, ids), weights, biases=biases))
+
+
+@pytest.mark.parametrize("form", ["gptq-desc-act", "awq", "fp8-tensor", "modelopt-nvfp4", "mxfp4"])
+def test_swapping_experts_with_unequal_scales_changes_no_output(tmp_path, two_ranks, form):
+    (tensors, weights), (bias_tensors, biases) = random_experts(FORMS[form], *SIZES), random_biases(*SIZES)
+    write_folder(tmp_path, FORMS[form].config, tensors)
+    ranks = two_ranks(tmp_path, tensors | bias_tensors, has_bias=True)
+    assert_swap_changes_nothing(ranks, weights, biases)
 
 
 def test_a_redundant_expert_is_a_copy(tmp_path, two_ranks):
@@ -107,13 +111,28 @@ def test_the_static_input_scale_is_that_of_all_experts_and_stays_put(tmp_path, t
 def test_no_rank_rounds_to_fp8_if_one_expert_cannot(tmp_path, two_ranks, card):
     card(90)
     form = FORMS["mxfp4"]
-    tensors, _ = random_experts(form, *SIZES)
+    tensors, weights = random_experts(form, *SIZES)
     tensors[f"{EXPERTS}.3.down_proj.weight_scale"][0, 0] -= 40
+    weights[3][1][0, :32] *= 2.0**-40
     write_folder(tmp_path, form.config, tensors)
-    first, second = (layer.quant_method for layer in two_ranks(tmp_path, tensors, activations="fp8"))
+    ranks = two_ranks(tmp_path, tensors, activations="fp8")
+    first, second = (layer.quant_method for layer in ranks)
     assert (first.w13.layout.rounds_to_fp8, first.w2.layout.rounds_to_fp8) == (True, False)
     assert (first.w13.layout, first.w2.layout) == (second.w13.layout, second.w2.layout)
     assert "load balancing" in first.w2.layout.notes[0]
+    assert_swap_changes_nothing(ranks, weights)
+
+
+def test_no_rank_takes_the_quick_form_of_scales_if_one_expert_cannot(tmp_path, two_ranks):
+    form = FORMS["ct-int4"]
+    tensors, weights = random_experts(form, *SIZES)
+    scales = tensors[f"{EXPERTS}.3.down_proj.weight_scale"]
+    weights[3][1][0, :32] *= 2.0**-110 / float(scales[0, 0])
+    scales[0, 0] = 2.0**-110
+    write_folder(tmp_path, form.config, tensors)
+    ranks = two_ranks(tmp_path, tensors)
+    assert ranks[0].quant_method.w2.layout == ranks[1].quant_method.w2.layout
+    assert_swap_changes_nothing(ranks, weights)
 
 
 def with_a_scale_beyond_fp16(tensors, layer=EXPERTS):

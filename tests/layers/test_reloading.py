@@ -145,6 +145,19 @@ def test_numbers_that_need_another_layout_are_refused_and_the_old_weights_stay(t
     assert_close(run_experts(layer, x, routing), expected_experts(x, routing, weights), torch.float16)
 
 
+def test_numbers_that_could_take_a_faster_layout_keep_the_old_one(tmp_path, card):
+    card(90)
+    form = FORMS["mxfp4"]
+    (old, _), (new, weights) = random_experts(form, *SIZES), random_experts(form, *SIZES)
+    old[f"{EXPERTS}.3.down_proj.weight_scale"][0, 0] -= 40  # too far below the others for FP8
+    write_folder(tmp_path, form.config, old)
+    layer = load_experts(built(tmp_path, config=engine_config(activations="fp8")), old)
+    reload(layer, feed_experts, new)
+    assert not layer.quant_method.w2.layout.rounds_to_fp8
+    x, routing = torch.randn(6, 256).bfloat16(), random_routing(6, 4)
+    assert_close(run_experts(layer, x, routing), expected_experts(x, routing, weights))
+
+
 def test_a_reload_that_lacks_a_tensor_names_it(tmp_path):
     form = FORMS["gptq"]
     tensors, _ = random_experts(form, *SIZES)
