@@ -20,6 +20,7 @@ from moe_quant_plugin.tiles import (
     WgmmaTile,
 )
 
+_PREFETCHED_ROWS = 1024  # of chunks; a block that asks for more before it starts delays its own first loads
 _SORT_CYCLES = 7000  # of the two more launches that a sorted call takes
 _ROUND_CYCLES = 2000  # what rounding the activations to FP8 adds to those
 
@@ -49,7 +50,7 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
     ahead = {"Dense": 16, "Indexed": 4}.get(role.schedule, 0)
     rows = round_up(layout.rows, 2 * TILE_ROWS)  # the layout deals them to two tiles at a time
     sizes = ceil_div(rows, tile.rows), card.sms if is_persistent else 2**31 - 1
-    prefetch_chunks = min(layout.chunks, ahead) if card.arch >= 90 else 0
+    prefetch_chunks = min(layout.chunks, ahead, _PREFETCHED_ROWS // tile.rows) if card.arch >= 90 else 0
     rounds = role.activations != "16bit" and role.schedule in ("Dense", "Indexed")
     rounding = [kernels.rounding(layout.format, role)] if rounds else []
     needed = *[kernels.GATHER] * layout.gathered, *rounding, kernel

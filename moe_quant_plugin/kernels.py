@@ -182,3 +182,7 @@ REPACK = {
     )
     for bits, order in ((4, "marlin"), (4, "spread"), (8, "marlin"), (8, "direct"))
 }
+
+
+def repack(form: Format) -> Kernel:
+    return REPACK[form.weight_type.bits, form.order]

@@ -13,18 +13,26 @@ from moe_quant_plugin.tiles import DirectTile, MarlinTile, TensorCoreTile, Wgmma
 
 # Each list runs from few tokens to many, and within those from narrow blocks, which fill the SMs, to wide ones.
 _LINEAR_TILES = (
+    MarlinTile(1, 1, 8, 1, 1, 2, 3),
+    MarlinTile(1, 1, 8, 1, 1, 2, 2),
     MarlinTile(1, 1, 8, 2, 1, 2, 3),
+    MarlinTile(1, 1, 8, 2, 1, 2, 2),
     MarlinTile(1, 1, 4, 2, 1, 2, 3),
     MarlinTile(2, 1, 4, 2, 1, 2, 3),
+    MarlinTile(1, 1, 8, 1, 2, 2, 3),
     MarlinTile(1, 1, 8, 2, 2, 1, 4),
+    MarlinTile(1, 1, 4, 2, 2, 2, 3),
     MarlinTile(1, 1, 8, 4, 2, 1, 3),
     MarlinTile(1, 1, 8, 2, 4, 1, 3),
 )
 _MOE_TILES = (
     MarlinTile(1, 1, 8, 2, 1, 2, 3),
     MarlinTile(1, 1, 4, 2, 1, 1, 4),
+    MarlinTile(1, 1, 4, 2, 1, 2, 3),
     MarlinTile(2, 1, 2, 2, 1, 2, 3),
+    MarlinTile(2, 1, 2, 2, 1, 2, 4),
     MarlinTile(4, 1, 1, 2, 1, 2, 3),
+    MarlinTile(4, 1, 1, 2, 1, 2, 4),
     MarlinTile(4, 1, 1, 2, 2, 2, 3),
 )
 _TILES_WITHOUT_WGMMA = (
@@ -56,15 +64,28 @@ _WGMMA_LINEAR_TILES = (
     WgmmaTile(2, 1, 2, 96, 1),
     WgmmaTile(2, 1, 2, 128, 1),
 )
-_WGMMA_MOE_TILES = (WgmmaTile(4, 1, 1, 32, 2), WgmmaTile(2, 1, 2, 96, 3), WgmmaTile(2, 1, 2, 128, 4))
+_WGMMA_MOE_TILES = (
+    WgmmaTile(4, 1, 1, 32, 2),
+    WgmmaTile(4, 1, 1, 64, 4),
+    WgmmaTile(2, 1, 2, 96, 3),
+    WgmmaTile(2, 1, 2, 128, 4),
+)
 _WGMMA_BYTE_TILES = (
     WgmmaTile(1, 4, 1, 32, 2),
+    WgmmaTile(2, 2, 1, 32, 2),
     WgmmaTile(1, 2, 1, 64, 1),
     WgmmaTile(2, 2, 1, 64, 1),
     WgmmaTile(2, 1, 1, 128, 1),
     WgmmaTile(2, 1, 2, 128, 1),
+    DirectTile(2, 1, 1, 128, 2),
+    DirectTile(2, 1, 2, 128, 2),
 )
-_BYTE_MOE_TILES = (WgmmaTile(2, 1, 2, 32, 2), *_WGMMA_MOE_TILES[1:])
+_BYTE_MOE_TILES = (
+    WgmmaTile(2, 1, 2, 32, 2),
+    WgmmaTile(2, 1, 2, 64, 4),
+    *_WGMMA_MOE_TILES[2:],
+    DirectTile(2, 1, 2, 128, 2),
+)
 _INVARIANT_TILES = (MarlinTile(4, 1, 1, 2, 2, 2, 3), MarlinTile(4, 1, 1, 2, 8, 1, 4), MarlinTile(4, 2, 1, 2, 8, 1, 4))
 _WGMMA_INVARIANT_TILES = (WgmmaTile(2, 1, 1, 32, 2), WgmmaTile(2, 1, 1, 128, 1), WgmmaTile(2, 1, 2, 96, 3))
 _GROUPED_TILES = (WgmmaTile(2, 2, 2, 32, 2), WgmmaTile(2, 1, 2, 64, 2), WgmmaTile(2, 1, 2, 128, 1))
@@ -92,14 +113,22 @@ def tiles_for(
     return tuple(tile for tile in fitted if tile)
 
 
+def _suits(tile: WgmmaTile, form: Format, role: Role) -> bool:
+    if isinstance(tile, DirectTile):  # without scales of blocks, the other loop is as fast
+        return form.order == "direct" and role.activations == "fp8"
+    # Promotion leaves the largest tile no registers for 16-bit operands, nor for scales of weights in several widths.
+    if role.activations == "16bit":
+        is_tight = form.scales_sums
+    else:
+        is_tight = tile.widths > 1 and (form.scales_sums if role.fp8 else form.record_bytes > 0)
+    return not is_tight or tile.has_registers_to_promote
+
+
 def fit_tile(tile: TensorCoreTile, form: Format, role: Role, card: Card, fp32_sums: bool) -> TensorCoreTile | None:
     """The tile as this card runs it, with as many of its stages as fit. None if the card lacks what it takes."""
     row = architecture(card.arch)
     if isinstance(tile, WgmmaTile):
-        # Promotion leaves the largest tile no registers for 16-bit operands, nor for integers in several widths.
-        is_tight = {"16bit": form.scales_sums, "int8": form.record_bytes > 0 and tile.widths > 1}.get(role.activations)
-        fits = row.has_wgmma and (not is_tight or tile.has_registers_to_promote)
-        fits = fits and (form.order == "direct" or not isinstance(tile, DirectTile))
+        fits = row.has_wgmma and _suits(tile, form, role)
         choices: Sequence[TensorCoreTile] = [tile] * fits
     else:
         # Up to 16 tokens, reading the weights takes longer than FP32 sums do.

@@ -17,6 +17,7 @@ from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.quantized import QuantizedMatrix, WeightType
 from moe_quant_plugin.runtime.kernel import Card, Device
+from moe_quant_plugin.tiles import CudaCoreTile, Tile
 
 _ROWS, _COLUMNS, _EXPERTS, _TOP_K = 128, 256, 3, 2
 _FEW, _MANY = 3, 37  # tokens
@@ -41,14 +42,18 @@ def trials(card: Card) -> Iterator[Trial]:
         words = f"{name}, {kind.name} x {activations}, {'few' if tokens == _FEW else 'many'} tokens"
         return Trial(words, partial(run, kind, dtype, tokens, rounding), _LIMITS[activations])
 
-    for kind in (WeightType.INT4, WeightType.INT8):
-        yield Trial(f"repacking {kind.bits}-bit codes", partial(_repack, kind), 0)
+    for bits, order in kernels.REPACK:
+        yield Trial(f"repacking {bits}-bit codes into the {order} order", partial(_repack, bits, order), 0)
     for kind in row.weights:
         yield gemm("linear", _linear, kind, torch.float16 if kind.is_integer else usual, _FEW, "16bit")
     yield gemm("linear in activation order", partial(_linear, shuffled=True), WeightType.INT4, usual, _MANY, "16bit")
     yield gemm("linear", _linear, WeightType.INT4, usual, _MANY, "int8")
     for tokens, rounding in ((_FEW, "16bit"), (_MANY, "16bit"), (_MANY, "int8")):
         yield gemm("MoE", _moe, WeightType.INT4, usual, tokens, rounding)
+    yield gemm("linear on CUDA cores", partial(_linear, tile=CudaCoreTile(_FEW)), WeightType.FP8, usual, _FEW, "16bit")
+    if architectures.multiplies_fp8(card.arch, WeightType.FP8):
+        yield gemm("linear", _linear, WeightType.FP8, usual, _MANY, "fp8")
+        yield gemm("MoE", _moe, WeightType.FP8, usual, _MANY, "fp8")
     if row.has_wgmma:
         yield gemm("MoE", _moe, WeightType.MXFP4, usual, _MANY, "fp8")
         for role in (kernels.CONTIGUOUS, kernels.MASKED):
@@ -89,8 +94,8 @@ def _put_packed(device: Device, packed: PackedMatrix) -> PackedMatrix:
     return PackedMatrix(packed.layout, **{name: _put(device, tensor) for name, tensor in packed.tensors().items()})
 
 
-def _plan(device: Device, layout: Layout, role: Role, tokens: int) -> dispatch.Gemm:
-    tile = tile_lists.tiles_for(layout.format, role, device.card)[0 if tokens == _FEW else -1]
+def _plan(device: Device, layout: Layout, role: Role, tokens: int, tile: Tile | None = None) -> dispatch.Gemm:
+    tile = tile or tile_lists.tiles_for(layout.format, role, device.card)[0 if tokens == _FEW else -1]
     gemm = dispatch.plan_gemm(layout, tile, role, device.card)
     device.load(gemm.kernels)
     return gemm
@@ -101,21 +106,28 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
     return float(((actual.cpu().float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max())
 
 
-def _repack(kind: WeightType, device: Device) -> float:
-    matrix = _matrix(kind, _EXPERTS, _ROWS, _COLUMNS, torch.float16)
+def _repack(bits: int, order: str, device: Device) -> float:
+    matrix = _matrix(WeightType.INT4 if bits == 4 else WeightType.INT8, _EXPERTS, _ROWS, _COLUMNS, torch.float16)
     layout = ops.pack(matrix, torch.float16, gated=True).layout
+    layout = replace(layout, format=replace(layout.format, order=order))
     actual = launches.repack(device, _put(device, matrix.codes), layout)
     return _distance(actual, marlin.pack_codes(matrix.codes, layout))
 
 
 def _linear(
-    kind: WeightType, dtype: torch.dtype, tokens: int, rounding: str, device: Device, shuffled: bool = False
+    kind: WeightType,
+    dtype: torch.dtype,
+    tokens: int,
+    rounding: str,
+    device: Device,
+    shuffled: bool = False,
+    tile: Tile | None = None,
 ) -> float:
     matrix, x = _matrix(kind, 1, _ROWS, _COLUMNS, dtype), _tokens(tokens, dtype)
     if shuffled:
         matrix = replace(matrix, group_index=(_uniform(1, _COLUMNS).argsort() // 128).int())
     packed = ops.pack(matrix, dtype, activations=rounding)
-    gemm = _plan(device, packed.layout, kernels.LINEAR._replace(activations=rounding), tokens)
+    gemm = _plan(device, packed.layout, kernels.LINEAR._replace(activations=rounding), tokens, tile)
     actual = launches.linear(device, _put(device, x), _put_packed(device, packed), None, gemm)
     return _distance(actual, reference.linear(x, packed, None))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moe_quant_plugin.layouts.layout import Layout, ScaleType
-from moe_quant_plugin.layouts.marlin import _change_order
+from moe_quant_plugin.layouts.marlin import change_order
 from moe_quant_plugin.ops import PackedMatrix
 
 
@@ -34,7 +34,7 @@ def conform(packed: PackedMatrix, others: Sequence[Layout], reason: str) -> Pack
     order = form.order if len(orders) == 1 else "spread" if "spread" in orders else "marlin"
     if order != form.order:
         for codes in packed.codes.split(1):
-            codes.copy_(_change_order(_change_order(codes, form.order, back=True), order))
+            codes.copy_(change_order(change_order(codes, form.order, back=True), order))
     return replace(packed, layout=replace(layout, format=replace(form, order=order)))
 
 

@@ -21,8 +21,9 @@ right by 3 i puts the sign s, exponent e and mantissa m of its pair i where BF16
 
     bit 15 | 0s 2e 2e 2m 1e 1e 1m 0e 0e 0m 2s 3m 3s 1s 3e 3e | bit 0    twice; 1s and 2s are those of the other half
 
-FP8 codes that meet FP8 activations are *direct*: wgmma can read them from shared memory. A tile is [r][8 rows][4 pieces]
-of 16 bytes. Row 2 (g % 4) + g / 4 is that of lanes g, and its piece s ^ g % 4 has their four words for step s.
+FP8 codes that meet FP8 activations are *direct*: wgmma can read them from shared memory. A tile is
+[r][8 rows][4 pieces] of 16 bytes. Row 2 (g % 4) + g / 4 is that of lanes g, and its piece s ^ g % 4 has their
+four words for step s.
 
 A record covers a chunk, or two for groups of 128. Each of its parts is padded to 16 bytes:
 
@@ -77,7 +78,7 @@ def packed_rows(layout: Layout, device: torch.device) -> Tensor:
     return row // 32 * 32 + row % 4 * 8 + row % 32 // 4
 
 
-def _change_order(codes: Tensor, order: str, *, back: bool = False) -> Tensor:
+def change_order(codes: Tensor, order: str, *, back: bool = False) -> Tensor:
     """From the Marlin order to another, or back."""
     if order == "marlin":
         return codes
@@ -98,14 +99,14 @@ def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
     padded = split_codes(codes[:, source_rows(layout.rows, layout.gated, codes.device)], bits)
     plain, packed = _CODE_AXES[bits]
     ordered = join_codes(_reorder(padded, plain, packed, _sizes(layout)).flatten(1), bits)
-    return _change_order(ordered, layout.format.order)
+    return change_order(ordered, layout.format.order)
 
 
 def unpack_codes(codes: Tensor, layout: Layout) -> Tensor:
     """[E, code_bytes] to [E, rows, depth], one code a byte."""
     bits = layout.format.weight_type.bits
     plain, packed = _CODE_AXES[bits]
-    codes = _change_order(codes, layout.format.order, back=True)
+    codes = change_order(codes, layout.format.order, back=True)
     padded = _reorder(split_codes(codes, bits), packed, plain, _sizes(layout)).reshape(len(codes), -1, layout.depth)
     return padded[:, packed_rows(layout, codes.device)]
 

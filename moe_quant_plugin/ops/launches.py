@@ -244,7 +244,7 @@ def _route(
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:
     """What layouts.marlin.pack_codes returns."""
-    kernel = kernels.REPACK[layout.format.weight_type.bits, layout.format.order]
+    kernel = kernels.repack(layout.format)
     device.load([kernel])
     if not codes.is_contiguous() or codes.data_ptr() % 16:
         codes = device.empty(codes.shape, torch.uint8).copy_(codes)

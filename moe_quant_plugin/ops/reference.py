@@ -52,22 +52,29 @@ def fp8_gemm(
 
 
 def moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
-    w13, w2, ids = experts.w13, experts.w2, routing.ids.long()
+    return adapted_moe(x, experts, routing, None)[0]
+
+
+def adapted_moe(x: Tensor, experts: Experts, routing: Routing, addend: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result, and each slot's hidden activations."""
+    w13, w2, ids, top_k = experts.w13, experts.w2, routing.ids.flatten().long(), routing.ids.shape[1]
     if routing.expert_map is not None:
         known = (ids >= 0) & (ids < len(routing.expert_map))
         ids = torch.where(known, routing.expert_map[ids * known], -1)
-    out = torch.zeros(len(x), w2.layout.rows, dtype=torch.float32, device=x.device)
+    out, hidden = x.new_zeros(len(x), w2.layout.rows, dtype=torch.float32), x.new_zeros(len(ids), w13.layout.outputs)
     for expert in ids[(ids >= 0) & (ids < len(w13.codes))].unique().tolist():
-        tokens, ranks = (ids == expert).nonzero(as_tuple=True)
-        weights = routing.weights[tokens, ranks, None]
-        sums = _multiply(x[tokens], w13, expert) * (weights if routing.weight_on_input else 1)
+        (slots,) = (ids == expert).nonzero(as_tuple=True)
+        weights = routing.weights.flatten()[slots, None]
+        sums = _multiply(x[slots // top_k], w13, expert) + (0 if addend is None else addend[slots])
+        sums *= weights if routing.weight_on_input else 1
         if experts.w13_bias is not None:
             sums += experts.w13_bias[expert]
-        terms = _multiply(_activate(sums, experts.activation, w13.layout.gated).to(x.dtype), w2, expert)
+        hidden[slots] = _activate(sums, experts.activation, w13.layout.gated).to(x.dtype)
+        terms = _multiply(hidden[slots], w2, expert)
         if experts.w2_bias is not None:
             terms += experts.w2_bias[expert]
-        out.index_add_(0, tokens, terms if routing.weight_on_input else terms * weights)
-    return out.to(x.dtype)
+        out.index_add_(0, slots // top_k, terms if routing.weight_on_input else terms * weights)
+    return out.to(x.dtype), hidden
 
 
 def grouped(a: Tensor, scales: Tensor, packed: PackedMatrix, index: Tensor, out: Tensor) -> None:

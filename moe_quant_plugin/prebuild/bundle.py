@@ -1,12 +1,14 @@
 """The kernels that setup.py puts in a wheel: those of the common formats, with the default settings."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from moe_quant_plugin import architectures, dispatch, kernels
 from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType
+from moe_quant_plugin.layouts.survey import choose_order
 from moe_quant_plugin.prebuild.targets import card_of
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.compiler import portable_key, precompile
@@ -18,7 +20,8 @@ def _formats(row: architectures.Architecture) -> Iterator[Format]:
     for dtype in row.dtypes:
         for group in (32, 64, 128):
             for has_zeros in (False, True):
-                yield Format(WeightType.INT4, dtype, ScaleType.HALF, group, has_zeros)
+                scale_type = ScaleType.MODEST if dtype is torch.bfloat16 else ScaleType.HALF
+                yield Format(WeightType.INT4, dtype, scale_type, group, has_zeros)
         yield Format(WeightType.INT8, dtype, ScaleType.HALF, 128, False)
     usual = torch.bfloat16 if torch.bfloat16 in row.dtypes else torch.float16  # such checkpoints are BF16 models
     yield Format(WeightType.FP8, usual, ScaleType.FLOAT_BLOCK, 128, False)
@@ -31,12 +34,13 @@ def _formats(row: architectures.Architecture) -> Iterator[Format]:
 def bundled_kernels(card: Card) -> set[Kernel]:
     found = set(kernels.REPACK.values())
     for form in _formats(architectures.architecture(card.arch)):
-        # Kernels do not depend on a matrix's size.
-        plain, gated = (
-            Layout(form, 128, 128, is_gated, 2, 1, 0, gathered=True, rounds_to_fp8=form.weight_type is WeightType.MXFP4)
-            for is_gated in (False, True)
-        )
-        found.update(dispatch.linear_kernels(plain, card), dispatch.moe_kernels(gated, plain, "silu", card))
+        # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without.
+        rounds = architectures.multiplies_fp8(card.arch, form.weight_type)
+        for fp8 in {rounds, rounds and form.weight_type is WeightType.FP8}:
+            ordered = replace(form, order=choose_order(form, fp8, True))
+            # Kernels do not depend on a matrix's size.
+            plain, gated = (Layout(ordered, 128, 128, is_gated, 2, 1, 0, True, fp8) for is_gated in (False, True))
+            found.update(dispatch.linear_kernels(plain, card), dispatch.moe_kernels(gated, plain, "silu", card))
     return found
 
 

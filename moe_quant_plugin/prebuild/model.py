@@ -16,8 +16,9 @@ from moe_quant_plugin.inspection.rehearsal import Slice, rehearse
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.layouts.layout import Layout, ScaleType
 from moe_quant_plugin.layouts.scales import COMPACT
-from moe_quant_plugin.layouts.survey import why_not_int8
+from moe_quant_plugin.layouts.survey import choose_order, why_not_int8
 from moe_quant_plugin.prebuild.targets import card_of
+from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime import cache
 from moe_quant_plugin.runtime.compiler import CompileError, precompile
 from moe_quant_plugin.runtime.gpu import gpu
@@ -43,16 +44,19 @@ def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Layo
         layout, _ = rehearse(variant, policy.dtype, activations)
         form = layout.format
         compact = COMPACT[form.weight_type]
-        scale_types = [form.scale_type] if form.scale_type is ScaleType.NONE else [compact, ScaleType.FLOAT]
+        scale_types = {form.scale_type} | (set() if form.scale_type is ScaleType.NONE else {compact, ScaleType.FLOAT})
         # A slice gets any share of each group, and the packed groups are those that need the least padding.
         groups = _GROUPS if reordered and columns.length < columns.total else [form.group]
-        for scale_type, group in itertools.product(scale_types, groups):
+        for scale_type, group, is_usual in itertools.product(scale_types, groups, (True, False)):
             other = replace(form, scale_type=scale_type, group=group)
+            # Unusual numbers cost MXFP4 its FP8 activations, and FP8 its direct order.
+            fp8 = layout.rounds_to_fp8 and (form.weight_type is WeightType.FP8 or (is_usual and scale_type is compact))
             options = {
-                "rounds_to_fp8": layout.rounds_to_fp8 and scale_type is compact,
+                "rounds_to_fp8": fp8,
                 "rounds_to_int8": activations == "int8" and not why_not_int8(other, columns.length),
                 "fp32_sums": policy.settings.accumulation == "fp32",
             }
+            other = replace(other, order=choose_order(other, fp8, is_usual))
             found.add(replace(layout, format=other, **options))  # type: ignore[arg-type]
     return found
 
@@ -66,8 +70,8 @@ def model_kernels(checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Seq
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
     found: set[Kernel] = set()
     for activations, slices in pieces:
-        found.update(kernels.REPACK[piece.scheme.weight_type.bits] for piece in slices)
         for first, *rest in itertools.product(*(possible_layouts(piece, policy, activations) for piece in slices)):
+            found.update(kernels.repack(layout.format) for layout in (first, *rest))
             if rest:
                 found.update(*(dispatch.moe_kernels(first, rest[0], function, card) for function in functions))
             else:

@@ -98,7 +98,9 @@ class Gpu:
         module = self._cuda.get_handle("cuModuleLoadData", cubin)
         # Asking for the function puts its code on the GPU now, even where the driver loads lazily.
         function = self._cuda.get_handle("cuModuleGetFunction", module, kernel.name.encode())
-        self._cuda.call("cuFuncSetAttribute", function, driver.MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes)
+        self._cuda.call(
+            "cuFuncSetAttribute", function, driver.MAX_DYNAMIC_SHARED_SIZE_BYTES, self.card.shared_per_block
+        )
         # With one split of L1 and shared memory for all our kernels, consecutive ones can share an SM.
         self._cuda.call("cuFuncSetAttribute", function, driver.PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
         return function
