@@ -78,6 +78,7 @@ class MarlinTile:
         runs = 48 * self.short_sums
         if activations != "16bit":
             runs = 24 + 24 * form.groups_per_record * (form.record_bytes > 0)
+            runs += 4 * self.warp_token_tiles * activations.startswith("fp8")
         return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs + ahead, 8)
 
     def has_registers(self, form: Format, activations: str, card: Card) -> bool:

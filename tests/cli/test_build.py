@@ -64,7 +64,7 @@ def load(monkeypatch):
 
         def prepare_moe(w13, w2, activation):
             asked.update(dispatch.moe_kernels(w13.layout, w2.layout, activation.function, card))
-            asked.add(kernels.REPACK[w13.layout.format.weight_type.bits])
+            asked.add(kernels.repack(w13.layout.format))
 
         monkeypatch.setattr("moe_quant_plugin.layers.ledger.current_arch", lambda _: card.arch)
         monkeypatch.setattr(ops, "prepare_linear", lambda w: asked.update(dispatch.linear_kernels(w.layout, card)))

@@ -115,8 +115,8 @@ def test_every_kind_of_kernel_is_tried_and_none_passes_by_doing_nothing(arch):
     _, *results = findings.examine_device("GPU", "idle", device)
     assert all(result.is_problem and "off by" in result.text for result in results)
     headers = {f"kernels/{path.name}" for path in (CSRC / "kernels").iterdir()}
-    on_hopper = {"kernels/wgmma_gemm.cuh", "kernels/sort_and_round.cuh"}
-    assert {kernel.header for kernel in device.launched} == (headers if arch == 90 else headers - on_hopper)
+    absent = {"kernels/wgmma_gemm.cuh": arch != 90, "kernels/round_blocks.cuh": arch < 89}
+    assert {kernel.header for kernel in device.launched} == {name for name in headers if not absent.get(name)}
     assert any("_short_" in kernel.name for kernel in device.launched) == (arch == 75)
 
 

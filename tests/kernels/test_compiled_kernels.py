@@ -23,9 +23,12 @@ FORMATS = [
     Format(WeightType.FP8, FP16, ScaleType.NONE, 128, False),
     Format(WeightType.NVFP4, BF16, ScaleType.E4M3, 16, False),
     MXFP4,
+    Format(WeightType.INT4, BF16, ScaleType.MODEST, 128, False),
+    replace(MXFP4, order="spread"),
 ]
+BF16_ONLY = (ScaleType.EXPONENT, ScaleType.MODEST)
 INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
-FP8_FORMATS = FORMATS[3:5]
+FP8_FORMATS = [replace(form, order="direct") for form in FORMATS[3:5]]
 ROLES = (kernels.LINEAR, *kernels.moe_roles("silu", True))
 
 
@@ -39,7 +42,7 @@ def assert_clean(found, card):
 def with_formats_in_turn(card, role, formats, turn):
     """A kernel for each tile that any of the formats has."""
     if card.arch == 75:
-        formats = [replace(form, dtype=FP16) for form in formats if form is not MXFP4]
+        formats = [replace(form, dtype=FP16) for form in formats if form.scale_type not in BF16_ONLY]
     users = {}
     for form in formats:
         for tile in tile_lists.tiles_for(form, role, card):

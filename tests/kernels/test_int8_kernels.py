@@ -78,7 +78,7 @@ def test_a_nan_stays_in_its_row(device):
     [
         (AWQ, NARROW),
         (CHANNEL, INT8_TILES[1]),
-        *zip((Scheme("int4", FP16, 128), AWQ, CHANNEL), FP8_MOE_TILES, strict=True),
+        *zip((Scheme("int4", FP16, 128), CHANNEL, AWQ, CHANNEL), FP8_MOE_TILES, strict=True),
         (Scheme("int4", FP16, 256, shuffled=True), NARROW),
     ],
     ids=str,

@@ -18,7 +18,6 @@ from kernel_runs import (
     FP8_MOE_TILES,
     GROUPED_TILES,
     INT8_TILES,
-    MOE_TILES,
     SMALL,
     WGMMA,
     Layer,
@@ -31,9 +30,10 @@ from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import launches
-from moe_quant_plugin.tiles import WgmmaTile
+from moe_quant_plugin.tiles import DirectTile, MarlinTile, WgmmaTile
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
+DIRECT = DirectTile(2, 1, 2, 128, 2)
 GPTQ = Scheme("int4", FP16, 128)
 CASES = f"{__file__}::test_small_case"
 SWEEP = f"{Path(__file__).with_name('test_sweep.py')}::test_on_a_gpu"
@@ -53,10 +53,10 @@ def cuda_cores(device):
     assert run_linear(device, device.copy(randn(3, 2600, dtype=FP16)), packed).isfinite().all()
 
 
-def rounded_moe(device, scheme=MXFP4):
+def rounded_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0]):
     layer = Layer.random(scheme, 3, 320, 160, activations="fp8")
     x = layer.w13[1].new_ones(9, 320, dtype=BF16)
-    assert layer.run(device, x, *route(9, 3, 2), tile=FP8_MOE_TILES[0]).isfinite().all()
+    assert layer.run(device, x, *route(9, 3, 2), tile=tile).isfinite().all()
 
 
 def int8_moe(device):
@@ -76,11 +76,11 @@ SMALL_CASES = {
     "wgmma linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 1992, tile=WgmmaTile(1, 4, 1, 32, 2)),
     "unsorted moe": moe(Scheme("int4", FP16, 128, shuffled=True), tile=SMALL),
     "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
-    "large tile": moe(GPTQ, tile=MOE_TILES[8]),
+    "large tile": moe(GPTQ, tile=MarlinTile(4, 1, 2, 2, 4, 1, 4)),
     "int8 moe": int8_moe,
     "wgmma moe": moe(GPTQ, tile=WGMMA),
     "rounded moe": rounded_moe,
-    "fp8 moe": partial(rounded_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128)),
+    "fp8 moe": partial(rounded_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), tile=DIRECT),
     "cuda cores": cuda_cores,
     "contiguous": lambda device: check_contiguous(device, route(40, 3, 1)[1][:, 0], "e8m0", 70, 256, GROUPED_TILES[0]),
     "masked": lambda device: check_masked(device, "fp32", GROUPED_TILES[0]),

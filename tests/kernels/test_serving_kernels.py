@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from kernel_runs import (
-    MOE_TILES,
     SMALL,
     WGMMA,
     Layer,
@@ -20,13 +19,16 @@ from kernel_runs import (
 from matrices import FP16, FP32, Scheme
 from moe_quant_plugin import dispatch, kernels, ops, tile_lists
 from moe_quant_plugin.ops import launches
+from moe_quant_plugin.tiles import MarlinTile
 
 GPTQ, BLOCKS = Scheme("int4", FP16, 128), Scheme("fp8", FP16, 128, scale_dtype=FP32, block_rows=128)
 SHUFFLED = Scheme("int4", FP16, 32, zeros=True, shuffled=True)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "tile"), [(GPTQ, None), (SHUFFLED, SMALL), (BLOCKS, WGMMA), (GPTQ, MOE_TILES[9])], ids=str
+    ("scheme", "tile"),
+    [(GPTQ, None), (SHUFFLED, SMALL), (BLOCKS, WGMMA), (GPTQ, MarlinTile(4, 1, 2, 2, 4, 1, 4))],
+    ids=str,
 )
 def test_batched_experts_compute_only_the_rows_in_use(device, scheme, tile):
     layer, counts, rows = Layer.random(scheme, 5, 200, 136, has_bias=True), torch.tensor([3, 0, 70, -1, 99]), 70

@@ -1,27 +1,44 @@
 """FP8 weights with activations rounded to FP8, on wgmma and on mma.sync."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import rounded_runs
 from host import H100
-from kernel_runs import RTX_4090, Layer, randn, route, route_to_each_width, run_linear
+from kernel_runs import (
+    RTX_4090,
+    SMALL,
+    WGMMA,
+    Layer,
+    assert_within,
+    multiply,
+    randn,
+    route,
+    route_to_each_width,
+    run_linear,
+)
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import kernels, ops, tile_lists
+from moe_quant_plugin.tiles import DirectTile, MarlinTile
 
 BLOCKS, CHANNEL = Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), Scheme("fp8", BF16, scale_dtype=FP32)
 TENSOR = Scheme("fp8", FP16, scale_dtype=FP32, block_rows=2**20)
-FORM = ops.pack(CHANNEL.random(1, 8, 64)[0], BF16).layout.format
+FORMS = {
+    scheme: ops.pack(scheme.random(1, 8, 256)[0], BF16, activations="fp8").layout.format for scheme in (BLOCKS, CHANNEL)
+}
+UP = kernels.moe_roles("silu", True, "fp8")[0]
+MARLIN, DIRECT = MarlinTile(4, 1, 1, 2, 4, 2, 3), DirectTile(2, 1, 2, 128, 2)
 
 
-def tiles(role):
-    return [tile_lists.tiles_for(FORM, role, card) for card in (RTX_4090, H100)]
+def tiles(scheme, role=None, cards=(RTX_4090, H100)):
+    form = FORMS[scheme]
+    return [tile for card in cards for tile in tile_lists.tiles_for(form, role or kernels.linear_fp8(form), card)]
 
 
-LINEAR_TILES, MOE_TILES = tiles(kernels.linear_fp8(FORM)), tiles(kernels.moe_roles("silu", True, "fp8")[0])
-both_loops = pytest.mark.parametrize("tile", [LINEAR_TILES[0][0], LINEAR_TILES[1][-1]], ids=["marlin", "wgmma"])
-both_moe_loops = pytest.mark.parametrize("tile", [MOE_TILES[0][0], MOE_TILES[1][0]], ids=["marlin", "wgmma"])
-pytestmark = pytest.mark.parametrize("device", ["host", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+both_loops = pytest.mark.parametrize("tile", [MARLIN, WGMMA], ids=["marlin", "wgmma"])
+each_moe_loop = pytest.mark.parametrize("tile", [tiles(BLOCKS, UP)[0], WGMMA, DIRECT], ids=str)
 
 
 def check_linear(device, matrix, weights, x, tile, input_scale=None):
@@ -29,11 +46,31 @@ def check_linear(device, matrix, weights, x, tile, input_scale=None):
     rounded_runs.check_linear(device, x, packed, weights[0], randn(matrix.rows, dtype=x.dtype), tile=tile)
 
 
-@pytest.mark.parametrize("tile", [*LINEAR_TILES[0], *LINEAR_TILES[1]], ids=str)
-def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
-    for scheme, columns in ((CHANNEL, 136), (CHANNEL, 1672), (BLOCKS, 1416))[: 2 + (tile.warp_row_tiles <= 2)]:
+@pytest.mark.parametrize(("scheme", "tile"), [(scheme, tile) for scheme in FORMS for tile in tiles(scheme)], ids=str)
+def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, scheme, tile):
+    for columns in (136, 1416):
         x = randn(tile.tokens + 3, columns, dtype=BF16)
         check_linear(device, *scheme.random(1, tile.rows + 20, columns), x, tile)
+
+
+def test_the_direct_loop_with_two_scales_a_stage(device):
+    scheme = replace(BLOCKS, offset=64)
+    check_linear(device, *scheme.random(1, 300, 448), randn(150, 448, dtype=BF16), DIRECT)
+
+
+def test_only_weights_whose_panels_share_their_scales_are_direct():
+    for block_rows, group, order in ((64, 128, "direct"), (32, 128, "marlin"), (128, 32, "marlin")):
+        matrix, _ = replace(BLOCKS, block_rows=block_rows, group=group).random(1, 256, 256)
+        layout = ops.pack(matrix, BF16, activations="fp8").layout
+        assert (layout.format.order, layout.rounds_to_fp8) == (order, True)
+
+
+@pytest.mark.parametrize("tile", [SMALL, WGMMA], ids=["marlin", "wgmma"])
+def test_direct_weights_with_16_bit_activations(device, tile):
+    (matrix, weights), x = BLOCKS.random(1, 150, 1000), randn(11, 1000, dtype=BF16)
+    packed = ops.pack(matrix, BF16, activations="fp8")
+    packed = replace(packed, layout=replace(packed.layout, rounds_to_fp8=False))
+    assert_within(run_linear(device, device.copy(x), packed, tile=tile), *multiply(x, weights[0], 0, BF16))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +124,7 @@ def test_a_nan_stays_in_its_row(device, tile, input_scale):
     assert out[[0, 1, 3]].isfinite().all()
 
 
-@pytest.mark.parametrize("tile", [*MOE_TILES[0], *MOE_TILES[1]], ids=str)
+@pytest.mark.parametrize("tile", tiles(BLOCKS, UP), ids=str)
 def test_experts_on_sizes_that_fit_no_block(device, tile):
     layer = Layer.random(BLOCKS, 3, 320, 160, has_bias=True, activations="fp8")
     (weights, ids), x = route(tile.tokens + 5, 3, 2), randn(tile.tokens + 5, 320, dtype=BF16)
@@ -95,7 +132,7 @@ def test_experts_on_sizes_that_fit_no_block(device, tile):
     rounded_runs.check_moe(device, layer, x, weights, ids, tile)
 
 
-@pytest.mark.parametrize("tile", MOE_TILES[1], ids=str)
+@pytest.mark.parametrize("tile", tiles(BLOCKS, UP, [H100]), ids=str)
 def test_each_width_of_a_tile(device, tile):
     weights, ids = route_to_each_width(tile)
     layer = Layer.random(BLOCKS, int(ids.max()) + 1, 256, 128, activations="fp8")
@@ -110,7 +147,7 @@ def test_each_width_of_a_tile(device, tile):
     ],
     ids=["static", "ungated"],
 )
-@both_moe_loops
+@each_moe_loop
 def test_experts_with_a_scale_a_tensor(device, options, tile):
     layer = Layer.random(TENSOR, 3, 128, 288, has_bias=True, activations="fp8", **options)
     x = randn(9, 128, dtype=FP16)

@@ -1,7 +1,7 @@
 // Rounds activations to FP8, with a scale for each 128 columns of a row. A thread takes 32.
 #pragma once
-#include "kernels/rounding.cuh"
 #include "kernels/sort.cuh"
+#include "rounding.cuh"
 
 namespace mq {
 

@@ -1,6 +1,6 @@
 // Rounds activations to 8 bits, with one scale a row. Block x takes row x.
 #pragma once
-#include "kernels/rounding.cuh"
+#include "rounding.cuh"
 
 namespace mq {
 

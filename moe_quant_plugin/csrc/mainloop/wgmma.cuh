@@ -35,12 +35,6 @@ class WgmmaLoop {
       (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <=
           Tile::kConsumerRegisters;
 
-  // Loading the tokens' scales keeps shared memory as busy as the tensor cores do, so a stage's batches share them.
-  template <int kWidth>
-  static constexpr bool kKeepsTokenScales =
-      (kRowTiles + 1) * kWidth / 2 + kWidth / 4 + (1 + kDecodesAhead<kWidth>) * sizeof(Batch) / 4 + 40 <=
-      Tile::kConsumerRegisters;
-
  public:
   MQ_DEVICE explicit WgmmaLoop(Shared& ring) : ring_(ring) {}
 
@@ -82,7 +76,6 @@ class WgmmaLoop {
     Fragments fragments;
     Batch batches[1 + kAhead];
     Product unscaled[kWidth / 2] = {};
-    Quad token_scales[kWidth / 16] = {};
     // Only then is a stage still being read when the next one begins.
     constexpr bool kLags = kAhead && !kPromotes;
     u32 previous = 0;
@@ -116,13 +109,13 @@ class WgmmaLoop {
         if (current < Tile::kStages + left) {
           if constexpr (!kAhead && kPromotes) {
             load<kNext>(next, fragments);
-            promote<kWidth, kBatch>(sums[kRowTile], unscaled, row_scales, token_scales, stage);
+            promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
           }
           decode<kNext>(fragments, batches[kNext % (1 + kAhead)]);
         }
         if constexpr (kPromotes && kAhead) {
           wait_wgmma_groups<0>();
-          promote<kWidth, kBatch>(sums[kRowTile], unscaled, row_scales, token_scales, stage);
+          promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
         }
       });
       if constexpr (!kLags) ring_.stage_queue.release(current);
@@ -177,15 +170,15 @@ class WgmmaLoop {
     commit_wgmma_group();
   }
 
-  template <int kWidth, int kBatch>
+  template <int kWidth>
   MQ_DEVICE void promote(float (&sums)[kWidth / 2], Product (&unscaled)[kWidth / 2], const Vector<float, 2>& row_scales,
-                         Quad (&all_token_scales)[kWidth / 16], const Stage& stage) const {
+                         const Stage& stage) const {
     // The lane % 4, if possible from a register that is in use anyway.
     const u32 quad = (Format::kIsDirect ? thread_index() : weights_.codes / 16) % 4;
 #pragma unroll
     for (int first = 0; first < kWidth / 2; first += 8) {
-      Quad& token_scales = all_token_scales[first / 8];
-      if constexpr (Format::kScalesTokens && (kBatch == 0 || !kKeepsTokenScales<kWidth>)) {
+      Quad token_scales = {};
+      if constexpr (Format::kScalesTokens) {
         token_scales = reinterpret_cast<const Quad*>(stage.token_scales)[first / 2 + quad];
       }
 #pragma unroll
