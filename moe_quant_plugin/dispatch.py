@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from moe_quant_plugin import costs, kernels
@@ -14,6 +15,7 @@ from moe_quant_plugin.tile_lists import tiles_for
 from moe_quant_plugin.tiles import (
     MAX_CUDA_CORE_TOKENS,
     MAX_UNSORTED_SLOTS,
+    RESERVED_SHARED_BYTES,
     CudaCoreTile,
     TensorCoreTile,
     Tile,
@@ -55,6 +57,15 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
     rounding = [kernels.rounding(layout.format, role)] if rounds else []
     needed = *[kernels.GATHER] * layout.gathered, *rounding, kernel
     return Gemm(kernel, role, tile.tokens, *sizes, prefetch_chunks, is_persistent, next(iter(rounding), None), needed)
+
+
+def spread_evenly(gemm: Gemm, items: int, card: Card) -> Gemm:
+    """Blocks that start early crowd on the SMs that are free first. Asking for spare shared memory limits that."""
+    share = ceil_div(gemm.row_blocks * items, card.sms)
+    spare = card.shared_per_sm // (share + 1) - RESERVED_SHARED_BYTES + 128
+    if card.arch < 90 or spare <= gemm.kernel.shared_bytes:
+        return gemm
+    return gemm._replace(kernel=replace(gemm.kernel, spare_bytes=spare - gemm.kernel.shared_bytes))
 
 
 def _tiles(layout: Layout, role: Role, card: Card) -> tuple[TensorCoreTile, ...]:
@@ -151,7 +162,8 @@ def _moe_plan(
                 if (not sorts or first.tokens == second.tokens) and (best is None or total < best[0]):
                     best = total, MoePlan(plan_gemm(w13, first, up, card), plan_gemm(w2, second, down, card), sorts)
     assert best is not None
-    return best[1]
+    plan = best[1]
+    return plan._replace(second=spread_evenly(plan.second, min(experts, tokens * top_k), card))
 
 
 def _takes_fp8(layout: Layout, card: Card) -> bool:

@@ -166,7 +166,8 @@ def rounding(form: Format, role: Role) -> Kernel:
     return Kernel(f"round_blocks_{ending}", header, f"RoundBlocks<{dtype}, {order}>", 128, ROUNDING_PARAMS.size)
 
 
-SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, 4 * MAX_EXPERTS + 12)
+SORTED_EXPERTS = 8  # by a block
+SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, 4 * (MAX_EXPERTS + SORTED_EXPERTS))
 GATHER = Kernel("gather_columns", "kernels/gather.cuh", "GatherColumns", 256, GATHER_PARAMS.size)
 SUM = {
     dtype: Kernel(f"sum_terms_{name.lower()}", "kernels/sum.cuh", f"SumTerms<{name}>", 128, SUM_PARAMS.size, 64)

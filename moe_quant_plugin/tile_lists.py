@@ -114,8 +114,8 @@ def tiles_for(
 
 
 def _suits(tile: WgmmaTile, form: Format, role: Role) -> bool:
-    if isinstance(tile, DirectTile):  # without scales of blocks, the other loop is as fast
-        return form.order == "direct" and role.activations == "fp8"
+    if isinstance(tile, DirectTile):
+        return form.order == "direct" and role.fp8
     # Promotion leaves the largest tile no registers for 16-bit operands, nor for scales of weights in several widths.
     if role.activations == "16bit":
         is_tight = form.scales_sums

@@ -8,7 +8,7 @@ from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
 MAX_CUDA_CORE_TOKENS = 4
-_RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
+RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 _REGISTERS_PER_SM = 65536
 _MAX_WGMMA_STAGES = 12
 _TOKEN_BYTES = {
@@ -78,7 +78,7 @@ class MarlinTile:
         runs = 48 * self.short_sums
         if activations != "16bit":
             runs = 24 + 24 * form.groups_per_record * (form.record_bytes > 0)
-            runs += 4 * self.warp_token_tiles * activations.startswith("fp8")
+            runs += 6 * self.warp_token_tiles * activations.startswith("fp8")
         return round_up(56 + self.warp_row_tiles * (5 * self.warp_token_tiles + fragment) + in_flight + runs + ahead, 8)
 
     def has_registers(self, form: Format, activations: str, card: Card) -> bool:
@@ -88,7 +88,7 @@ class MarlinTile:
     def resident_blocks(self, form: Format, indexed: bool, activations: str, card: Card) -> int:
         """How many blocks share an SM."""
         registers = min(256, self.registers(form, activations, card))
-        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, activations) + _RESERVED_SHARED_BYTES)
+        by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, activations) + RESERVED_SHARED_BYTES)
         by_registers = _REGISTERS_PER_SM // (self.threads * registers)
         return max(1, min(by_memory, by_registers, (1024 if card.arch < 80 else 1536) // self.threads))
 

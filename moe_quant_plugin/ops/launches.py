@@ -40,6 +40,10 @@ def _readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
     return device.empty(x.shape, x.dtype).copy_(x)
 
 
+def _sorting_blocks(packed: PackedMatrix) -> int:
+    return ceil_div(packed.codes.shape[0], kernels.SORTED_EXPERTS)
+
+
 def _consecutive(slots: int) -> Fields:
     """A Routing for the gather, in which each expert has so many slots in a row."""
     return 0, 0, slots, 0, 0, 0
@@ -70,7 +74,7 @@ def _input(
         scales, blocks = device.empty((len(x), 1), torch.float32), len(x)
     rest = rounded.data_ptr(), scales.data_ptr(), _address(packed.input_scale), len(x), rounded.shape[1] // 32
     params = (kernels.SORT_AND_ROUND_PARAMS if sort else kernels.ROUNDING_PARAMS).pack(*sort, *fields, *rest)
-    device.launch(gemm.rounding, (blocks + (packed.codes.shape[0] if sort else 0), 1, 1), params)
+    device.launch(gemm.rounding, (blocks + (_sorting_blocks(packed) if sort else 0), 1, 1), params)
     return _byte_input(rounded, scales, slots_per_row), (rounded, scales)
 
 
@@ -224,7 +228,7 @@ def _route(
     x = _readable(device, x, w13.layout)
     first_input, _held = _input(device, x, top_k, w13, route, first, sort if first.role.fp8 else ())
     if sorts and not first.role.fp8:
-        device.launch(kernels.SORT, (count, 1, 1), kernels.SORT_PARAMS.pack(*sort))
+        device.launch(kernels.SORT, (_sorting_blocks(w13), 1, 1), kernels.SORT_PARAMS.pack(*sort))
 
     epilogue = hidden.data_ptr(), input_weights, activation.limit, activation.alpha, activation.beta, *cleared
     _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue, *extras)

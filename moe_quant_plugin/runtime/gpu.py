@@ -70,10 +70,10 @@ class Gpu:
         if len(params) != kernel.params_bytes:
             raise wrong_params(kernel, params)
         x, y, z = grid
-        stream = self._current_stream(self.index)
+        stream, shared_bytes = self._current_stream(self.index), kernel.shared_bytes + kernel.spare_bytes
         # Packed anew for each launch: as quick as updating a struct, and threads share nothing.
         config = driver.LAUNCH_CONFIG.pack(
-            x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, self._attributes, self._attribute_count
+            x, y, z, kernel.threads, 1, 1, shared_bytes, stream, self._attributes, self._attribute_count
         )
         arguments = byref(c_char_p(params))  # an array of one pointer, to the kernel's only argument
         if self._is_current():

@@ -1,7 +1,7 @@
 """What the ops hand to the runtime, and what they ask of a device."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -22,6 +22,7 @@ class Kernel:
     params_bytes: int
     shared_bytes: int = 0
     min_blocks: int = 1  # resident blocks an SM; caps the registers
+    spare_bytes: int = field(default=0, compare=False)  # of shared memory, which a launch asks for and leaves unused
 
     def source(self) -> str:
         return (

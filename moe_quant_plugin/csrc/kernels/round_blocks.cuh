@@ -37,8 +37,9 @@ struct SortAndRound {
   static constexpr int kThreads = SortSlots::kThreads, kSharedBytes = SortSlots::kSharedBytes;
 
   static MQ_DEVICE void run(const Params& params) {
-    if (block_x() < params.sort.routing.experts) return SortSlots::run(params.sort);
-    const u64 block = block_x() - params.sort.routing.experts;
+    const u32 sorting = SortSlots::count_blocks(params.sort);
+    if (block_x() < sorting) return SortSlots::run(params.sort);
+    const u64 block = block_x() - sorting;
     RoundBlocks<T, Order>::round(params.rounding, block * kThreads + thread_index());
   }
 };

@@ -1,5 +1,5 @@
-// Lists the slots by expert, and cuts each expert's into runs of a tile. Block e serves expert e, and needs no other
-// block's result: it counts the slots of all experts itself.
+// Lists the slots by expert, and cuts each expert's into runs of a tile. A block serves kExperts experts, and needs no
+// other block's result: it counts the slots of all earlier experts itself.
 //
 // The order within an expert varies from call to call. No result does, as the GEMMs treat all tokens of a tile alike.
 #pragma once
@@ -14,60 +14,65 @@ struct SortSlots {
     u32 tile;
     int most_runs;
   };
-  static constexpr int kMaxExperts = 4096;
+  static constexpr int kMaxExperts = 4096, kExperts = 8;
 
   struct Shared {
     int counts[kMaxExperts];
-    int slots_before;
-    int runs_before;
-    int placed;
+    int next_slot[kExperts];  // where each of the block's experts puts it
   };
   static constexpr int kThreads = 1024, kSharedBytes = sizeof(Shared);
 
+  static MQ_DEVICE u32 count_blocks(const Params& params) { return (params.routing.experts + kExperts - 1) / kExperts; }
+
   static MQ_DEVICE void run(const Params& params) {
     const Routing& routing = params.routing;
-    const int expert = block_x();
+    const u32 first_expert = kExperts * block_x(), end_expert = first_expert + kExperts;
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
 #pragma unroll 1
-    for (int i = thread_index(); i <= expert; i += kThreads) shared.counts[i] = 0;
-    if (thread_index() == 0) shared.slots_before = shared.runs_before = shared.placed = 0;
+    for (u32 i = thread_index(); i < end_expert; i += kThreads) shared.counts[i] = 0;
     wait_for_previous_kernel();
     release_next_kernel();
     sync_block();
-
-    int own = 0;
-    each_slot(routing, [&](int, int chosen) {
-      if (static_cast<u32>(chosen) <= expert) add_shared(shared.counts + chosen, 1);
-      own += chosen == expert;
+    each_slot(routing, [&](int, u32 chosen) {
+      if (chosen < end_expert) add_shared(shared.counts + chosen, 1);
     });
-    int place = own ? add_shared(&shared.placed, own) : 0;
-    sync_block();
-#pragma unroll 1
-    for (int i = thread_index(); i < expert; i += kThreads) {
-      add_shared(&shared.slots_before, shared.counts[i]);
-      add_shared(&shared.runs_before, (shared.counts[i] + params.tile - 1) / params.tile);
-    }
     sync_block();
 
-    const int first = shared.slots_before, count = shared.counts[expert];
-    if (own) {
-      each_slot(routing, [&](int slot, int chosen) {
-        if (chosen == expert) params.lists.sorted[first + place++] = slot;
-      });
+    const u32 warp = thread_index() / 32;
+    if (warp < kExperts && first_expert + warp < routing.experts) {
+      const int first = list_runs(params, shared.counts, first_expert + warp);
+      if (thread_index() % 32 == 0) shared.next_slot[warp] = first;
     }
-
-    // The last block also empties the unused entries.
-    const bool is_last = expert == routing.experts - 1;
-    const int begin = shared.runs_before, end = begin + (count + params.tile - 1) / params.tile;
-    if (is_last && thread_index() == 0) *params.lists.run_count = end;
-#pragma unroll 1
-    for (int i = begin + thread_index(); i < (is_last ? params.most_runs : end); i += kThreads) {
-      const int done = (i - begin) * params.tile, left = i < end ? count - done : 0;
-      params.lists.runs[i] = {expert, first + done, left < params.tile ? left : static_cast<int>(params.tile)};
-    }
+    sync_block();
+    each_slot(routing, [&](int slot, u32 chosen) {
+      const u32 own = chosen - first_expert;
+      if (own < kExperts) params.lists.sorted[add_shared(shared.next_slot + own, 1)] = slot;
+    });
   }
 
  private:
+  // For a warp. Returns where the expert's slots begin.
+  static MQ_DEVICE int list_runs(const Params& params, const int* counts, u32 expert) {
+    const auto runs_of = [&](int count) -> int { return (count + params.tile - 1) / params.tile; };
+    const u32 lane = thread_index() % 32;
+    int first = 0, begin = 0;
+#pragma unroll 1
+    for (u32 i = lane; i < expert; i += 32) first += counts[i], begin += runs_of(counts[i]);
+#pragma unroll
+    for (u32 bit = 1; bit < 32; bit *= 2) first += from_partner(first, bit), begin += from_partner(begin, bit);
+
+    // The last expert also empties the unused entries.
+    const bool is_last = expert == params.routing.experts - 1;
+    const int count = counts[expert], end = begin + runs_of(count), tile = params.tile;
+    if (is_last && lane == 0) *params.lists.run_count = end;
+#pragma unroll 1
+    for (int i = begin + lane; i < (is_last ? params.most_runs : end); i += 32) {
+      const int done = (i - begin) * tile, left = i < end ? count - done : 0;
+      params.lists.runs[i] = {static_cast<int>(expert), first + done, left < tile ? left : tile};
+    }
+    return first;
+  }
+
   template <class Visit>
   static MQ_DEVICE void each_slot(const Routing& routing, Visit visit) {
     constexpr int kInFlight = 8;

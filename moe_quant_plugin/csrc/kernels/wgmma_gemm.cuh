@@ -34,7 +34,7 @@ struct WgmmaGemm {
   static MQ_DEVICE void run(const Params& params) {
     Shared& ring = *reinterpret_cast<Shared*>(shared_memory());
     ring.init();
-    if constexpr (!Epilogue::kScheduleMustWait) prefetch_first_job(params);
+    if constexpr (Schedule::kIsKnownEarly && !Epilogue::kScheduleMustWait) prefetch_first_job(params);
     wait_for_previous_kernel();
     release_next_kernel();
     if (from_lane(thread_index(), 0) < Tile::kProducers) {
@@ -59,9 +59,8 @@ struct WgmmaGemm {
     Schedule::each_run(params.schedule, first + place % height, [&](auto... run) { visit(place / height, run...); });
   }
 
-  // The host asks for no prefetch where the kernel just before may be writing the schedule.
   static MQ_DEVICE void prefetch_first_job(const Params& params) {
-    if (params.prefetch_chunks == 0 || thread_index() >= Tile::kProducers) return;
+    if (thread_index() >= Tile::kProducers) return;
     const u32 items = Schedule::count_items(params.schedule);
     if (block_x() >= items * params.row_blocks) return;
     each_job(params, items, block_x(), [&](u32 row_block, int expert, int, auto) {

@@ -44,11 +44,12 @@ class DirectLoop {
     const u32 warpgroup = from_lane(thread_index() / 128 - 1, 0), panel = Tile::first_panel(warpgroup);
     const u32 token = Tile::first_token(warpgroup), scale = Shared::scale_position(Tile::own_token(thread_index()));
     float sums[kBlocks][64] = {}, unscaled[64] = {};
+    ring_.filled(at_);
 #pragma unroll 1
     for (u32 left = stages; left > 0; --left) {
-      ring_.stage_queue.wait_until_filled(at_);
-      fence_for_async_units();  // the activations did not come by a bulk copy
-      const auto& stage = ring_.stages[at_.index];
+      const u32 current = at_.index;
+      const auto& stage = ring_.stages[current];
+      at_.advance();
       const u32 tokens = describe_tokens(stage.activations[0] + 128 * token);
       const u32 rows = describe_tokens(stage.codes + Shared::codes_at(panel, 0));
       unrolled<kBlocks * kRuns>([&](auto index) {
@@ -73,8 +74,10 @@ class DirectLoop {
           }
           if constexpr (Format::kScalesTokens) pin(factor);
         }
+        constexpr bool kIsLast = kBlock == kBlocks - 1 && kRun == kRuns - 1;
+        if (kIsLast && left > 1) ring_.filled(at_);  // while the tensor cores are busy
         wait_wgmma_groups<0>();
-        if constexpr (kBlock == kBlocks - 1 && kRun == kRuns - 1) ring_.stage_queue.release(at_.index);
+        if constexpr (kIsLast) ring_.stage_queue.release(current);
 #pragma unroll
         for (int i = 0; i < 64; ++i) {
           pin(unscaled[i]);
@@ -82,7 +85,6 @@ class DirectLoop {
           pin(sums[kBlock][i]);
         }
       });
-      at_.advance();
     }
     finish(sums, 0);
   }

@@ -131,6 +131,13 @@ struct Ring {
   // Puts the four of every 16 tokens that one thread has side by side.
   static MQ_DEVICE u32 scale_position(u32 token) { return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2; }
 
+  // Waits until wgmma may read this stage.
+  MQ_DEVICE const Stage& filled(const typename Queue<Tile::kStages>::Cursor& at) {
+    stage_queue.wait_until_filled(at);
+    fence_for_async_units();  // the activations did not come by a bulk copy
+    return stages[at.index];
+  }
+
   MQ_DEVICE void init() {
     stage_queue.init(Tile::kTeamThreads + kMin<Tile::kPanels, Tile::kTeamThreads / 32>, 4 * Tile::kRowGroups);
     job_queue.init(2 * Tile::kProducers, Tile::kConsumers / 32);

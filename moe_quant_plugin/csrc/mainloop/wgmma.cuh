@@ -79,7 +79,7 @@ class WgmmaLoop {
     // Only then is a stage still being read when the next one begins.
     constexpr bool kLags = kAhead && !kPromotes;
     u32 previous = 0;
-    load<0>(filled(at), fragments);
+    load<0>(ring_.filled(at), fragments);
     decode<0>(fragments, batches[0]);
 #pragma unroll 1
     for (int left = stages; left > 0; --left) {
@@ -93,7 +93,7 @@ class WgmmaLoop {
         if constexpr (Format::kScalesSums) {
           row_scales = fragments[0].scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
         }
-        const auto await_next = [&]() -> const Stage& { return kNext > 0 || left == 1 ? stage : filled(at); };
+        const auto await_next = [&]() -> const Stage& { return kNext > 0 || left == 1 ? stage : ring_.filled(at); };
 
         if constexpr (kAhead) load<kNext>(await_next(), fragments);
         if constexpr (kPromotes) {
@@ -127,12 +127,6 @@ class WgmmaLoop {
     }
 #pragma unroll
     for (int i = 0; i < kRowTiles * kWidth / 2; ++i) pin(sums[i % kRowTiles][i / kRowTiles]);
-  }
-
-  MQ_DEVICE const Stage& filled(const Cursor& at) {
-    ring_.stage_queue.wait_until_filled(at);
-    fence_for_async_units();  // the activations did not come by a bulk copy
-    return ring_.stages[at.index];
   }
 
   template <int kBatch>

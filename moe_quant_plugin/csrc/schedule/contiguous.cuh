@@ -13,6 +13,7 @@ struct Contiguous {
     u32 groups;
     int rows;
   };
+  static constexpr bool kIsKnownEarly = false;
 
   static MQ_DEVICE u32 count_items(const Params& params) { return (params.rows + kTokens - 1) / kTokens; }
 

@@ -15,6 +15,8 @@ struct Dense {
   };
   static constexpr int kSharedBytes = 0;
   static constexpr bool kMayExceedTile = false;  // whether `count` can be above kTokens
+  // False where the caller's kernel just before may still be writing what the schedule reads.
+  static constexpr bool kIsKnownEarly = true;
 
   static constexpr int expert = 0;
   int count;

@@ -16,6 +16,7 @@ struct Indexed {
   };
   static constexpr int kMaxUnsorted = 128;
   static constexpr bool kMayExceedTile = kTokens <= 16;  // only unsorted slots can
+  static constexpr bool kIsKnownEarly = true;
 
   struct Shared {
     int slots[kMaxUnsorted];

@@ -13,7 +13,7 @@ struct Masked {
     int capacity;
   };
   static constexpr int kSharedBytes = 0;
-  static constexpr bool kMayExceedTile = true;
+  static constexpr bool kMayExceedTile = true, kIsKnownEarly = false;
 
   int expert;
   int count;
