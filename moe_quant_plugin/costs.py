@@ -1,38 +1,61 @@
 """An estimate of how long a GEMM takes with a given tile. It only has to rank tiles.
 
-It counts the cycles of the busiest SM. Reading the weights is left out: every tile reads them once, and where that is
-the limit, the tile with the least other work is still the best. The constants come from timings on an H200.
+It counts the cycles of the busiest SM, which has to issue its instructions and to get its operands, and those that the
+whole card needs to read the weights. These overlap, though not fully. The constants are fitted to timings on an H200.
 """
 
 import math
 
 from moe_quant_plugin.kernels import Role
-from moe_quant_plugin.layouts.layout import PANEL_ROWS, Format, Layout, ceil_div, round_up
+from moe_quant_plugin.layouts.layout import PANEL_ROWS, TILE_ROWS, Format, Layout, ScaleType, ceil_div, round_up
 from moe_quant_plugin.runtime.kernel import Card
-from moe_quant_plugin.tiles import MarlinTile, TensorCoreTile, WgmmaTile
+from moe_quant_plugin.tiles import DirectTile, MarlinTile, TensorCoreTile, WgmmaTile
 
 Load = tuple[tuple[float, int], ...]  # how many matrices are expected to get how many tokens
 
 # Cycles of one of an SM's four schedulers.
-_DECODE = 47.0  # 16 rows by 64 columns of 4-bit integers
-_MMA = 23.0  # those by 8 tokens
+_DECODE = 27.8  # 16 rows by 64 columns of 4-bit integers
+_MMA = 17.1  # those by 8 tokens
 _PROMOTION = 0.5  # adding a run's sums to the totals, relative to that
-_MARLIN_STAGE = 44.0  # a warp's copies and barrier
-_MARLIN_BLOCK = 490.0  # a warp's start and finish
-_MARLIN_LATENCY = 2100.0  # of a block's first loads and last stores
-_MARLIN_STALLS = 1.2  # what a lone warp waits for each cycle that it works
-_CROWDING = 0.5  # blocks
-_WGMMA_DECODE = 74.0
-_WGMMA_TOKEN = 3.1  # 64 rows by 128 columns by one token
-_WGMMA_PROMOTION = 0.45  # integer sums, relative to that
-_WGMMA_STALLS = 2.0
-_WGMMA_OUTPUT = 2.2  # 64 rows of one token
-_WGMMA_JOB = 2400.0
-_WGMMA_START = 2800.0
-_FILL = 400.0  # a team of producers starting a stage
-_FILL_TOKEN = 3.0
-_ROUND_START = 2000.0  # of the launch that rounds activations
-_ROUND = 0.15  # a value
+_MARLIN_STAGE = 36.3  # a warp's copies and barrier
+_MARLIN_BLOCK = 224.0  # a warp's start and finish
+_MARLIN_LATENCY = 3630.0  # of a block's first loads and last stores
+_MARLIN_STALLS = 2.04  # what a lone warp waits for each cycle that it works
+_CROWDING = 0.642  # blocks
+_WGMMA_DECODE = 70.5
+_WGMMA_TOKEN = 3.05  # 64 rows by 128 columns by one token
+_WGMMA_STALLS = 0.4
+_WGMMA_OUTPUT = 10.2  # 64 rows of one token
+_WGMMA_JOB = 3170.0
+_WGMMA_START = 3310.0
+_FILL = 136.0  # a team of producers starting a stage
+_FILL_TOKEN = 1.11
+_ROUND_START = 2400.0  # of a launch that rounds activations
+_ROUND = 0.255  # a value
+SORT_CYCLES = 4240.0  # of the two more launches that a sorted call takes
+SORT_AND_ROUND_CYCLES = 18500.0  # what rounding the activations to FP8 adds to those
+
+# Decoding, relative to that of 4-bit integers as 16-bit floats.
+_DECODE_BY_FMA = 0.673
+_DECODE_SPREAD = 0.848
+_DECODE_8_BITS = 1.37
+_DECODE_GROUP = 0.0575  # each further group of a chunk
+_DECODE_FP4_AS_FP8 = 0.865
+_DECODE_FP8_AS_FP8 = 0.0809
+
+# wgmma's products with their promotion, relative to 16-bit ones that need none.
+_PROMOTED_16_BITS = 1.3
+_PROMOTED_INTEGERS = 0.45  # for each run of 128 columns, beside 0.5 for the products
+_PROMOTED_FP8 = 0.62
+_TOKEN_SCALES = 0.171  # what those add to it
+_DIRECT = 0.542
+
+# Memory.
+_CARD_BYTES = 21.3  # a cycle, for each SM, when all read
+_SM_BYTES = 59.9  # a cycle, for one SM
+_MEMORY_LATENCY = 915.0
+_TERM = 0.497  # an FP32 term of the top-k sum, written and read again
+_OVERLAP = 2.32  # the limits combine as a norm of this order
 
 # By NVIDIA's rates, not by measurement: MMAs with FP32 sums take this many times as long as on Hopper.
 _SLOWER_MMA = {75: 4.0, 80: 1.3, 86: 4.0, 89: 4.0, 120: 4.0}
@@ -54,36 +77,49 @@ def routed(tokens: int, top_k: int, experts: int, all_experts: int) -> Load:
 def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: Load) -> float:
     items = sum(matrices * ceil_div(tokens, tile.tokens) for matrices, tokens in load)
     share = items * ceil_div(layout.rows, tile.rows) / card.sms
-    blocks = math.ceil(share - 1e-6)
+    blocks: float = math.ceil(share - 1e-6)
+    tokens = sum(matrices * tokens for matrices, tokens in load) / items
+    weight_bytes = (layout.code_bytes + layout.scale_bytes) / (layout.panels * PANEL_ROWS)  # of a row
+    block_bytes = tile.rows * weight_bytes + tokens * layout.depth * (2 if role.activations == "16bit" else 1)
     if isinstance(tile, MarlinTile):
-        # The routing changes the count from call to call, and blocks that start early crowd on the first free SMs.
-        busiest = max(1, share + _CROWDING * math.sqrt(min(share, 4))) if role.indexed else blocks
-        return _marlin_cycles(layout, tile, role, card, busiest) + _rounding_cycles(layout, role, card, load)
-    total = 0.0
-    for matrices, tokens in load:
-        full, rest = divmod(tokens, tile.tokens)
-        total += matrices * full * _wgmma_job_cycles(layout, tile, role, tile.tokens)
-        total += matrices * (rest > 0) * _wgmma_job_cycles(layout, tile, role, rest)
-    return _WGMMA_START + blocks * total / items + _rounding_cycles(layout, role, card, load)
+        if role.indexed:  # The routing changes the count from call to call, and blocks do not spread evenly.
+            blocks = max(1, share + _CROWDING * math.sqrt(min(share, 4)))
+        resident = tile.resident_blocks(layout.format, role.indexed, role.activations, card)
+        fixed, issuing = _marlin_cycles(layout, tile, role, card, blocks, resident)
+        stage_bytes = block_bytes * min(1, tile.stage_chunks / layout.chunks)
+        rate = min(_SM_BYTES, min(blocks, resident) * max(1, tile.stages - 1) * stage_bytes / _MEMORY_LATENCY)
+    else:
+        fixed, issuing, rate = _WGMMA_START, blocks * _wgmma_cycles(layout, tile, role, load) / items, _SM_BYTES
+    reading = sum(matrices for matrices, _ in load) * layout.rows * weight_bytes / (card.sms * _CARD_BYTES)
+    overlapped = sum(limit**_OVERLAP for limit in (issuing, blocks * block_bytes / rate, reading)) ** (1 / _OVERLAP)
+    terms = _TERM * items * tokens * layout.rows / card.sms * (role.epilogue == "Combine")
+    return float(fixed + overlapped + terms + _rounding_cycles(layout, role, card, load))
 
 
 def cuda_cores_win(layout: Layout, card: Card, tokens: int) -> bool:
-    return tokens == 1
+    """They start sooner than the tensor cores, but issue several times the instructions. So they win while no SM has
+    more than one tile, with two FMAs a weight at most, on cards that convert FP8 in one instruction."""
+    fits = ceil_div(layout.rows, TILE_ROWS) <= card.sms
+    return card.arch >= 89 and fits and tokens + layout.format.scales_sums <= 2
 
 
 def _rounding_cycles(layout: Layout, role: Role, card: Card, load: Load) -> float:
     if role.activations == "16bit" or (role.fp8 and role.schedule != "Dense"):
         return 0.0
-    if max(tokens for _, tokens in load) <= 16:  # reading the weights is the limit, and rounding can only add to it
+    # With so few tokens, reading the weights is the limit. Only FP8 weights then gain, by needing no decoding.
+    if max(tokens for _, tokens in load) <= (8 if role.fp8 else 16):
         return math.inf
     return _ROUND_START + _ROUND * sum(matrices * tokens for matrices, tokens in load) * layout.depth / card.sms
 
 
 def _decoding(form: Format, role: Role) -> float:
-    """Instructions, relative to those for 4-bit integers as 16-bit floats."""
-    if role.activations != "16bit":
-        return (0.95 if form.weight_type.bits == 4 else 0.15) if role.fp8 else 0.3 + 0.3 * form.has_zeros
-    return 1.0 + 0.15 * (form.weight_type.bits == 8) + 0.1 * (form.groups_per_record - 1)
+    if role.fp8:
+        return _DECODE_FP4_AS_FP8 if form.weight_type.bits == 4 else _DECODE_FP8_AS_FP8
+    if role.activations == "int8":
+        return 0.3 + 0.3 * form.has_zeros
+    codes = _DECODE_8_BITS if form.weight_type.bits == 8 else _DECODE_SPREAD if form.order == "spread" else 1.0
+    by_fma = form.scale_type is ScaleType.MODEST and not form.has_zeros
+    return (_DECODE_BY_FMA if by_fma else codes) + _DECODE_GROUP * (form.groups_per_record - 1)
 
 
 def _multiplying(form: Format, tile: MarlinTile, role: Role, card: Card) -> float:
@@ -95,30 +131,45 @@ def _multiplying(form: Format, tile: MarlinTile, role: Role, card: Card) -> floa
     return _MMA * (slower / 2 + _PROMOTION if tile.short_sums else slower)
 
 
-def _marlin_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: float) -> float:
-    form = layout.format
-    multiplying = _multiplying(form, tile, role, card)
-    chunk = tile.warp_row_tiles * (_DECODE * _decoding(form, role) + multiplying * tile.warp_token_tiles)
+def _marlin_cycles(
+    layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: float, resident: int
+) -> tuple[float, float]:
+    """Those of starting and ending, and those of issuing."""
+    multiplying = _multiplying(layout.format, tile, role, card)
+    chunk = tile.warp_row_tiles * (_DECODE * _decoding(layout.format, role) + multiplying * tile.warp_token_tiles)
     stages = ceil_div(layout.chunks, tile.stage_chunks)
     warp = _MARLIN_BLOCK + stages * (_MARLIN_STAGE + tile.warp_chunks * chunk)
-    rounds = blocks / tile.resident_blocks(form, role.indexed, role.activations, card)
-    rounds = max(1, rounds) if role.indexed else math.ceil(rounds)
-    return blocks * tile.threads / 128 * warp + rounds * (_MARLIN_LATENCY + _MARLIN_STALLS * warp)
+    rounds = max(1, blocks / resident) if role.indexed else math.ceil(blocks / resident)
+    return _MARLIN_LATENCY, (rounds - 1) * _MARLIN_LATENCY + (
+        blocks * tile.threads / 128 + rounds * _MARLIN_STALLS
+    ) * warp
 
 
 def _wgmma_work(form: Format, role: Role) -> float:
-    """Multiplying and promoting, relative to 16-bit products that need no promotion."""
     if role.activations == "int8":
-        return 0.5 + _WGMMA_PROMOTION * (128 / form.group if form.record_bytes else 0)
-    if role.activations == "fp8_rows":
-        return 0.6
-    return 0.8 if role.fp8 else 1.3 if form.scales_sums else 1.0
+        return 0.5 + _PROMOTED_INTEGERS * (128 / form.group if form.record_bytes else 0)
+    if role.fp8:
+        return _PROMOTED_FP8 + _TOKEN_SCALES * (role.activations == "fp8") * (1 + form.scales_sums)
+    return _PROMOTED_16_BITS if form.scales_sums else 1.0
 
 
-def _wgmma_job_cycles(layout: Layout, tile: WgmmaTile, role: Role, tokens: int) -> float:
-    width, panels = round_up(tokens, tile.tokens // tile.widths), tile.rows // PANEL_ROWS
-    decoding = 2 * _WGMMA_DECODE * _decoding(layout.format, role)
-    multiplying = _WGMMA_TOKEN * width * _wgmma_work(layout.format, role)
-    consuming = panels * (decoding * (1 + _WGMMA_STALLS / (tile.warpgroups * tile.warp_row_tiles)) + multiplying)
+def _wgmma_cycles(layout: Layout, tile: WgmmaTile, role: Role, load: Load) -> float:
+    """For one block of rows of every matrix."""
+    form, panels = layout.format, tile.rows // PANEL_ROWS
+    stalls = 1 + _WGMMA_STALLS / (tile.warpgroups * tile.warp_row_tiles)
+    decoding, work, step = (
+        2 * _WGMMA_DECODE * _decoding(form, role) * stalls,
+        _wgmma_work(form, role),
+        tile.tokens // tile.widths,
+    )
+    if isinstance(tile, DirectTile):
+        decoding, work, step = 0, _DIRECT, tile.tokens // tile.warp_row_tiles
     producing = _FILL / tile.teams + _FILL_TOKEN * tile.tokens
-    return _WGMMA_JOB + ceil_div(layout.chunks, 2) * max(consuming, producing) + _WGMMA_OUTPUT * panels * width
+
+    def job(tokens: int) -> float:
+        width = round_up(tokens, step)
+        stage = max(panels * (decoding + _WGMMA_TOKEN * width * work), producing)
+        return _WGMMA_JOB + ceil_div(layout.chunks, 2) * stage + _WGMMA_OUTPUT * panels * width
+
+    runs = ((matrices, *divmod(tokens, tile.tokens)) for matrices, tokens in load)
+    return sum(matrices * (full * job(tile.tokens) + (rest > 0) * job(rest)) for matrices, full, rest in runs)

@@ -9,6 +9,7 @@ from moe_quant_plugin import costs, kernels
 from moe_quant_plugin.architectures import multiplies_fp8
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import TILE_ROWS, Layout, ceil_div, round_up
+from moe_quant_plugin.limits import MAX_ROWS
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
 from moe_quant_plugin.tile_lists import tiles_for
@@ -23,8 +24,6 @@ from moe_quant_plugin.tiles import (
 )
 
 _PREFETCHED_ROWS = 1024  # of chunks; a block that asks for more before it starts delays its own first loads
-_SORT_CYCLES = 7000  # of the two more launches that a sorted call takes
-_ROUND_CYCLES = 2000  # what rounding the activations to FP8 adds to those
 
 
 class Gemm(NamedTuple):
@@ -105,7 +104,7 @@ def _cuda_core_tile(layout: Layout, card: Card, rows: int) -> CudaCoreTile | Non
     if layout.format.weight_type is not WeightType.FP8 or rows > MAX_CUDA_CORE_TOKENS or layout.batch_invariant:
         return None
     by_rule = layout.cuda_core_gemm == "auto" and costs.cuda_cores_win(layout, card, rows)
-    return CudaCoreTile(rows) if by_rule or layout.cuda_core_gemm == "on" else None
+    return CudaCoreTile.for_rows(layout.rows, rows, card) if by_rule or layout.cuda_core_gemm == "on" else None
 
 
 def grouped_plan(key: str, role: Role, card: Card, groups: int, rows: int) -> Gemm:
@@ -157,7 +156,7 @@ def _moe_plan(
         for first, first_cycles in _rank(w13, up, card, load).items():
             for second, second_cycles in seconds.items():
                 sorts = must_sort(tokens * top_k, max(first.tokens, second.tokens))
-                total = first_cycles + second_cycles + sorts * _SORT_CYCLES + up.fp8 * _ROUND_CYCLES
+                total = first_cycles + second_cycles + sorts * costs.SORT_CYCLES + up.fp8 * costs.SORT_AND_ROUND_CYCLES
                 # The sorted lists are cut into runs of one length.
                 if (not sorts or first.tokens == second.tokens) and (best is None or total < best[0]):
                     best = total, MoePlan(plan_gemm(w13, first, up, card), plan_gemm(w2, second, down, card), sorts)
@@ -189,9 +188,9 @@ def _kernels(layout: Layout, role: Role, card: Card, tiles: Iterable[Tile] | Non
 
 def linear_kernels(layout: Layout, card: Card) -> list[Kernel]:
     found = [kernel for role in _linear_roles(layout, card) for kernel in _kernels(layout, role, card)]
-    if layout.format.weight_type is WeightType.FP8 and layout.cuda_core_gemm != "off":
-        tiles = map(CudaCoreTile, range(1, MAX_CUDA_CORE_TOKENS + 1))  # whatever the size, as a bundle knows none
-        found += _kernels(layout, kernels.LINEAR, card, tiles)
+    counts = range(1, MAX_CUDA_CORE_TOKENS + 1)  # and whatever the size, since a bundle knows none
+    tiles = [_cuda_core_tile(replace(layout, rows=rows), card, n) for rows in (1, MAX_ROWS) for n in counts]
+    found += _kernels(layout, kernels.LINEAR, card, filter(None, tiles))
     return found
 
 

@@ -145,8 +145,8 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
 
 
 @functools.cache
-def plain_fp8(tokens: int, dtype: torch.dtype) -> Kernel:
-    tile, output = CudaCoreTile(tokens), _TYPES[dtype]
+def plain_fp8(tile: CudaCoreTile, dtype: torch.dtype) -> Kernel:
+    output, tokens = _TYPES[dtype], tile.tokens
     return _on_cuda_cores(f"{tile}_plain_{output.lower()}", f"PlainSource<{output}, {tokens}>", tile, PLAIN_FP8_PARAMS)
 
 

@@ -21,7 +21,6 @@ _LINEAR_TILES = (
     MarlinTile(2, 1, 4, 2, 1, 2, 3),
     MarlinTile(1, 1, 8, 1, 2, 2, 3),
     MarlinTile(1, 1, 8, 2, 2, 1, 4),
-    MarlinTile(1, 1, 4, 2, 2, 2, 3),
     MarlinTile(1, 1, 8, 4, 2, 1, 3),
     MarlinTile(1, 1, 8, 2, 4, 1, 3),
 )
@@ -30,9 +29,7 @@ _MOE_TILES = (
     MarlinTile(1, 1, 4, 2, 1, 1, 4),
     MarlinTile(1, 1, 4, 2, 1, 2, 3),
     MarlinTile(2, 1, 2, 2, 1, 2, 3),
-    MarlinTile(2, 1, 2, 2, 1, 2, 4),
     MarlinTile(4, 1, 1, 2, 1, 2, 3),
-    MarlinTile(4, 1, 1, 2, 1, 2, 4),
     MarlinTile(4, 1, 1, 2, 2, 2, 3),
 )
 _TILES_WITHOUT_WGMMA = (
@@ -114,8 +111,9 @@ def tiles_for(
 
 
 def _suits(tile: WgmmaTile, form: Format, role: Role) -> bool:
-    if isinstance(tile, DirectTile):
-        return form.order == "direct" and role.fp8
+    is_direct = form.order == "direct" and role.fp8
+    if isinstance(tile, DirectTile) or (is_direct and tile.tokens > 64):  # from there on, the direct loop is faster
+        return is_direct and isinstance(tile, DirectTile)
     # Promotion leaves the largest tile no registers for 16-bit operands, nor for scales of weights in several widths.
     if role.activations == "16bit":
         is_tight = form.scales_sums

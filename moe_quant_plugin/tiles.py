@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
-from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, round_up
+from moe_quant_plugin.layouts.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, ceil_div, round_up
 from moe_quant_plugin.runtime.kernel import Card
 
 MAX_UNSORTED_SLOTS = 128  # as in csrc/schedule/indexed.cuh
@@ -156,8 +156,17 @@ class CudaCoreTile:
     """See csrc/mainloop/cuda_cores.cuh. A call has exactly this many tokens."""
 
     tokens: int
-    warps: int = 8
+    warps: int
     rows: ClassVar[int] = TILE_ROWS
+
+    @staticmethod
+    def for_rows(rows: int, tokens: int, card: Card) -> "CudaCoreTile":
+        """A block that has an SM to itself needs more warps to keep its loads in flight."""
+        return CudaCoreTile(tokens, 16 if ceil_div(rows, TILE_ROWS) <= card.sms else 8)
+
+    @staticmethod
+    def all() -> list["CudaCoreTile"]:
+        return [CudaCoreTile(tokens, warps) for tokens in range(1, MAX_CUDA_CORE_TOKENS + 1) for warps in (8, 16)]
 
     def __str__(self) -> str:
         return f"cuda_cores_{self.rows}x{self.tokens}_{self.warps}"

@@ -50,7 +50,9 @@ def trials(card: Card) -> Iterator[Trial]:
     yield gemm("linear", _linear, WeightType.INT4, usual, _MANY, "int8")
     for tokens, rounding in ((_FEW, "16bit"), (_MANY, "16bit"), (_MANY, "int8")):
         yield gemm("MoE", _moe, WeightType.INT4, usual, tokens, rounding)
-    yield gemm("linear on CUDA cores", partial(_linear, tile=CudaCoreTile(_FEW)), WeightType.FP8, usual, _FEW, "16bit")
+    yield gemm(
+        "linear on CUDA cores", partial(_linear, tile=CudaCoreTile(_FEW, 8)), WeightType.FP8, usual, _FEW, "16bit"
+    )
     if architectures.multiplies_fp8(card.arch, WeightType.FP8):
         yield gemm("linear", _linear, WeightType.FP8, usual, _MANY, "fp8")
         yield gemm("MoE", _moe, WeightType.FP8, usual, _MANY, "fp8")

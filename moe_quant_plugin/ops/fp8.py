@@ -13,7 +13,7 @@ from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import check_devices, expect
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.gpu import gpu
-from moe_quant_plugin.tiles import MAX_CUDA_CORE_TOKENS
+from moe_quant_plugin.tiles import MAX_CUDA_CORE_TOKENS, CudaCoreTile
 
 _library = torch.library.Library("moe_quant", "FRAGMENT")
 _library.define(
@@ -70,8 +70,8 @@ def prepare_fp8_gemm(device: torch.device | str = "cuda") -> None:
     place = torch.device(device)
     if place.type == "cuda":
         runtime = gpu(torch.cuda.current_device() if place.index is None else place.index)
-        dtypes, counts = architecture(runtime.card.arch).dtypes, range(1, MAX_CUDA_CORE_TOKENS + 1)
-        runtime.load([kernels.plain_fp8(tokens, dtype) for tokens in counts for dtype in dtypes])
+        dtypes = architecture(runtime.card.arch).dtypes
+        runtime.load([kernels.plain_fp8(tile, dtype) for tile in CudaCoreTile.all() for dtype in dtypes])
 
 
 def fp8_gemm(

@@ -14,10 +14,11 @@ from moe_quant_plugin.dispatch import Gemm, MoePlan
 from moe_quant_plugin.layouts.layout import FP8_BLOCK, TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.kernel import Device
+from moe_quant_plugin.tiles import CudaCoreTile
 
 Fields = tuple[float, ...]  # the members of a parameter struct
 
-_PREFETCH_BYTES = 4096  # of each row of plain weights
+_PREFETCH_BYTES = 1024  # of each row of plain weights
 _NO_SCALES = (0, 1, 0, 0, 0)
 
 
@@ -121,7 +122,8 @@ def fp8_gemm(
         addresses = map(_address, (a, b, a_scales, b_scales, bias, out))
         sizes = a.stride(0), b.stride(0), rows, columns, a_scales.numel() > 1, b_scales.numel() > 1
         params = kernels.PLAIN_FP8_PARAMS.pack(*addresses, *sizes, is_aligned, prefetch_bytes)
-        device.launch(kernels.plain_fp8(tokens, dtype), (ceil_div(rows, TILE_ROWS), 1, 1), params)
+        kernel = kernels.plain_fp8(CudaCoreTile.for_rows(rows, tokens, device.card), dtype)
+        device.launch(kernel, (ceil_div(rows, TILE_ROWS), 1, 1), params)
     return out
 
 

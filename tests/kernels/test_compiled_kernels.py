@@ -101,5 +101,6 @@ def test_each_tile_with_fp8_weights_and_activations(card):
 def test_the_cuda_core_kernels(card):
     dtype = architectures.architecture(card.arch).dtypes[-1]
     forms = [replace(form, dtype=dtype) for form in FP8_FORMATS]
-    packed = [kernels.gemm(forms[tokens % 2], CudaCoreTile(tokens), kernels.LINEAR, card) for tokens in (1, 2, 3, 4)]
-    assert_clean([*packed, kernels.plain_fp8(1, dtype), kernels.plain_fp8(4, dtype)], card)
+    tiles = CudaCoreTile.all()[CARDS.index(card) % 3 :: 3]
+    packed = [kernels.gemm(forms[tile.tokens % 2], tile, kernels.LINEAR, card) for tile in tiles]
+    assert_clean([*packed, *(kernels.plain_fp8(tile, dtype) for tile in tiles)], card)

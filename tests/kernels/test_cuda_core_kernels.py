@@ -8,6 +8,7 @@ from kernel_runs import assert_within, multiply, put, randn, run_linear
 from matrices import BF16, FP16, FP32, Scheme, build, minifloat
 from moe_quant_plugin import dispatch, kernels, ops
 from moe_quant_plugin.ops import fp8, launches
+from moe_quant_plugin.tiles import CudaCoreTile
 
 E4M3 = torch.float8_e4m3fn
 CHANNEL, BLOCKS = Scheme("fp8", FP16, scale_dtype=FP32), Scheme("fp8", FP16, 128, scale_dtype=FP32, block_rows=128)
@@ -24,7 +25,7 @@ def check_packed(device, matrix, weights, x):
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4])
 def test_packed_weights_of_any_size(device, tokens):
     scheme = (CHANNEL, BLOCKS)[tokens % 2]
-    for rows, columns in ((1, 8), (70, 520), (150, 4680), (33, 37)):
+    for rows, columns in ((1, 8), (70, 520), (150, 4680), (33, 37), (2200, 72)):
         check_packed(device, *scheme.random(1, rows, columns), randn(tokens, columns + 8, dtype=FP16)[:, :columns])
 
 
@@ -62,14 +63,14 @@ def operands(tokens, rows, columns, per_row=(True, True), padding=0):
 def run_plain(device, a, b, a_scales, b_scales, bias, dtype):
     arguments = [put(device, tensor) for tensor in (a, b, a_scales, b_scales, bias)]
     fp8.check(*arguments, dtype)
-    device.load([kernels.plain_fp8(len(a), dtype)])
+    device.load([kernels.plain_fp8(CudaCoreTile.for_rows(len(b), len(a), device.card), dtype)])
     return launches.fp8_gemm(device, *arguments, dtype)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4])
 def test_plain_operands_of_any_size_alignment_and_scales(device, tokens):
     dtype = BF16 if tokens % 2 and device.card.arch > 75 else FP16
-    sizes = (1, 1, 0), (70, 4672, 0), (33, 1040, 16), (17, 333, 0), (20, 256, 3)
+    sizes = (1, 1, 0), (70, 4672, 0), (33, 1040, 16), (17, 333, 0), (20, 256, 3), (2200, 64, 0)
     for index, (rows, columns, padding) in enumerate(sizes, tokens):
         per_row, bias = (index % 2, index // 2 % 2), randn(rows, dtype=dtype) if index % 3 else None
         (a, a_scales, x), (b, b_scales, weights) = operands(tokens, rows, columns, per_row, padding)
@@ -125,4 +126,4 @@ def test_the_setting_forces_the_choice_up_to_four_rows():
 
     assert [chosen("on", tokens) for tokens in range(1, 6)] == [True] * 4 + [False]
     assert not any(chosen("off", tokens) for tokens in range(1, 6))
-    assert chosen("auto", 1)
+    assert [chosen("auto", tokens) for tokens in range(1, 5)] == [True, True, False, False]
