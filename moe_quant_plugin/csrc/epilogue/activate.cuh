@@ -80,9 +80,8 @@ struct Activate : EpilogueDefaults {
 
   template <class T, bool kWholePieces, int N>
   static MQ_DEVICE void put(const Params& params, const Piece<N>& piece, int rows) {
-    const int width = rows >> kGated;
-    u16* hidden = static_cast<u16*>(params.hidden) + static_cast<i64>(piece.slot) * width;
-    store_values<T, kWholePieces>(hidden, piece.row >> kGated, width, params.activation(piece));
+    u16* hidden = static_cast<u16*>(params.hidden);
+    store_values<T, kWholePieces>(hidden, rows >> kGated, piece.slot, piece.row >> kGated, params.activation(piece));
   }
 };
 
@@ -95,6 +94,7 @@ struct AddAndActivate : Activate<kFunction, kGated> {
 
   template <class T, bool kWholePieces, int N>
   static MQ_DEVICE void put(const Params& params, Piece<N> piece, int rows) {
+    if (piece.slot < 0) return;
     const u16* addend = params.addend + static_cast<i64>(piece.slot) * rows;
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -13,7 +13,7 @@ struct Terms {
   int stride;     // a multiple of 4
   u32 top_k;
 
-  MQ_DEVICE float* of(u32 slot) const { return values + static_cast<i64>(slot) * stride; }
+  MQ_DEVICE float* at(u32 slot, u32 column) const { return place_in(values, stride, slot, column); }
 
   template <class T, class IsServed>
   MQ_DEVICE void add_up(u32 token, int column, int rows, IsServed is_served) const {
@@ -25,7 +25,7 @@ struct Terms {
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         const u32 slot = token * top_k + first + k;
-        if (first + k < top_k && is_served(slot)) terms[k] = load_fresh(of(slot) + column);
+        if (first + k < top_k && is_served(slot)) terms[k] = load_fresh(at(slot, column));
       }
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
@@ -33,8 +33,8 @@ struct Terms {
         for (int i = 0; i < 4; ++i) total.at[i] += terms[k].at[i];
       }
     }
-    u16* row = out + static_cast<i64>(token) * rows;
-    rows % 4 == 0 ? store_values<T, true>(row, column, rows, total) : store_values<T, false>(row, column, rows, total);
+    if (rows % 4 == 0) return store_values<T, true>(out, rows, token, column, total);
+    store_values<T, false>(out, rows, token, column, total);
   }
 };
 
@@ -52,12 +52,13 @@ struct Combine : EpilogueDefaults {
   template <class, class Results>
   static MQ_DEVICE void finish(const Params& params, Results& results, int rows) {
     results.each_piece(rows, [&](const auto& piece) {
-      auto term = piece.sums;
+      constexpr int kRows = sizeof piece.sums / sizeof(float);
+      Vector<u32, kRows> term;
 #pragma unroll
-      for (int i = 0; i < sizeof term / 4; ++i) {
-        term.at[i] = (piece.product(i) + piece.biases.at[i]) * piece.routing_weight;
+      for (int i = 0; i < kRows; ++i) {
+        term.at[i] = bits_of((piece.product(i) + piece.biases.at[i]) * piece.routing_weight);
       }
-      *reinterpret_cast<decltype(term)*>(params.terms.of(piece.slot) + piece.row) = term;
+      store_if(piece.slot >= 0, params.terms.at(piece.slot, piece.row), term);
     });
   }
 

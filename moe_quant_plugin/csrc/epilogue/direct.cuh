@@ -41,8 +41,9 @@ class DirectResults {
   MQ_DEVICE void each_piece(int rows, Put put) const {
 #pragma unroll
     for (int i = 0; i < kOwnTokens * kOwnPieces; ++i) {
-      const Piece<4> own = piece(i % kOwnTokens, i / kOwnTokens);
-      if (own.slot >= 0 && own.row < rows) put(own);
+      Piece<4> own = piece(i % kOwnTokens, i / kOwnTokens);
+      if (own.row >= rows) own.slot = -1;
+      put(own);
     }
   }
 

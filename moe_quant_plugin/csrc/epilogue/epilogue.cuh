@@ -7,7 +7,7 @@
 
 namespace mq {
 
-// One slot's sums for N neighbouring rows, from `row` on.
+// One slot's sums for N neighbouring rows, from `row` on. A slot of -1 marks padding, which is not to be stored.
 template <int N>
 struct Piece {
   Vector<float, N> sums;
@@ -20,18 +20,27 @@ struct Piece {
   MQ_DEVICE float product(int i) const { return sums.at[i] * scales.at[i]; }
 };
 
-// Rounds and writes to row[column] and on. Unless the width is a multiple of N, some values may lie beyond it.
+// Where a column of one of a matrix's rows lies, in one multiplication for each further row.
+template <class Value>
+MQ_DEVICE Value* place_in(Value* matrix, u32 width, u32 row, u32 column) {
+  const u32 row_bytes = width * sizeof(Value);
+  return reinterpret_cast<Value*>(reinterpret_cast<u8*>(matrix + column) + u64{row} * row_bytes);
+}
+
+// Rounds and writes to matrix[row][column] and on, unless the row is -1. Unless the width is a multiple of N, some
+// values may lie beyond it.
 template <class T, bool kWholePieces, int N>
-MQ_DEVICE void store_values(u16* row, int column, int width, const Vector<float, N>& values) {
+MQ_DEVICE void store_values(u16* matrix, int width, int row, int column, const Vector<float, N>& values) {
   Vector<u32, (N + 1) / 2> pairs;
 #pragma unroll
   for (int i = 0; i < N; i += 2) pairs.at[i / 2] = round_to_pair<T>(values.at[i], values.at[(i + 1) % N]);
+  u16* to = place_in(matrix, width, row, column);
   if constexpr (kWholePieces && N > 1) {
-    *reinterpret_cast<Vector<u32, N / 2>*>(row + column) = pairs;
-  } else {
+    store_if(row >= 0, to, pairs);
+  } else if (row >= 0) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i == 0 || column + i < width) row[column + i] = pairs.at[i / 2] >> 16 * (i % 2);
+      if (i == 0 || column + i < width) to[i] = pairs.at[i / 2] >> 16 * (i % 2);
     }
   }
 }

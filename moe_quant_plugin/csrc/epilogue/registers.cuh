@@ -57,9 +57,7 @@ class RegisterResults {
   template <class Put>
   MQ_DEVICE void each_piece(int rows, Put put) {
     if (piece_.row >= rows) return;
-    each_token([&](int, const auto& piece) {
-      if (piece.slot >= 0) put(piece);
-    });
+    each_token([&](int, const auto& piece) { put(piece); });
   }
 
  private:

@@ -14,7 +14,7 @@ struct Store : EpilogueDefaults {
     Vector<float, N> values;
 #pragma unroll
     for (int i = 0; i < N; ++i) values.at[i] = piece.product(i) + piece.biases.at[i];
-    store_values<T, kWholePieces>(params.out + static_cast<i64>(piece.slot) * rows, piece.row, rows, values);
+    store_values<T, kWholePieces>(params.out, rows, piece.slot, piece.row, values);
   }
 };
 

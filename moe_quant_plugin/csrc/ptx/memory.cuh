@@ -68,6 +68,19 @@ MQ_DEVICE Vector<u32, 4> load_once(const void* from) {
   return words;
 }
 
+// Writes one, two or four aligned words if `wanted`. A branch around the store would keep the compiler from
+// interleaving the work that leads to it with the next store's.
+template <int N>
+MQ_DEVICE void store_if(bool wanted, void* to, const Vector<u32, N>& words) {
+#define MQ_STORE(operands)                                                                                   \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global" operands ";\n}" ::"r"(u32{wanted}), "l"(to), \
+               "r"(words.at[0]), "r"(words.at[1 % N]), "r"(words.at[2 % N]), "r"(words.at[3 % N]))
+  if constexpr (N == 1) MQ_STORE(".b32 [%1], %2");
+  if constexpr (N == 2) MQ_STORE(".v2.b32 [%1], {%2, %3}");
+  if constexpr (N == 4) MQ_STORE(".v4.b32 [%1], {%2, %3, %4, %5}");
+#undef MQ_STORE
+}
+
 // Reads past L1, which may hold an older value than another block or kernel has written.
 MQ_DEVICE int load_fresh(const int* from) {
   int value;

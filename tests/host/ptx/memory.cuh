@@ -47,6 +47,13 @@ MQ_DEVICE Vector<u32, 4> load_once(const void* from) {
   return *static_cast<const Vector<u32, 4>*>(from);
 }
 
+template <int N>
+MQ_DEVICE void store_if(bool wanted, void* to, const Vector<u32, N>& words) {
+  if (!wanted) return;
+  host::require_global("store_if", to, sizeof words);
+  __builtin_memcpy(to, &words, sizeof words);
+}
+
 MQ_DEVICE Quad load_fresh(const float* from) {
   host::require_global("load_fresh", from, 16);
   return {{from[0], from[1], from[2], from[3]}};
