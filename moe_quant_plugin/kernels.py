@@ -101,7 +101,7 @@ def batched_roles(function: str, gated: bool) -> tuple[Role, Role]:
     return first, MASKED._replace(activations="16bit")
 
 
-def _decoder(form: Format, role: Role) -> str:
+def _decoder(form: Format, tile: Tile, role: Role) -> str:
     """The struct in csrc/decode/."""
     dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
     codes = form.order.title().removeprefix("Marlin") + _CODES[form.weight_type]
@@ -111,7 +111,9 @@ def _decoder(form: Format, role: Role) -> str:
         return f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
     if role.activations == "int8":
         return f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
-    if form.scale_type is ScaleType.MODEST:
+    # It takes more registers, which the largest mma.sync tile lacks.
+    is_tight = isinstance(tile, MarlinTile) and tile.warp_row_tiles * tile.warp_token_tiles > 16
+    if form.scale_type is ScaleType.MODEST and not is_tight:
         return f"Int4ByFma<{form.group}, {str(form.has_zeros).lower()}>"
     return f"Format<{dtype}, {codes}, {scales}, {str(form.has_zeros).lower()}>"
 
@@ -124,7 +126,7 @@ def _on_cuda_cores(name: str, source: str, tile: CudaCoreTile, params: struct.St
 @functools.cache
 def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
     name = "_".join([str(tile), role.name, *form.words, *[role.activations] * (role.activations != "16bit")])
-    decode = _decoder(form, role)
+    decode = _decoder(form, tile, role)
     match tile:
         case CudaCoreTile():
             return _on_cuda_cores(name, f"PackedSource<{decode}, {tile.tokens}>", tile, role.params)

@@ -43,7 +43,7 @@ _TILES_WITHOUT_WGMMA = (
     MarlinTile(4, 2, 1, 2, 8, 1, 4),
     MarlinTile(4, 2, 1, 4, 8, 1, 4),
 )
-_BYTE_TILES = (
+_INT8_TILES = (
     MarlinTile(4, 1, 1, 2, 4, 2, 3),
     MarlinTile(2, 1, 2, 2, 8, 2, 3),
     MarlinTile(4, 1, 1, 2, 8, 2, 3),
@@ -51,6 +51,7 @@ _BYTE_TILES = (
     MarlinTile(2, 2, 1, 4, 8, 2, 3),
     MarlinTile(4, 2, 1, 4, 8, 2, 3),
 )
+_FP8_TILES = (MarlinTile(2, 1, 2, 2, 4, 2, 3), MarlinTile(4, 2, 1, 2, 4, 2, 3), MarlinTile(4, 2, 1, 4, 4, 2, 3))
 _FP8_MOE_TILES = (MarlinTile(8, 1, 1, 2, 4, 2, 3), MarlinTile(4, 2, 1, 4, 4, 2, 3))  # 256 rows, to round 128 results
 _WGMMA_LINEAR_TILES = (
     WgmmaTile(1, 4, 1, 32, 2),
@@ -97,7 +98,9 @@ def _candidates(role: Role, has_wgmma: bool, invariant: bool) -> tuple[TensorCor
         return _MOE_TILES + (_WGMMA_MOE_TILES if has_wgmma else _TILES_WITHOUT_WGMMA)
     if has_wgmma:
         return {"Dense": _WGMMA_BYTE_TILES, "Indexed": _BYTE_MOE_TILES}.get(role.schedule, _GROUPED_TILES)
-    return _FP8_MOE_TILES if role.fp8 and role.indexed else _BYTE_TILES
+    if role.fp8:
+        return _FP8_MOE_TILES if role.indexed else _FP8_TILES
+    return _INT8_TILES
 
 
 @functools.cache

@@ -29,7 +29,7 @@ FORMS = {
     scheme: ops.pack(scheme.random(1, 8, 256)[0], BF16, activations="fp8").layout.format for scheme in (BLOCKS, CHANNEL)
 }
 UP = kernels.moe_roles("silu", True, "fp8")[0]
-MARLIN, DIRECT = MarlinTile(4, 1, 1, 2, 4, 2, 3), DirectTile(2, 1, 2, 128, 2)
+MARLIN, DIRECT = MarlinTile(2, 1, 2, 2, 4, 2, 3), DirectTile(2, 1, 2, 128, 2)
 
 
 def tiles(scheme, role=None, cards=(RTX_4090, H100)):
