@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         add("model", metavar="MODEL", help="a folder or a hub name")
         add("--dtype", choices=_DTYPES, default="auto", help="as in vLLM (default: auto)")
         for setting in settings:
-            add(f"--{setting}", choices=CHOICES[setting], default="auto", help="the plugin's setting (default: auto)")
+            flag = "--" + setting.replace("_", "-")
+            add(flag, choices=CHOICES[setting], default="auto", help="the plugin's setting (default: auto)")
 
     add = command("inspect", _inspect, "say whether and how a checkpoint runs on a card, from its config and headers")
     add("--arch", type=_arch, help=f"such as sm75 (default: this machine's GPU, or sm{_ARCH_WITHOUT_GPU} without one)")

@@ -96,11 +96,15 @@ def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: L
     return float(fixed + overlapped + terms + _rounding_cycles(layout, role, card, load))
 
 
+def converts_fp8(arch: int) -> bool:
+    return arch >= 89
+
+
 def cuda_cores_win(layout: Layout, card: Card, tokens: int) -> bool:
     """They start sooner than the tensor cores, but issue several times the instructions. So they win while no SM has
     more than one tile, with two FMAs a weight at most, on cards that convert FP8 in one instruction."""
     fits = ceil_div(layout.rows, TILE_ROWS) <= card.sms
-    return card.arch >= 89 and fits and tokens + layout.format.scales_sums <= 2
+    return converts_fp8(card.arch) and fits and tokens + layout.format.scales_sums <= 2
 
 
 def _rounding_cycles(layout: Layout, role: Role, card: Card, load: Load) -> float:

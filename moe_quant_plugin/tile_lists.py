@@ -136,5 +136,7 @@ def fit_tile(tile: TensorCoreTile, form: Format, role: Role, card: Card, fp32_su
         short_sums = row.has_short_sums and role.activations == "16bit" and tile.tokens > 16 and not fp32_sums
         tile = replace(tile, short_sums=short_sums)
         fits = tile.has_registers(form, role.activations, card)
+        if role.fp8 and 100 <= card.arch < 120:  # FP8 MMAs take more registers there
+            fits = fits and tile.warp_row_tiles <= 2
         choices = [replace(tile, stages=n) for n in ((2, 1) if card.arch < 80 else range(tile.stages, 1, -1))] * fits
     return next((t for t in choices if kernels.gemm(form, t, role, card).shared_bytes <= card.shared_per_block), None)

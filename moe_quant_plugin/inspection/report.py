@@ -42,6 +42,6 @@ def as_object(forecast: Forecast) -> dict[str, Any]:
         "dtype": _dtype(forecast),
         "layers": layers,
         "notes": [{"note": note, "names": names} for note, names in forecast.summary.notes.items()],
-        "remarks": forecast.policy.remarks + forecast.caveats,
+        "remarks": forecast.summary.remarks + forecast.caveats,
         "ranks": [{"packed_bytes": packed, "weight_bytes": packed + other} for packed in forecast.packed_bytes],
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_quant_plugin import architectures
+from moe_quant_plugin import architectures, costs
 from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layouts.layout import Layout
 from moe_quant_plugin.layouts.options import Options
@@ -100,3 +100,13 @@ class Policy:
         if architectures.architecture(self.arch).has_short_sums and self.settings.accumulation == "auto":
             remarks.append('Large calls add short runs of products in FP16; "accumulation": "fp32" turns that off')
         return remarks
+
+    @property
+    def cuda_core_remarks(self) -> list[str]:
+        """What holds for linear layers with FP8 weights."""
+        setting = self.settings.cuda_core_gemm
+        if self.arch is None or self.batch_invariant or setting == "off":
+            return []
+        if setting == "on":
+            return ["FP8 linear layers run calls of up to 4 rows on the CUDA cores"]
+        return ["Small FP8 linear layers run calls of 1 or 2 rows on the CUDA cores"] * costs.converts_fp8(self.arch)

@@ -9,6 +9,7 @@ from moe_quant_plugin.dialects.scheme import Scheme
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.layouts.layout import Layout
 from moe_quant_plugin.plain_text import plain
+from moe_quant_plugin.quantized import WeightType
 
 _NUMBERED = re.compile(r"(.*?\.)(0|[1-9][0-9]{0,8})(\..*)")
 
@@ -26,7 +27,7 @@ class Summary:
     """`groups` has the names of each group's layers, and `notes` those of the layers that each note is about."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self._has_fp8_linear = policy, False
         self.groups: dict[Group, list[str]] = {}
         self.notes: dict[str, list[str]] = {}
 
@@ -36,16 +37,21 @@ class Summary:
     def add(self, layer: str, kind: str, schemes: Sequence[Scheme], layouts: Sequence[Layout]) -> None:
         policy, weights = self._policy, ", then ".join(dict.fromkeys(map(str, schemes)))
         self.groups.setdefault(Group(kind, weights, policy.kernel, policy.rounding(layouts)), []).append(layer)
+        self._has_fp8_linear |= kind == "linear" and schemes[0].weight_type is WeightType.FP8
         _, declined = policy.activations(kind, schemes)
         for note in dict.fromkeys(itertools.chain(*(layout.notes for layout in layouts), declined)):
             self.note(layer, note)
+
+    @property
+    def remarks(self) -> list[str]:
+        return self._policy.remarks + self._policy.cuda_core_remarks * self._has_fp8_linear
 
     def lines(self) -> list[str]:
         lines = []
         for (kind, weights, kernel, rounding), layers in self.groups.items():
             rounds = f", with {rounding} activations where they are faster" if rounding else ""
             lines.append(f"{len(layers)} {kind} layer{'s' * (len(layers) > 1)}: {weights}, on {kernel}{rounds}")
-        return lines + self._policy.remarks + [f"{abridge(layers)}: {note}" for note, layers in self.notes.items()]
+        return lines + self.remarks + [f"{abridge(layers)}: {note}" for note, layers in self.notes.items()]
 
 
 def abridge(layers: Iterable[str]) -> str:

@@ -54,6 +54,7 @@ def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Layo
             options = {
                 "rounds_to_fp8": fp8,
                 "rounds_to_int8": activations == "int8" and not why_not_int8(other, columns.length),
+                "cuda_core_gemm": policy.settings.cuda_core_gemm,
                 "fp32_sums": policy.settings.accumulation == "fp32",
             }
             other = replace(other, order=choose_order(other, fp8, is_usual))

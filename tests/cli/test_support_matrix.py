@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 
-from moe_quant_plugin.architectures import ARCHITECTURES
+from moe_quant_plugin.architectures import ARCHITECTURES, multiplies_fp8
 from moe_quant_plugin.layers.policy import Policy
+from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.settings import Settings
 
 DTYPES = {torch.float16: "FP16", torch.bfloat16: "BF16"}
@@ -18,7 +19,7 @@ def test_the_documented_matrix_is_the_table():
         [
             f"sm{arch} ({row.name})",
             ", ".join(kind.name for kind in row.weights),
-            ", ".join([*map(DTYPES.get, row.dtypes), "INT8", *["FP8"] * row.has_wgmma]),
+            ", ".join([*map(DTYPES.get, row.dtypes), "INT8", *["FP8"] * multiplies_fp8(arch, WeightType.FP8)]),
             Policy(arch, torch.float16, Settings()).kernel,
             "FP16 runs, then FP32" if row.has_short_sums else "FP32",
         ]

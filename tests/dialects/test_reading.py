@@ -15,6 +15,7 @@ from moe_quant_plugin.dialects import mimo
 from moe_quant_plugin.dialects.checkpoint import Checkpoint
 from moe_quant_plugin.layers.slices import split_evenly
 from moe_quant_plugin.layers.staging import Span, Staging
+from moe_quant_plugin.layouts.options import Options
 
 MODULE = "model.layers.0.mlp.experts.0.down_proj"
 
@@ -66,7 +67,7 @@ def test_any_slice_survives_packing_in_place(form, rows, columns):
     torch.manual_seed(0)
     tensors, weights = FORMS[form].random(rows.total, columns.total)
     scheme = checkpoint_of(FORMS[form].config, named(MODULE, tensors)).stored(MODULE)
-    got = ops.unpack(stage(scheme, tensors, rows, columns).pack("16bit", "auto")).dequantize(torch.float64)[0]
+    got = ops.unpack(stage(scheme, tensors, rows, columns).pack(Options())).dequantize(torch.float64)[0]
     rounding = 2**-8 if scheme.scale_dtype is torch.float16 else 2**-23  # a BF16 model may round FP16 scales
     torch.testing.assert_close(got, weights[rows.indices, columns.indices], rtol=rounding, atol=0)
 

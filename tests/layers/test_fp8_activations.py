@@ -170,3 +170,10 @@ def test_experts_match_a_reference_that_rounds_alike(tmp_path, always_fp8, name,
         wanted.index_add_(0, chosen, middle @ down.T * share)
         slack.index_add_(0, chosen, (high - low) @ down.abs().T * share)
     assert_rounded_alike(run_experts(layer, x, routing), wanted, expected_experts(x, routing, weights), slack)
+
+
+@pytest.mark.parametrize(("setting", "words"), [("auto", "1 or 2 rows"), ("on", "up to 4 rows"), ("off", None)])
+def test_the_cuda_core_setting_reaches_the_layout_and_the_summary(tmp_path, as_hopper, log, setting, words):
+    layer = whole_linear(tmp_path, STATIC, STATIC.random(*SHAPE)[0], SHAPE, cuda_core_gemm=setting)
+    assert layer.quant_method.weights.layout.cuda_core_gemm == setting
+    assert f"{words} on the CUDA cores" in log.text if words else "CUDA cores" not in log.text
