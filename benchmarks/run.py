@@ -32,6 +32,7 @@ from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS,
 from benchmarks.plan import plan
 from benchmarks.schedule import Limits, Results, log_file, run_waves
 
+REST = 0.3  # seconds before each job, since a card that has hit its power limit keeps a low clock for a moment
 PACKAGES = ("moe-quant-plugin", "vllm", "humming-kernels", "torch", "triton", "nvidia-cuda-nvrtc")
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -64,7 +65,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--isolate", action="store_true", help="give every job a process of its own, which takes longer")
     add("--memory", type=float, help="GB of the GPU to plan for; lower it if memory runs out (default: the card's)")
     add("--build-limit", type=float, default=300, help="seconds for a wave of jobs to build (default: 300)")
-    add("--time-limit", type=float, default=570, help="seconds for the whole run (default: 570)")
+    add("--time-limit", type=float, default=1200, help="seconds for the whole run (default: 1200)")
     options = parser.parse_args(argv)
     names = [name for given in options.rows for name in SETS.get(given, [given])]
     try:
@@ -153,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as logs:
-        run_waves(waves, record, Path(logs), Limits(options.time_limit, options.build_limit))
+        run_waves(waves, record, Path(logs), Limits(options.time_limit, options.build_limit, rest=REST))
     run["seconds"] = round(time.monotonic() - began)
     save(run, output)
     print(report.render([run]))

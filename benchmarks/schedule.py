@@ -40,7 +40,8 @@ class Limits:
     total: float
     build: float  # for a wave
     turn: float = 30
-    usual_turn: float = 0.6
+    rest: float = 0  # before each turn
+    usual_turn: float = 0.9
     usual_build: float = 15
 
 
@@ -75,6 +76,7 @@ def run_waves(waves: Sequence[Sequence[Job]], record: Recorder, logs: Path, limi
             for job in jobs:
                 for worker in workers:
                     if job.name in worker.pending:
+                        time.sleep(limits.rest)
                         worker.ask(job.name)
                         _await([worker], deadline(limits.turn), "waiting or measuring")
             for worker in workers:  # Leaving the GPU is slow, so they do it together, and while nothing is timed.
