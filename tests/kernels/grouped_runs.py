@@ -2,7 +2,7 @@
 
 import torch
 
-from kernel_runs import FP8_SUM_ERROR, GROUPED_TILES, assert_within, plan_gemm, put
+from kernel_runs import GROUPED_TILES, assert_within, multiply_fp8, plan_gemm, put
 from matrices import fp8_rows, random_fp4
 from moe_quant_plugin import dispatch, kernels, ops
 from moe_quant_plugin.ops import launches
@@ -29,8 +29,7 @@ def run(device, a, a_scales, weights, index, tile=None, expected_rows=128):
 def check(out, x, weights, ids):
     """`ids` has the group of each row of `x`. Other rows must still be poison."""
     for group, matrix in enumerate(weights):
-        rows = x[ids == group]
-        assert_within(out[ids == group], rows @ matrix.T, FP8_SUM_ERROR * rows.abs() @ matrix.abs().T)
+        assert_within(out[ids == group], *multiply_fp8(x[ids == group], matrix))
     assert (out[(ids < 0) | (ids >= len(weights))].view(torch.int16) == -1).all()
 
 

@@ -116,6 +116,12 @@ def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR, underflow=0.0):
     return x @ weights.T, bound
 
 
+def multiply_fp8(x, weights):
+    """The same on FP8 tensor cores. They cut products at 14 bits of the largest, so one that dominates costs more."""
+    expected, bound = multiply(x, weights, 0, torch.float64, FP8_SUM_ERROR)
+    return expected, bound + 2.0**-9 * (x.double().square() @ weights.square().T).sqrt()
+
+
 def run_linear(device, x, packed, bias=None, tile=None):
     """`x` is on the device already."""
     packed, bias, layout = put(device, packed), put(device, bias), packed.layout
@@ -262,9 +268,9 @@ class Layer:
     def assert_right(self, actual, x, weights, ids, sum_error=SUM_ERROR, underflow=0.0):
         expected, bound = self.expect(x, weights, ids, sum_error, underflow)
         assert_within(actual, expected, bound)
-        # Roundings are independent, so each row as a whole stays far inside the worst case.
-        error = (actual.cpu().double() - expected).norm(dim=1)
-        assert (error <= 4 * torch.finfo(self.dtype).eps * expected.norm(dim=1) + bound.norm(dim=1) / 16).all()
+        if actual.shape[1] >= 16:  # Roundings are independent, so a long row as a whole is far inside the worst case.
+            error = (actual.cpu().double() - expected).norm(dim=1)
+            assert (error <= 4 * torch.finfo(self.dtype).eps * expected.norm(dim=1) + bound.norm(dim=1) / 16).all()
 
 
 def route(tokens, experts, top_k, seed=0):

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 
 from kernel_runs import (
-    FP8_SUM_ERROR,
     SUM_ERROR,
     Recording,
     assert_within,
     multiply,
+    multiply_fp8,
     put,
     rounding,
     run_linear,
@@ -90,7 +90,7 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
         ((rounded, scales),) = found
         rounded, block = in_plain_order(rounded, packed), 128 if packed.layout.records else scales.shape[1]
         assert_fp8(rounded, scales, x.double(), block=block, fixed=packed.input_scale)
-        expected, bound = multiply(rounded, weights, 0, x.dtype, FP8_SUM_ERROR)
+        expected, bound = multiply_fp8(rounded, weights)
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
         expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card))
@@ -113,7 +113,7 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden):
     assert_input, assert_hidden = (
         partial(assert_fp8, fixed=w.input_scale) if is_fp8 else assert_int8 for w in (w13, w2)
     )
-    error = FP8_SUM_ERROR if is_fp8 else SUM_ERROR
+    product = multiply_fp8 if is_fp8 else partial(multiply, roundings=0, dtype=x.dtype)
     expected = torch.zeros(len(x), w2.layout.rows, dtype=torch.float64)
     bound = torch.zeros_like(expected)
     for expert, tokens, ranks in layer.choices(ids):
@@ -122,13 +122,13 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden):
         at = slots if w13.layout.gathered else tokens
         rows = in_plain_order(inputs[0][at], w13, expert)
         assert_input(rows, inputs[1][at], x[tokens].double())
-        sums, slack = multiply(rows * before, layer.w13[1][expert], 0, x.dtype, error)
+        sums, slack = product(rows * before, layer.w13[1][expert])
         exact, drift = layer.activate(sums + (0 if layer.w13_bias is None else layer.w13_bias[expert].double()), slack)
         if not is_fp8:  # INT8 values are made from 16-bit ones
             drift += rounding(exact.abs() + drift, x.dtype)
         rows = in_plain_order(hidden[0][slots], w2, expert)
         assert_hidden(rows, hidden[1][slots], exact, drift)
-        terms, slack = multiply(rows, layer.w2[1][expert], 0, x.dtype, error)
+        terms, slack = product(rows, layer.w2[1][expert])
         terms += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
         expected.index_add_(0, tokens, terms * after)
         bound.index_add_(0, tokens, (slack + SUM_ERROR * terms.abs()) * after.abs())

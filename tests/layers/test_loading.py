@@ -196,7 +196,8 @@ def test_one_summary_names_the_schemes_and_every_slower_layer(tmp_path, log):
         layers = build_linear(config, 64, 256), build_experts(config, *SIZES)
     load_linear(layers[0], {None: linear})
     load_experts(layers[1], experts)
-    (summary,) = {record.getMessage() for record in log.records if record.name == "vllm.moe_quant"}
+    messages = {record.getMessage() for record in log.records if record.name == "vllm.moe_quant"}
+    (summary,) = (message for message in messages if not message.startswith("moe_quant: compiled"))
     assert "GPTQ checkpoint" in summary
     assert "1 MoE layer: INT4 in groups of 128 with zero points in activation order" in summary
     assert f"{LINEAR}, {EXPERTS}: its columns are in activation order" in summary
