@@ -1,6 +1,6 @@
 // What the kernels that round activations to 8 bits have in common.
 //
-// The rounded rows cover the packed columns, padding included, and their values lie in the Order of the weights' format.
+// The rounded rows cover the packed columns, padding included, and their values lie in the weights' Order.
 #pragma once
 #include "decode/fp4_as_fp8.cuh"
 #include "decode/fp8_as_fp8.cuh"

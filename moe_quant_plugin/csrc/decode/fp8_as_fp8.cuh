@@ -9,7 +9,9 @@ namespace mq {
 
 // Where in a row of FP8 activations the value lies that meets this column of 8-bit codes.
 struct Fp8Order {
-  static MQ_DEVICE constexpr u32 position(u32 column) { return (column & ~15u) | (column & 7) << 1 | (column >> 3 & 1); }
+  static MQ_DEVICE constexpr u32 position(u32 column) {
+    return (column & ~15u) | (column & 7) << 1 | (column >> 3 & 1);
+  }
 };
 
 template <class T, template <class> class CodesOf, template <class> class ScaleOf, int kGroupColumns, bool kPerBlock>

@@ -39,7 +39,8 @@ class PackedSource {
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       to.pairs[token] = 0;
-      if (column < params_.input.columns) to.pairs[token] = *reinterpret_cast<const u32*>(params_.input.at(token, column));
+      if (column < params_.input.columns)
+        to.pairs[token] = *reinterpret_cast<const u32*>(params_.input.at(token, column));
     }
   }
 
@@ -135,7 +136,8 @@ class PlainSource {
   MQ_DEVICE u16* out() const { return params_.out; }
 
   MQ_DEVICE Vector<float, 2> scales(int token, int row) const {
-    return {{params_.row_scales[row * params_.row_scale_stride], params_.token_scales[token * params_.token_scale_stride]}};
+    return {{params_.row_scales[row * params_.row_scale_stride],
+             params_.token_scales[token * params_.token_scale_stride]}};
   }
 
  private:

@@ -20,7 +20,8 @@ struct GatherColumns {
     wait_for_previous_kernel();
     release_next_kernel();
     const u32 slot = block_x();
-    const i64 expert = params.routing.ids ? params.routing.expert_of(slot) : static_cast<int>(slot) / params.routing.slots;
+    const i64 expert =
+        params.routing.ids ? params.routing.expert_of(slot) : static_cast<int>(slot) / params.routing.slots;
     if (expert < 0) return;
     const u16* row = params.x + slot / params.slots_per_row * params.stride;
     const int* columns = params.columns + expert * params.depth;
