@@ -18,9 +18,12 @@ from kernel_runs import (
 from moe_quant_plugin.ops import WeightType
 
 
-def _errors_of_16_bits(card):
-    """Turing's subnormal runs lose 2^-14 of a token's largest, and the sweep has rows of up to 4 times its scale."""
-    return sum_error(card), 4 * 2.0**-14 if card.arch == 75 else 0.0
+def _errors_of_16_bits(card, columns=1):
+    """Tensor cores truncate a running sum at every step, and a sum of random products grows as the root of its length.
+
+    Turing's subnormal runs lose 2^-14 of a token's largest, and the sweep has rows of up to 4 times its scale.
+    """
+    return max(sum_error(card), SUM_ERROR * (columns / 1024) ** 0.5), 4 * 2.0**-14 if card.arch == 75 else 0.0
 
 
 def int8_rows(recording):
@@ -93,7 +96,7 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
         expected, bound = multiply_fp8(rounded, weights)
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
-        expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card))
+        expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card, x.shape[1]))
     assert_within(actual, expected if bias is None else expected + bias.double(), bound)
 
 
