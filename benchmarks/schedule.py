@@ -41,7 +41,7 @@ class Limits:
     build: float  # for a wave
     turn: float = 30
     rest: float = 0  # before each turn
-    usual_turn: float = 0.9
+    usual_turn: float = 0.6
     usual_build: float = 15
 
 
@@ -66,7 +66,7 @@ def run_waves(waves: Sequence[Sequence[Job]], record: Recorder, logs: Path, limi
         _await(workers, deadline(limits.build), "importing")
         for jobs, following_jobs in zip(waves, (*waves[1:], []), strict=True):
             # A slow build must not cost the others their turns.
-            built_by = min(deadline(limits.build), end - limits.usual_turn * len(jobs))
+            built_by = min(deadline(limits.build), end - (limits.rest + limits.usual_turn) * len(jobs))
             for worker in workers:
                 worker.build(last_start=built_by - limits.usual_build)
             _await(workers, built_by, "building", leave=len(workers) // 2)
