@@ -38,6 +38,7 @@ class Gemm(NamedTuple):
     is_persistent: bool
     rounding: Kernel | None  # of its 16-bit activations
     kernels: tuple[Kernel, ...]  # all that it and its activations need
+    part_chunks: int = 0  # if it cuts the columns into parts
 
 
 class MoePlan(NamedTuple):
@@ -46,16 +47,22 @@ class MoePlan(NamedTuple):
     sorts: bool
 
 
-def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card) -> Gemm:
+def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card, part_chunks: int = 0) -> Gemm:
     kernel, is_persistent = kernels.gemm(layout.format, tile, role, card), isinstance(tile, WgmmaTile)
-    ahead = {"Dense": 16, "Indexed": 4}.get(role.schedule, 0)
+    ahead = {"Dense": 16, "Split": 16, "Indexed": 4}.get(role.schedule, 0)
     rows = round_up(layout.rows, 2 * TILE_ROWS)  # the layout deals them to two tiles at a time
     sizes = ceil_div(rows, tile.rows), card.sms if is_persistent else 2**31 - 1
     prefetch_chunks = min(layout.chunks, ahead, _PREFETCHED_ROWS // tile.rows) if card.arch >= 90 else 0
     rounds = role.activations != "16bit" and role.schedule in ("Dense", "Indexed")
     rounding = [kernels.rounding(layout.format, role)] if rounds else []
-    needed = *[kernels.GATHER] * layout.gathered, *rounding, kernel
-    return Gemm(kernel, role, tile.tokens, *sizes, prefetch_chunks, is_persistent, next(iter(rounding), None), needed)
+    needed = (
+        *[kernels.GATHER] * layout.gathered,
+        *rounding,
+        kernel,
+        *[kernels.SUM[layout.dtype]] * (role is kernels.SPLIT),
+    )
+    details = prefetch_chunks, is_persistent, next(iter(rounding), None), needed, part_chunks
+    return Gemm(kernel, role, tile.tokens, *sizes, *details)
 
 
 def spread_evenly(gemm: Gemm, items: int, card: Card) -> Gemm:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from moe_quant_plugin.layouts.layout import Format, ScaleType
+from moe_quant_plugin.layouts.layout import Format, ScaleType, ceil_div, round_up
 from moe_quant_plugin.limits import MAX_EXPERTS
 from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.runtime.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from moe_quant_plugin.runtime.kernel import Card, Kernel
 from moe_quant_plugin.tiles import CudaCoreTile, DirectTile, MarlinTile, Tile, WgmmaTile
 
@@ -42,6 +43,7 @@ SUM_PARAMS = _params(_ROUTING, _TERMS, "i")
 GATHER_PARAMS = _params(_ROUTING, "PPPqiI")
 ROUNDING_PARAMS = _params(_ROUNDING)
 PLAIN_FP8_PARAMS = _params("PPPPPPqqiiiiii")
+ROUTE_PARAMS = _params("PPPPiIIII")
 REPACK_PARAMS = _params("PPiIi")
 
 
@@ -65,6 +67,7 @@ class Role(NamedTuple):
 
 LINEAR = Role("linear", "Dense", "Store", _params(_GEMM, "i", "P"))
 LINEAR_INT8 = LINEAR._replace(activations="int8")
+SPLIT = Role("split", "Split", "Combine", _params(_GEMM, "iIi", _TERMS, "PP"))  # a linear layer, in parts of K
 CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, _GROUPED, "P"), "fp8")
 MASKED = Role("masked", "Masked", "Store", CONTIGUOUS.params, "fp8")
 _DOWN = Role("down", "Indexed", "Combine", _params(_GEMM, _INDEXED, _TERMS, "PP"))
@@ -108,7 +111,7 @@ def _decoder(form: Format, tile: Tile, role: Role) -> str:
     if role.fp8 and form.weight_type is WeightType.FP8:
         return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {str(role.activations == 'fp8').lower()}>"
     if role.fp8:
-        return f"Fp4AsFp8<{dtype}, {scales}, {str(not role.indexed).lower()}>"
+        return f"Fp4AsFp8<{dtype}, {scales}, {str(form.order == 'signs' or not role.indexed).lower()}>"
     if role.activations == "int8":
         return f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
     # It takes more registers, which the largest mma.sync tile lacks.
@@ -126,7 +129,7 @@ def _on_cuda_cores(name: str, source: str, tile: CudaCoreTile, params: struct.St
 @functools.cache
 def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
     name = "_".join([str(tile), role.name, *form.words, *[role.activations] * (role.activations != "16bit")])
-    decode = _decoder(form, tile, role)
+    decode, params_bytes = _decoder(form, tile, role), role.params.size
     match tile:
         case CudaCoreTile():
             return _on_cuda_cores(name, f"PackedSource<{decode}, {tile.tokens}>", tile, role.params)
@@ -140,10 +143,10 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
             kind, sizes = ("Direct", (tile.rows,)) if isinstance(tile, DirectTile) else ("Wgmma", astuple(tile))
             loop, shape = f"{kind}Loop, ", f"{kind}Tile<{', '.join(map(str, sizes))}, {stages}>"
             shared_bytes, blocks = tile.shared_bytes(form, role.activations, stages), 1
+            if not role.indexed:  # WithRowMap in csrc/kernels/wgmma_gemm.cuh
+                params_bytes = round_up(params_bytes + 1, TENSOR_MAP_ALIGNMENT) + TENSOR_MAP_BYTES
     body = f"{family}Gemm<{loop}{decode}, {shape}, {role.schedule}, {role.epilogue}>"
-    return Kernel(
-        name, f"kernels/{family.lower()}_gemm.cuh", body, tile.threads, role.params.size, shared_bytes, blocks
-    )
+    return Kernel(name, f"kernels/{family.lower()}_gemm.cuh", body, tile.threads, params_bytes, shared_bytes, blocks)
 
 
 @functools.cache
@@ -168,6 +171,15 @@ def rounding(form: Format, role: Role) -> Kernel:
     return Kernel(f"round_blocks_{ending}", header, f"RoundBlocks<{dtype}, {order}>", 128, ROUNDING_PARAMS.size)
 
 
+LOGIT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # as csrc/kernels/route.cuh numbers them
+MAX_ROUTED_EXPERTS, MAX_ROUTED_CHOICES = 1024, 32
+ROUTE = [Kernel(f"route_{2**n}", "kernels/route.cuh", f"Route<{2**n}>", 128, ROUTE_PARAMS.size) for n in range(6)]
+
+
+def route(experts: int) -> Kernel:
+    return ROUTE[(ceil_div(experts, 32) - 1).bit_length()]
+
+
 SORTED_EXPERTS = 8  # by a block
 SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, 4 * (MAX_EXPERTS + SORTED_EXPERTS))
 GATHER = Kernel("gather_columns", "kernels/gather.cuh", "GatherColumns", 256, GATHER_PARAMS.size)
@@ -183,7 +195,7 @@ REPACK = {
         32 * bits,
         REPACK_PARAMS.size,
     )
-    for bits, order in ((4, "marlin"), (4, "spread"), (8, "marlin"), (8, "direct"))
+    for bits, order in ((4, "marlin"), (4, "spread"), (4, "signs"), (8, "marlin"), (8, "direct"))
 }
 
 

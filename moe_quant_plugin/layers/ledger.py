@@ -47,6 +47,10 @@ class Ledger:
         """Whether to expect such a tensor, as far as the checkpoint's headers tell."""
         return role not in (None, Role.INPUT_SCALE) or not self._suffixes or suffix in self._suffixes
 
+    def router_of(self, layer: str) -> Any:
+        """vLLM keeps it in the experts' runner, which it files under their name."""
+        return getattr(self._compilation.static_forward_context.get(layer), "router", None)
+
     def check_reload(self) -> None:
         if self._prefetches:
             raise ValueError("vLLM would not update the host's copy of the weights; to reload, use --cpu-offload-gb")

@@ -15,6 +15,7 @@ from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, naming
 from moe_quant_plugin.layers.projection import Projection
 from moe_quant_plugin.layers.reloading import Arrivals
+from moe_quant_plugin.layers.router import take_over
 from moe_quant_plugin.layers.slices import expert_share
 from moe_quant_plugin.layers.staging import Span, Staging
 from moe_quant_plugin.limits import check_routing
@@ -107,6 +108,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         self._weight_on_input = bool(layer.apply_router_weight_on_input)
         with naming(self._name):
             self._prepare(layer)
+        take_over(self._ledger.router_of(layer.layer_name), self.w13.codes.device)
         self._ledger.record(self, self._name, "MoE", self._schemes, self.w13, self.w2)
 
     def _pack(self, layer: Any, projection: Projection, is_reload: bool) -> ops.PackedMatrix:

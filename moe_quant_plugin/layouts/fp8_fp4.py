@@ -4,7 +4,7 @@
     holds column      16 e + 4 t + 2 s + h
 
 A word's low four codes are then columns 4 t to 4 t + 3 of a row, and its high four the same from column 16 on.
-Their signs lie where those of the decoded bytes will: bit 8 i + 7 for code i, and bit 8 i + 3 for code 4 + i.
+Its bits are always in the signs order of marlin.py.
 
 Experts in an MoE layer need no such copy: their activations are put into the other order as they are rounded.
 """
@@ -22,7 +22,6 @@ from moe_quant_plugin.limits import check_matrix
 from moe_quant_plugin.quantized import E2M1_VALUES, QuantizedMatrix, WeightType, join_codes, scale_values, split_codes
 
 _MX_GROUP = 32
-_PLACE_SIGNS, _RESTORE_SIGNS = [4, 0, 5, 1, 6, 2, 7, 3], [1, 3, 5, 7, 0, 2, 4, 6]
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,6 @@ def _choose_layout(codes: Tensor, scales: Tensor) -> Layout:
     return Layout(form, rows, columns, False, columns // CHUNK_COLUMNS, records, 0, False, True, tuple(notes))
 
 
-def _move_signs(packed_codes: Tensor, sources: list[int]) -> Tensor:
-    """Gives code i of every word the sign of code sources[i]."""
-    codes = split_codes(packed_codes, 4).unflatten(-1, (-1, 8))
-    return join_codes((codes & 7 | codes[..., sources] & 8).flatten(-2), 4)
-
-
 def pack_groups(codes: Tensor, scales: Tensor, pack_codes: CodePacker) -> Fp8Fp4Weights:
     if scales.dtype is torch.float8_e8m0fnu:
         scales = scales.view(torch.uint8)
@@ -84,7 +77,7 @@ def pack_groups(codes: Tensor, scales: Tensor, pack_codes: CodePacker) -> Fp8Fp4
     for group in range(groups):
         ordered = split_codes(codes[group], 4).reshape(layout.rows, -1, 2, 4, 4).transpose(2, 4)
         words = pack_codes(join_codes(ordered.reshape(1, layout.rows, -1), 4), layout)
-        packed_codes[group] = _move_signs(words, _PLACE_SIGNS)[0]
+        packed_codes[group] = marlin.change_order(words, "signs")[0]
         stored, powers = encode_scales(scales[group, None], layout.format)
         records[group] = marlin.pack_records(stored[:, rows], None, layout)[0]
         if powers is not None:
@@ -96,7 +89,7 @@ def dequantize_group(packed: PackedMatrix, group: int) -> Tensor:
     """One group's weights as float32 [N, K]."""
     one, layout, form = packed.select(slice(group, group + 1)), packed.layout, packed.layout.format
     assert one.scales is not None and one.row_scales is not None
-    codes = marlin.unpack_codes(_move_signs(one.codes, _RESTORE_SIGNS), layout)
+    codes = marlin.unpack_codes(marlin.change_order(one.codes, "signs", back=True), layout)
     codes = codes.reshape(layout.rows, -1, 4, 4, 2).transpose(2, 4)
     values = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=codes.device)[codes.int()]
     scales, _ = marlin.unpack_records(one.scales, layout, stored_dtype(form))

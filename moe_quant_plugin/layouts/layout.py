@@ -50,7 +50,7 @@ class Format:
     scale_type: ScaleType
     group: int  # columns a scale: 16, 32, 64 or 128
     has_zeros: bool
-    order: str = "marlin"  # of the codes' bits, or "spread" or "direct"; see marlin.py
+    order: str = "marlin"  # of the codes' bits, or "spread", "signs" or "direct"; see marlin.py
 
     @property
     def groups_per_record(self) -> int:
@@ -122,9 +122,8 @@ class Layout:
             scale_type = ScaleType[scales.upper()]
             weights, _, order = weights.partition("_")
             kinds = WeightType(weights), ACTIVATION_DTYPES[dtype], scale_type
-            form = Format(
-                *kinds, int(group[1:]), zeros == "zeros", {"": "marlin", "spread": order, "direct": order}[order]
-            )
+            orders = {"": "marlin", "spread": order, "signs": order, "direct": order}
+            form = Format(*kinds, int(group[1:]), zeros == "zeros", orders[order])
         except (LookupError, ValueError):
             raise ValueError(f"{key!r} is not a layout; pass the `layout.key` of what ops.pack returned") from None
         sizes = rows, columns, bool(gated), chunks, records, lead, bool(gathered)

@@ -16,10 +16,13 @@ and the next, called a and b. The two lie 16 bits apart, so one mask extracts a 
 
 Either way a lane reads 16 bytes at a time, and a warp 512 in a row.
 
-Two kinds of weights have an order of their own within that. FP4 codes that become BF16 are *spread*: rotating a word
+Three kinds of weights have an order of their own within that. FP4 codes that become BF16 are *spread*: rotating a word
 right by 3 i puts the sign s, exponent e and mantissa m of its pair i where BF16 has them. Pair 3 gets what is left.
 
     bit 15 | 0s 2e 2e 2m 1e 1e 1m 0e 0e 0m 2s 3m 3s 1s 3e 3e | bit 0    twice; 1s and 2s are those of the other half
+
+FP4 codes that meet FP8 activations have their *signs* where those of four decoded bytes will be, or four bits lower:
+bit 8 i + 7 for code i from the right, and bit 8 i + 3 for code 4 + i. Their magnitudes stay.
 
 FP8 codes that meet FP8 activations are *direct*: wgmma can read them from shared memory. A tile is
 [r][8 rows][4 pieces] of 16 bytes. Row 2 (g % 4) + g / 4 is that of lanes g, and its piece s ^ g % 4 has their
@@ -42,10 +45,11 @@ from moe_quant_plugin.quantized import join_codes, split_codes
 
 # One letter an axis: Expert, Panel, tIle, r, g, Chunk, Half of a chunk, Step in that, h, t, element; Record and grOup.
 _CODE_AXES = {4: ("EPIrgCHShte", "EPCIgtHreSh"), 8: ("EPIrgCHShte", "EPCIHgtSreh")}
-# For each bit of a word in the Marlin order, its place in the spread order.
+# For each bit of a word in the Marlin order, its place in the spread order, and then in the signs order.
 _SPREAD = [
     (bit + 16 * half) % 32 for half in (0, 1) for bit in (6, 7, 8, 15, 9, 10, 11, 18, 12, 13, 14, 21, 4, 0, 1, 3)
 ]
+_SIGNS = [bit if bit % 4 < 3 else bit // 4 % 4 * 8 + (7 if bit < 16 else 3) for bit in range(32)]
 # For each word of a tile in the Marlin order, its place in the direct order.
 _DIRECT = [
     128 * r + 16 * (g % 4 * 2 + g // 4) + 4 * ((2 * half + step) ^ g % 4) + t
@@ -82,7 +86,7 @@ def change_order(codes: Tensor, order: str, *, back: bool = False) -> Tensor:
     """From the Marlin order to another, or back."""
     if order == "marlin":
         return codes
-    places = _SPREAD if order == "spread" else _DIRECT
+    places = {"spread": _SPREAD, "signs": _SIGNS, "direct": _DIRECT}[order]
     sources = places if back else sorted(range(len(places)), key=places.__getitem__)
     words = codes.contiguous().view(torch.int32)
     if order == "direct":

@@ -134,8 +134,9 @@ def choose_order(form: Format, rounds_to_fp8: bool, panels_share_scales: bool) -
     if form.weight_type is WeightType.FP8 and rounds_to_fp8:
         in_blocks = form.scale_type is ScaleType.FLOAT_BLOCK and form.group >= CHUNK_COLUMNS and panels_share_scales
         return "direct" if in_blocks or form.scale_type is ScaleType.NONE else "marlin"
-    is_fp4 = form.weight_type in (WeightType.NVFP4, WeightType.MXFP4)
-    return "spread" if is_fp4 and form.dtype is torch.bfloat16 and not rounds_to_fp8 else "marlin"
+    if form.weight_type not in (WeightType.NVFP4, WeightType.MXFP4):
+        return "marlin"
+    return "signs" if rounds_to_fp8 else "spread" if form.dtype is torch.bfloat16 else "marlin"
 
 
 def _why_not_fp8(form: Format, placement: Placement, found: set[str]) -> str | None:

@@ -11,103 +11,60 @@ from torch import Tensor
 
 from moe_quant_plugin import dispatch, kernels
 from moe_quant_plugin.dispatch import Gemm, MoePlan
-from moe_quant_plugin.layouts.layout import FP8_BLOCK, TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
+from moe_quant_plugin.layouts.layout import TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
+from moe_quant_plugin.ops.inputs import (
+    Fields,
+    Input,
+    address,
+    byte_input,
+    consecutive,
+    empty_fp8,
+    prepare_input,
+    readable,
+    sorting_blocks,
+)
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.kernel import Device
 from moe_quant_plugin.tiles import CudaCoreTile
 
-Fields = tuple[float, ...]  # the members of a parameter struct
-
 _PREFETCH_BYTES = 1024  # of each row of plain weights
-_NO_SCALES = (0, 1, 0, 0, 0)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _fraction(slots_per_row: int) -> int:
-    """Lets a kernel divide by multiplying, which is exact while slots times the divisor stays below 2^31."""
-    return ceil_div(2**31, slots_per_row)
-
-
-def _readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
-    """x as rows that a kernel can read, copied only if it must be."""
-    if x.dim() != 2:
-        x = x.reshape(-1, layout.columns)
-    row_stride, column_stride = x.stride()
-    if column_stride == 1 and row_stride < 2**31 and (layout.gathered or not (row_stride % 8 or x.data_ptr() % 16)):
-        return x
-    return device.empty(x.shape, x.dtype).copy_(x)
-
-
-def _sorting_blocks(packed: PackedMatrix) -> int:
-    return ceil_div(packed.codes.shape[0], kernels.SORTED_EXPERTS)
-
-
-def _consecutive(slots: int) -> Fields:
-    """A Routing for the gather, in which each expert has so many slots in a row."""
-    return 0, 0, slots, 0, 0, 0
-
-
-def _input(
-    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields, gemm: Gemm, sort: Fields = ()
-) -> tuple[Fields, object]:
-    """16-bit activations as a GEMM's Input, gathered and rounded if it needs that, and what this points to.
-
-    With the parameters of a `sort`, the launch that rounds does that too.
-    """
-    layout = packed.layout
-    if layout.gathered:
-        gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
-        addresses = x.data_ptr(), _address(packed.columns), gathered.data_ptr()
-        params = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
-        device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
-        x, slots_per_row = gathered, 1
-    fields = x.data_ptr(), 2 * x.stride(0), x.shape[1], layout.lead, _fraction(slots_per_row), *_NO_SCALES
-    if gemm.rounding is None:
-        return fields, x
-    if gemm.role.activations == "fp8":
-        rounded, scales = _empty_fp8(device, len(x), layout.depth)
-        blocks = ceil_div(rounded.numel(), 32 * gemm.rounding.threads)
-    else:
-        rounded = device.empty((len(x), layout.depth), torch.uint8 if gemm.role.fp8 else torch.int8)
-        scales, blocks = device.empty((len(x), 1), torch.float32), len(x)
-    rest = rounded.data_ptr(), scales.data_ptr(), _address(packed.input_scale), len(x), rounded.shape[1] // 32
-    params = (kernels.SORT_AND_ROUND_PARAMS if sort else kernels.ROUNDING_PARAMS).pack(*sort, *fields, *rest)
-    device.launch(gemm.rounding, (blocks + (_sorting_blocks(packed) if sort else 0), 1, 1), params)
-    return _byte_input(rounded, scales, slots_per_row), (rounded, scales)
-
-
-def _byte_input(x: Tensor, scales: Tensor, slots_per_row: int) -> Fields:
-    """Contiguous 8-bit rows, with scales of [rows, blocks] or [groups, rows, blocks]."""
-    strides, (rows, width) = (0, *scales.stride())[-3:], x.shape[-2:]
-    return x.data_ptr(), width, width // 2, 0, _fraction(slots_per_row), scales.data_ptr(), rows, *strides
-
-
-def _empty_fp8(device: Device, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    blocks = ceil_div(columns, FP8_BLOCK)
-    return device.empty((rows, blocks * FP8_BLOCK), torch.uint8), device.empty((rows, blocks), torch.float32)
 
 
 def _launch_gemm(
-    device: Device, gemm: Gemm, items: int, packed: PackedMatrix, bias: Tensor | None, rows: Fields, *rest: float
+    device: Device, gemm: Gemm, items: int, packed: PackedMatrix, bias: Tensor | None, x: Input, *rest: float
 ) -> None:
     """`rest` is the parameters of the schedule and the epilogue."""
     layout = packed.layout
-    addresses = packed.codes.data_ptr(), _address(packed.scales), _address(packed.row_scales), _address(bias)
+    addresses = packed.codes.data_ptr(), address(packed.scales), address(packed.row_scales), address(bias)
     sizes = layout.rows, layout.panels, layout.chunks, layout.records
-    params = gemm.role.params.pack(*addresses, *sizes, *rows, gemm.row_blocks, gemm.prefetch_chunks, *rest)
+    params = gemm.role.params.pack(*addresses, *sizes, *x.fields, gemm.row_blocks, gemm.prefetch_chunks, *rest)
+    if padding := gemm.kernel.params_bytes - len(params):  # the kernel takes a RowMap last
+        params += device.map_rows(x.values.data_ptr(), x.rows, x.columns, x.row_bytes, gemm.tokens).rjust(padding)
     device.launch(gemm.kernel, (min(gemm.row_blocks * items, gemm.most_blocks), 1, 1), params)
+
+
+def _sum_terms(device: Device, routing: Fields, terms: Fields, tokens: int, layout: Layout) -> None:
+    kernel = kernels.SUM[layout.dtype]
+    grid = tokens, ceil_div(layout.rows, 4 * kernel.threads), 1
+    device.launch(kernel, grid, kernels.SUM_PARAMS.pack(*routing, *terms, layout.rows))
 
 
 def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None, gemm: Gemm | None = None) -> Tensor:
     layout = packed.layout
     out = device.empty((*x.shape[:-1], layout.rows), x.dtype)
-    if tokens := x.numel() // layout.columns:
-        gemm = gemm or dispatch.linear_plan(layout.key, device.card, tokens)
-        rows, _held = _input(device, _readable(device, x, layout), 1, packed, _consecutive(tokens), gemm)
-        _launch_gemm(device, gemm, ceil_div(tokens, gemm.tokens), packed, bias, rows, tokens, out.data_ptr())
+    if not (tokens := x.numel() // layout.columns):
+        return out
+    gemm = gemm or dispatch.linear_plan(layout.key, device.card, tokens)
+    rows = prepare_input(device, readable(device, x, layout), 1, packed, consecutive(tokens), gemm)
+    items = ceil_div(tokens, gemm.tokens)
+    if not gemm.part_chunks:
+        _launch_gemm(device, gemm, items, packed, bias, rows, tokens, out.data_ptr())
+        return out
+    parts, stride = ceil_div(layout.chunks, gemm.part_chunks), round_up(layout.rows, 4)
+    scratch = device.empty((tokens * parts, stride), torch.float32)
+    terms = scratch.data_ptr(), out.data_ptr(), stride, parts
+    _launch_gemm(device, gemm, items * parts, packed, bias, rows, tokens, parts, gemm.part_chunks, *terms, 0, 0)
+    _sum_terms(device, consecutive(tokens), terms, tokens, layout)
     return out
 
 
@@ -119,7 +76,7 @@ def fp8_gemm(
     if tokens:
         is_aligned = not (b.data_ptr() % 16 or b.stride(0) % 16 or a.data_ptr() % 2 or a.stride(0) % 2)
         prefetch_bytes = min(_PREFETCH_BYTES, columns // 16 * 16) * is_aligned
-        addresses = map(_address, (a, b, a_scales, b_scales, bias, out))
+        addresses = map(address, (a, b, a_scales, b_scales, bias, out))
         sizes = a.stride(0), b.stride(0), rows, columns, a_scales.numel() > 1, b_scales.numel() > 1
         params = kernels.PLAIN_FP8_PARAMS.pack(*addresses, *sizes, is_aligned, prefetch_bytes)
         kernel = kernels.plain_fp8(CudaCoreTile.for_rows(rows, tokens, device.card), dtype)
@@ -135,7 +92,7 @@ def grouped(
     if rows:
         items = ceil_div(rows, gemm.tokens) * (groups if gemm.role is kernels.MASKED else 1)
         schedule = index.data_ptr(), groups, rows
-        _launch_gemm(device, gemm, items, packed, None, _byte_input(a, scales, 1), *schedule, out.data_ptr())
+        _launch_gemm(device, gemm, items, packed, None, byte_input(a, scales), *schedule, out.data_ptr())
 
 
 def batched_moe(
@@ -159,12 +116,12 @@ def batched_moe(
     hidden = device.empty((count * rows, w13.layout.outputs), x.dtype)
     epilogue = hidden.data_ptr(), 0, activation.limit, activation.alpha, activation.beta, 0, 0, 0, 0
     for gemm, packed, bias, source, rest in (
-        (first, w13, experts.w13_bias, _readable(device, x, w13.layout), epilogue),
+        (first, w13, experts.w13_bias, readable(device, x, w13.layout), epilogue),
         (second, w2, experts.w2_bias, hidden, (out.data_ptr(),)),
     ):
-        fields, _held = _input(device, source, 1, packed, _consecutive(rows), gemm)
+        ready = prepare_input(device, source, 1, packed, consecutive(rows), gemm)
         items = count * (ceil_div(rows, gemm.tokens) if gemm.is_persistent else 1)
-        _launch_gemm(device, gemm, items, packed, bias, fields, counts.data_ptr(), count, rows, *rest)
+        _launch_gemm(device, gemm, items, packed, bias, ready, counts.data_ptr(), count, rows, *rest)
 
 
 def _plan_moe(device: Device, experts: Experts, routing: Routing, adapted: bool) -> MoePlan:
@@ -181,9 +138,9 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     plan = plan or _plan_moe(device, experts, routing, False)
     if not plan.first.role.fp8:
         return _route(device, x, experts, routing, plan, device.empty((slots, width), x.dtype))
-    hidden, scales = _empty_fp8(device, slots, width)
+    hidden, scales = empty_fp8(device, slots, width)
     return _route(
-        device, x, experts, routing, plan, hidden, scales, (scales.data_ptr(), _address(experts.w2.input_scale))
+        device, x, experts, routing, plan, hidden, scales, (scales.data_ptr(), address(experts.w2.input_scale))
     )
 
 
@@ -214,7 +171,7 @@ def _route(
     slots, count, rows = tokens * top_k, w13.codes.shape[0], w2.layout.rows
     out = device.empty((tokens, rows), x.dtype)
     mapped = 0 if routing.expert_map is None else routing.expert_map.shape[0]
-    route = (routing.ids.data_ptr(), _address(routing.expert_map), slots, top_k, count, mapped)
+    route = (routing.ids.data_ptr(), address(routing.expert_map), slots, top_k, count, mapped)
     weights = routing.weights.data_ptr()
     input_weights, output_weights = (weights, 0) if routing.weight_on_input else (0, weights)
 
@@ -227,25 +184,37 @@ def _route(
     schedule = (*route, rest, rest + 4 * slots, rest + 4 * (integers - 1)) if sorts else (*route, 0, 0, 0)
     cleared = (0, 0, 0, 0) if sorts else (rest, out.data_ptr(), integers, tokens * rows)
     sort = (*schedule, first.tokens, items)
-    x = _readable(device, x, w13.layout)
-    first_input, _held = _input(device, x, top_k, w13, route, first, sort if first.role.fp8 else ())
+    x = readable(device, x, w13.layout)
+    first_input = prepare_input(device, x, top_k, w13, route, first, sort if first.role.fp8 else ())
     if sorts and not first.role.fp8:
-        device.launch(kernels.SORT, (_sorting_blocks(w13), 1, 1), kernels.SORT_PARAMS.pack(*sort))
+        device.launch(kernels.SORT, (sorting_blocks(w13), 1, 1), kernels.SORT_PARAMS.pack(*sort))
 
     epilogue = hidden.data_ptr(), input_weights, activation.limit, activation.alpha, activation.beta, *cleared
     _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue, *extras)
     if hidden_scales is None:
-        second_input, _also_held = _input(device, hidden, 1, w2, route, second)
+        second_input = prepare_input(device, hidden, 1, w2, route, second)
     else:
-        second_input = _byte_input(hidden, hidden_scales, 1)
+        second_input = byte_input(hidden, hidden_scales)
     _launch_gemm(
         device, second, items, w2, experts.w2_bias, second_input, *schedule, *terms, output_weights, cleared[0]
     )
     if sorts:
-        kernel = kernels.SUM[x.dtype]
-        grid = (tokens, ceil_div(rows, 4 * kernel.threads), 1)
-        device.launch(kernel, grid, kernels.SUM_PARAMS.pack(*route, *terms, rows))
+        _sum_terms(device, route, terms, tokens, w2.layout)
     return out
+
+
+def top_k(
+    device: Device, logits: Tensor, choices: int, renormalizes: bool, is_padding: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The routing weights and ids for contiguous logits of [tokens, experts]."""
+    tokens, experts = logits.shape
+    weights, ids = (device.empty((tokens, choices), dtype) for dtype in (torch.float32, torch.int32))
+    if tokens:
+        kernel, addresses = kernels.route(experts), map(address, (logits, is_padding, weights, ids))
+        kind = kernels.LOGIT_TYPES.index(logits.dtype)
+        params = kernels.ROUTE_PARAMS.pack(*addresses, kind, tokens, experts, choices, renormalizes)
+        device.launch(kernel, (ceil_div(tokens, kernel.threads // 32), 1, 1), params)
+    return weights, ids
 
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:

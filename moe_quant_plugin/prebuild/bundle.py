@@ -32,7 +32,7 @@ def _formats(row: architectures.Architecture) -> Iterator[Format]:
 
 
 def bundled_kernels(card: Card) -> set[Kernel]:
-    found = set(kernels.REPACK.values())
+    found = {*kernels.REPACK.values(), *kernels.ROUTE}
     for form in _formats(architectures.architecture(card.arch)):
         # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without.
         rounds = architectures.multiplies_fp8(card.arch, form.weight_type)

@@ -69,7 +69,7 @@ def model_kernels(checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Seq
         pieces |= {piece for piece in Forecast(checkpoint, policy, 1).pieces if len(piece[1]) == 2}
     # A model's class chooses its experts' function, and need not go by the config.
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
-    found: set[Kernel] = set()
+    found = set(kernels.ROUTE)
     for activations, slices in pieces:
         for first, *rest in itertools.product(*(possible_layouts(piece, policy, activations) for piece in slices)):
             found.update(kernels.repack(layout.format) for layout in (first, *rest))

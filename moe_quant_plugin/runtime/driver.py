@@ -27,6 +27,9 @@ LAUNCH_CONFIG = struct.Struct("3I3IIPPI0P")
 # A CUlaunchAttribute that turns on PROGRAMMATIC_STREAM_SERIALIZATION (6): an id, and a union of 64 bytes.
 EARLY_START = (ctypes.c_uint64 * 9).from_buffer_copy(struct.pack("i4xi60x", 6, 1))
 
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+_UINT16, _SWIZZLE_128B, _L2_128B = 1, 3, 2  # CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion
+
 
 class DriverError(RuntimeError):
     """The CUDA driver is missing, or a call to it failed."""
@@ -59,6 +62,15 @@ class Driver:
         result = ctypes.c_void_p()
         self.call(function, ctypes.byref(result), *arguments)
         return result
+
+    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
+        """A CUtensorMap for copying 64 columns of `tile_rows` rows of 16-bit values, with zeros beyond their edges."""
+        room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
+        start = -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
+        matrix = _UINT16, 2, ctypes.c_void_p(address), struct.pack("2Q", columns, rows), struct.pack("Q", row_bytes)
+        tile = struct.pack("2I", 64, tile_rows), struct.pack("2I", 1, 1), 0, _SWIZZLE_128B, _L2_128B, 0
+        self.call("cuTensorMapEncodeTiled", ctypes.byref(room, start), *matrix, *tile)
+        return room.raw[start : start + TENSOR_MAP_BYTES]
 
     def error(self, action: str, status: int) -> DriverError:
         name, meaning = ctypes.c_char_p(), ctypes.c_char_p()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -49,6 +50,7 @@ class Gpu:
         self._loading = threading.Lock()
         self._launch_kernel = cuda.library.cuLaunchKernelEx
         self._get_context = cuda.library.cuCtxGetCurrent
+        self._map_rows = functools.lru_cache(1024)(self._new_map)  # torch hands out the same addresses again
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         missing = [kernel for kernel in kernels if kernel.name not in self._functions]
@@ -84,6 +86,9 @@ class Gpu:
         if status:
             raise self._cuda.error(f"Launching {kernel.name} with grid {grid}", status)
 
+    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
+        return self._map_rows(address, rows, columns, row_bytes, tile_rows)
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self._torch_device)  # parsed faster by keyword
 
@@ -92,6 +97,10 @@ class Gpu:
         twin = copy.copy(self)
         twin._attribute_count = 0
         return twin
+
+    def _new_map(self, *matrix: int) -> bytes:
+        with self._made_current():
+            return self._cuda.map_rows(*matrix)
 
     def _load_function(self, kernel: Kernel, cubin: bytes) -> c_void_p:
         # Modules stay loaded for the life of the process, as captured graphs refer to them.

@@ -62,5 +62,8 @@ class Device(Protocol):
         From sm90 it may start before the previous kernel ends, so every kernel calls `wait_for_previous_kernel`.
         """
 
+    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
+        """A RowMap of csrc/ptx/barriers.cuh, for a matrix of 16-bit values."""
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Uninitialized memory for outputs and scratch."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,6 +66,12 @@ class HostDevice:
         seed, self.seed = self.seed, self.seed + 1
         if fault := _open_machine(machine).mq_launch(entry, params, *grid, kernel.threads, kernel.shared_bytes, seed):
             raise KernelFault(f"{kernel.name}, seed {seed}: {fault.decode()}")
+
+    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
+        """Refuses what the driver would."""
+        if address % 16 or row_bytes % 16 or not (0 < 2 * columns <= row_bytes and rows > 0 and 0 < tile_rows <= 256):
+            raise KernelFault(f"no map has {rows} x {columns} values at {address:#x}, in rows of {row_bytes} bytes")
+        return struct.pack("P4q88x", address, rows, columns, row_bytes, tile_rows)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Filled with 0xFF bytes, which are NaN or -1."""

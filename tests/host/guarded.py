@@ -20,7 +20,7 @@ class Guarded:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.card = device.card
+        self.card, self.map_rows = device.card, device.map_rows
         self._allocations: list[tuple[torch.Tensor, str, weakref.ref[torch.Tensor]]] = []
 
     def load(self, kernels: Iterable[Kernel]) -> None:

@@ -43,7 +43,7 @@ class Recording:
 
     def __init__(self, device):
         self.card, self.load, self.launch, self.copy = device.card, device.load, device.launch, device.copy
-        self._device, self.tensors = device, []
+        self.map_rows, self._device, self.tensors = device.map_rows, device, []
 
     def empty(self, shape, dtype):
         self.tensors.append(self._device.empty(shape, dtype))
@@ -82,7 +82,7 @@ def require(device, layout):
         pytest.skip(f"sm{device.card.arch} does not run this format")
 
 
-def plan_gemm(device, layout, tile, role):
+def plan_gemm(device, layout, tile, role, part_chunks=0):
     """Skips a test of a tile or a format that the card does not have."""
     require(device, layout)
     if role.fp8 and not architectures.multiplies_fp8(device.card.arch, layout.format.weight_type):
@@ -91,7 +91,7 @@ def plan_gemm(device, layout, tile, role):
     if not fitted:
         assert device.card.arch != 90, "Hopper runs every tile that the tests ask for"
         pytest.skip(f"this tile does not fit sm{device.card.arch}")
-    return dispatch.plan_gemm(layout, fitted, role, device.card)
+    return dispatch.plan_gemm(layout, fitted, kernels.SPLIT if part_chunks else role, device.card, part_chunks)
 
 
 def sum_error(card, tile=None):
@@ -122,14 +122,15 @@ def multiply_fp8(x, weights):
     return expected, bound + 2.0**-9 * (x.double().square() @ weights.square().T).sqrt()
 
 
-def run_linear(device, x, packed, bias=None, tile=None):
+def run_linear(device, x, packed, bias=None, tile=None, part_chunks=0):
     """`x` is on the device already."""
     packed, bias, layout = put(device, packed), put(device, bias), packed.layout
     check_linear(x, packed, bias)
     require(device, layout)
     if tile:
         role = kernels.LINEAR_INT8 if layout.rounds_to_int8 else kernels.LINEAR
-        gemm = plan_gemm(device, layout, tile, kernels.linear_fp8(layout.format) if layout.rounds_to_fp8 else role)
+        role = kernels.linear_fp8(layout.format) if layout.rounds_to_fp8 else role
+        gemm = plan_gemm(device, layout, tile, role, part_chunks)
     else:
         gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
         assert set(gemm.kernels) <= set(dispatch.linear_kernels(layout, device.card))
@@ -137,12 +138,12 @@ def run_linear(device, x, packed, bias=None, tile=None):
     return launches.linear(device, x, packed, bias, gemm if tile else None)
 
 
-def check_random_linear(device, scheme, tokens, rows, columns, *, tile=None, has_bias=False, seed=0):
+def check_random_linear(device, scheme, tokens, rows, columns, *, tile=None, part_chunks=0, has_bias=False, seed=0):
     matrix, weights = scheme.random(1, rows, columns, seed)
     x = randn(tokens, columns, dtype=scheme.dtype, seed=seed)
     bias = randn(rows, dtype=scheme.dtype, seed=seed + 1) if has_bias else None
     expected, bound = multiply(x, weights[0], scheme.roundings, scheme.dtype, sum_error(device.card, tile))
-    actual = run_linear(device, device.copy(x), ops.pack(matrix, scheme.dtype), bias, tile)
+    actual = run_linear(device, device.copy(x), ops.pack(matrix, scheme.dtype), bias, tile, part_chunks)
     assert_within(actual, expected + bias.double() if has_bias else expected, bound)
 
 

@@ -72,4 +72,18 @@ struct SpreadE2m1 {
   }
 };
 
+// The same codes in the signs order, whose signs are the top bits of the bytes of a word and of the word shifted.
+template <class T>
+struct SignsE2m1 {
+  static constexpr int kBits = 4, kShift = T::kBias - 1;
+
+  template <bool>
+  static MQ_DEVICE u32 pair(u32 word, int index, u32) {
+    // Each half gets a byte with its magnitude from bit 4 on, and above that eight copies of its sign.
+    const u32 magnitudes = 0x0200 + 0x0101 * (index / 2 + (index % 2 ? 0 : 4)), signs = 0xc080 + 0x1010 * index;
+    const u32 halves = permute_or_spread(word, word << 4, magnitudes | signs);
+    return halves << (T::kMantissaBits - 5) & kTwice<0x8000 | 7 << (T::kMantissaBits - 1)>;
+  }
+};
+
 }  // namespace mq

@@ -4,8 +4,8 @@
 // of two, so a group's E8M0 scale goes into its table without rounding. FP32 scales multiply the sums.
 //
 // The bytes are those of the Marlin layout, in which a lane's columns are not the ones that an 8-bit MMA gives it.
-// Either operand may make up for that: see Fp4Order. Weights that do have their signs placed too, as
-// layouts/fp8_fp4.py shows.
+// Either operand may make up for that: see Fp4Order. Signs are cheapest in the signs order of
+// layouts/marlin.py, which is what kSignsPlaced means.
 #pragma once
 #include "decode/format.cuh"
 

@@ -28,7 +28,7 @@ class PackedSource {
 
   template <int kThreads>
   MQ_DEVICE void prefetch_start() const {
-    prefetch_weights<Format, 1, kThreads>(params_.weights, 0, block_x(), params_.prefetch_chunks);
+    prefetch_weights<Format, 1, kThreads>(params_.weights, 0, block_x(), {0, params_.prefetch_chunks});
   }
 
   MQ_DEVICE void load(int chunk, Chunk& to) const {

@@ -36,7 +36,8 @@ struct MarlinGemm {
     if constexpr (Epilogue::kScheduleMustWait) wait_for_previous_kernel();
     const Schedule work(params.schedule, block_x() / params.row_blocks, shared + kScheduleAt);
     if (work.count > 0) {
-      prefetch_weights<Format, Tile::kRowTiles, kThreads>(weights, work.expert, first_tile, params.prefetch_chunks);
+      prefetch_weights<Format, Tile::kRowTiles, kThreads>(weights, work.expert, first_tile,
+                                                          {0, params.prefetch_chunks});
     }
     if constexpr (!Epilogue::kScheduleMustWait) wait_for_previous_kernel();
     release_next_kernel();

@@ -5,7 +5,7 @@
 
 namespace mq {
 
-enum class Order { marlin, spread, direct };
+enum class Order { marlin, spread, signs, direct };
 
 template <int kBits, Order kOrder>
 struct Repack {
@@ -60,7 +60,7 @@ struct Repack {
     for (int index = 0; index < 16 / kBits; ++index) {
       if constexpr (kBits == 4) {
         const u32 codes = source[index] >> 8 * t, pair = (codes & 0xf) | (codes & 0xf0) << 12;
-        word |= kOrder == Order::spread ? spread(pair, index) : pair << 4 * index;
+        word |= placed(pair, index);
       } else {
         const u32 codes = (t < 2 ? source[2 * index] : source[2 * index + 1]) >> 16 * (t % 2);
         word |= ((codes & 0xff) | (codes & 0xff00) << 8) << 8 * index;
@@ -69,7 +69,10 @@ struct Repack {
     return word;
   }
 
-  static MQ_DEVICE u32 spread(u32 pair, int index) {
+  // Where a pair of 4-bit codes goes in its word.
+  static MQ_DEVICE u32 placed(u32 pair, int index) {
+    if (kOrder == Order::marlin) return pair << 4 * index;
+    if (kOrder == Order::signs) return (pair & kTwice<7>) << 4 * index | ((pair & 8) << 4 | pair >> 16 & 8) << 8 * index;
     if (index == 3) return (pair >> 1 & kTwice<3>) | (pair & kTwice<8>) | (pair & kTwice<1>) << 4;
     return rotate_right((pair & kTwice<7>) << 6 | (pair & kTwice<8>) << 12, (32 - 3 * index) % 32);
   }

@@ -8,7 +8,7 @@ namespace mq {
 template <class T>
 struct SumTerms {
   struct Params {
-    Routing routing;
+    Routing routing;  // without ids, all terms count
     Terms terms;
     int rows;
   };
@@ -19,7 +19,7 @@ struct SumTerms {
     u8* is_served = shared_memory();
     // The routing was complete before the first GEMM began.
     if (thread_index() < params.terms.top_k) {
-      is_served[thread_index()] = params.routing.expert_of(first + thread_index()) >= 0;
+      is_served[thread_index()] = !params.routing.ids || params.routing.expert_of(first + thread_index()) >= 0;
     }
     sync_block();
     wait_for_previous_kernel();

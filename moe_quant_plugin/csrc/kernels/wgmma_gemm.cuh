@@ -19,8 +19,23 @@
 #include "schedule/dense.cuh"
 #include "schedule/indexed.cuh"
 #include "schedule/masked.cuh"
+#include "schedule/split.cuh"
 
 namespace mq {
+
+// The parameters of a kernel whose rows of activations are consecutive end with their map.
+template <class Plain, bool kIsMapped>
+struct WithRowMap : Plain {
+  u8 padding[64 - sizeof(Plain) % 64];
+  RowMap map;
+
+  MQ_DEVICE const RowMap* row_map() const { return &map; }
+};
+
+template <class Plain>
+struct WithRowMap<Plain, false> : Plain {
+  MQ_DEVICE const RowMap* row_map() const { return nullptr; }
+};
 
 template <template <class, class> class LoopOf, class Format, class Tile, template <int, int> class ScheduleOf,
           class Epilogue>
@@ -28,12 +43,14 @@ struct WgmmaGemm {
   using Schedule = ScheduleOf<Tile::kTokens, Tile::kProducers>;
   using Shared = Ring<Format, Tile>;
   using Loop = LoopOf<Format, Tile>;
-  using Params = GemmParams<Schedule, Epilogue>;
+  using Feeder = Producer<Format, Tile, Schedule::kRowsAreConsecutive>;
+  using Params = WithRowMap<GemmParams<Schedule, Epilogue>, Schedule::kRowsAreConsecutive>;
   static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSharedBytes = sizeof(Shared);
 
   static MQ_DEVICE void run(const Params& params) {
     Shared& ring = *reinterpret_cast<Shared*>(shared_memory());
-    ring.init();
+    if (Schedule::kRowsAreConsecutive && thread_index() == 0) prefetch_map(*params.row_map());
+    ring.init(Feeder::kArrivals);
     if constexpr (Schedule::kIsKnownEarly && !Epilogue::kScheduleMustWait) prefetch_first_job(params);
     wait_for_previous_kernel();
     release_next_kernel();
@@ -51,33 +68,35 @@ struct WgmmaGemm {
   // With a prime, a block seldom meets the same place in each band, and so gets both long and short items.
   static constexpr u32 kBand = 13;
 
-  // Calls visit(row block, expert, tokens, slot_of) for each run in one turn of the grid's blocks.
+  // Calls visit(row block, run, slot_of) for each run in one turn of the grid's blocks.
   template <class Visit>
   static MQ_DEVICE void each_job(const Params& params, u32 items, u32 turn, Visit visit) {
     const u32 band_size = kBand * params.row_blocks, first = turn / band_size * kBand, place = turn % band_size;
     const u32 height = items - first < kBand ? items - first : kBand;
-    Schedule::each_run(params.schedule, first + place % height, [&](auto... run) { visit(place / height, run...); });
+    Schedule::each_run(params.schedule, first + place % height, [&](Run run, auto slot_of) {
+      run.span = run.span.cut_at(params.weights.chunks);
+      visit(place / height, run, slot_of);
+    });
   }
 
   static MQ_DEVICE void prefetch_first_job(const Params& params) {
     if (thread_index() >= Tile::kProducers) return;
     const u32 items = Schedule::count_items(params.schedule);
     if (block_x() >= items * params.row_blocks) return;
-    each_job(params, items, block_x(), [&](u32 row_block, int expert, int, auto) {
+    each_job(params, items, block_x(), [&](u32 row_block, const Run& run, auto) {
       constexpr int kTiles = Tile::kRows / 16;
-      prefetch_weights<Format, kTiles, Tile::kProducers>(params.weights, expert, row_block * kTiles,
-                                                         params.prefetch_chunks);
+      prefetch_weights<Format, kTiles, Tile::kProducers>(params.weights, run.expert, row_block * kTiles,
+                                                         run.span.cut_at(run.span.first + params.prefetch_chunks));
     });
   }
 
   static MQ_DEVICE void produce(const Params& params, Shared& ring) {
-    Producer<Format, Tile> producer(ring, params.weights, params.input);
+    Feeder producer(ring, params.weights, params.input, params.row_map());
     const u32 items = Schedule::count_items(params.schedule);
 #pragma unroll 1
     for (u32 turn = block_x(); turn < items * params.row_blocks; turn += grid_x()) {
-      each_job(params, items, turn, [&](u32 row_block, int expert, int tokens, auto slot_of) {
-        producer.template feed<Epilogue::kGated>(expert, row_block, tokens, slot_of,
-                                                 Epilogue::routing_weights(params.epilogue));
+      each_job(params, items, turn, [&](u32 row_block, const Run& run, auto slot_of) {
+        producer.template feed<Epilogue::kGated>(run, row_block, slot_of, Epilogue::routing_weights(params.epilogue));
       });
     }
     producer.finish();
@@ -122,7 +141,7 @@ struct WgmmaGemm {
       auto& job = ring.jobs[at.index];
       const int tokens = from_lane(job.tokens, 0);
       if (tokens == 0) return;
-      loop.run(tokens, (params.weights.chunks + 1) / 2, [&](auto& sums, u32 part) {
+      loop.run(tokens, from_lane(job.stages, 0), [&](auto& sums, u32 part) {
         if constexpr (Tile::kDepthGroups > 1) add_parts(sums, part, ring.partial_sums);
         if (part > 0) return;
         auto results = results_of(sums, job);

@@ -2,6 +2,7 @@
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/memory.cuh"
+#include "schedule/run.cuh"
 
 namespace mq {
 
@@ -97,21 +98,23 @@ struct GemmParams {
   typename Epilogue::Params epilogue;
 };
 
-// Asks L2 for the first `chunks` of kTiles tiles. That is harmless even if an earlier kernel is still writing them.
+// Asks L2 for these chunks of kTiles tiles. That is harmless even if an earlier kernel is still writing them.
 template <class Format, int kTiles, int kThreads>
-MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, int chunks) {
+MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, Span span) {
   constexpr int kTogether = kMin<kTiles, 4>, kPanels = kTiles / kTogether;
 #pragma unroll 1
-  for (u32 i = thread_index(); i < chunks * kPanels; i += kThreads) {
+  for (u32 i = span.first * kPanels + thread_index(); i < span.end * kPanels; i += kThreads) {
     const int tile = first_tile + i % kPanels * 4, chunk = i / kPanels;
     prefetch(weights.first_codes<Format>(expert, tile) + chunk * 4 * Format::kTileBytes,
              kTogether * Format::kTileBytes);
   }
   if constexpr (Format::kRecordBytes > 0) {
+    constexpr u32 kBytes = 4 * Format::kRecordBytes;
     const u32 panel = kThreads - 1 - thread_index();
-    if (panel < kPanels && chunks > 0) {
-      const int records = weights.record_of<Format>(chunks - 1) + 1;
-      prefetch(weights.first_record<Format>(expert, (first_tile / 4 + panel) * 4), records * 4 * Format::kRecordBytes);
+    if (panel < kPanels && span.end > span.first) {
+      const u32 first = weights.record_of<Format>(span.first), last = weights.record_of<Format>(span.end - 1);
+      prefetch(weights.first_record<Format>(expert, (first_tile / 4 + panel) * 4) + first * kBytes,
+               (last + 1 - first) * kBytes);
     }
   }
 }

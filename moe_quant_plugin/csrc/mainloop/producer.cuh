@@ -1,12 +1,12 @@
-// The warpgroup that fills the ring. Weights come by bulk copies. Activations come in 16-byte pieces, so their rows
-// may lie anywhere.
+// The warpgroup that fills the ring. Weights come by bulk copies, and so do activations if kIsMapped. Otherwise their
+// rows may lie anywhere, and come in 16-byte pieces, which slows the tensor cores by a few percent.
 #pragma once
 #include "mainloop/operands.cuh"
 #include "mainloop/ring.cuh"
 
 namespace mq {
 
-template <class Format, class Tile>
+template <class Format, class Tile, bool kIsMapped>
 class Producer {
   using Shared = Ring<Format, Tile>;
   static constexpr int kTeams = Tile::kTeams;
@@ -14,62 +14,70 @@ class Producer {
   static constexpr int kTurns = Tile::kTokens / kAbreast;
   static constexpr int kWarpPanels = kMax<Tile::kPanels / (Tile::kTeamThreads / 32), 1>;
   static constexpr u32 kNoRow = ~0u;
+  static constexpr bool kCopiesPieces = !kIsMapped || Format::kScalesTokens;
 
  public:
-  MQ_DEVICE Producer(Shared& ring, const Weights& weights, const Input& input)
-      : ring_(ring), weights_(weights), input_(input) {}
+  static constexpr u32 kArrivals = kCopiesPieces * Tile::kTeamThreads + Tile::kPanels / kWarpPanels;  // for a stage
+
+  MQ_DEVICE Producer(Shared& ring, const Weights& weights, const Input& input, const RowMap* map)
+      : ring_(ring), weights_(weights), input_(input), map_(map) {}
 
   // Queues a block of outputs, then its operands. `slot_of` gives a slot, or -1, for any of the tile's tokens.
   template <bool kGated, class SlotOf>
-  MQ_DEVICE void feed(int expert, int row_block, int tokens, SlotOf slot_of, const float* routing_weights) {
+  MQ_DEVICE void feed(const Run& run, int row_block, SlotOf slot_of, const float* routing_weights) {
     const int slot = own_token() < Tile::kTokens ? slot_of(own_token()) : -1;
-    const u32 row = slot < 0 ? kNoRow : input_.row_of(slot);
     u32 rows[kTurns];
+    if constexpr (!kIsMapped) {
+      const u32 row = slot < 0 ? kNoRow : input_.row_of(slot);
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) rows[turn] = from_lane(row, thread_index() / 8 * 8 + turn);
-    describe<kGated>(expert, row_block * Tile::kRows, tokens, slot, routing_weights);
+      for (int turn = 0; turn < kTurns; ++turn) rows[turn] = from_lane(row, thread_index() / 8 * 8 + turn);
+    }
+    describe<kGated>(run, row_block * Tile::kRows, slot, routing_weights);
 
     const u32 warp = from_lane(thread_index() / 32, 0), panel = warp % (Tile::kTeamThreads / 32) * kWarpPanels;
+    if (!kCopiesPieces && panel >= Tile::kPanels) return;
     const u32 first = stage_.template distance_to<kTeams>(warp / (Tile::kTeamThreads / 32));
     const u8 *codes[kWarpPanels], *records[kWarpPanels];
 #pragma unroll
     for (int i = 0; i < kWarpPanels; ++i) {
-      codes[i] = weights_.first_codes<Format>(expert, 4 * (row_block * Tile::kPanels + panel + i));
-      records[i] = weights_.first_record<Format>(expert, 4 * (row_block * Tile::kPanels + panel + i));
+      codes[i] = weights_.first_codes<Format>(run.expert, 4 * (row_block * Tile::kPanels + panel + i));
+      records[i] = weights_.first_record<Format>(run.expert, 4 * (row_block * Tile::kPanels + panel + i));
     }
+    int chunk = run.span.first + 2 * first;
     const float* token_scale = nullptr;
     if (Format::kScalesTokens && slot >= 0) {
-      token_scale = input_.first_scale(slot) + u64{first} * input_.scale_block_stride;
+      token_scale = input_.first_scale(slot) + static_cast<u64>(chunk / 2) * input_.scale_block_stride;
     }
     auto at = stage_;
     at.advance(first);
-    const auto fill = [&](int chunk, auto chunks) {
+    const auto fill = [&](auto chunks) {
       ring_.stage_queue.wait_until_emptied(at);
       auto& stage = ring_.stages[at.index];
       Barrier* filled = ring_.stage_queue.filled + at.index;
       if (panel < Tile::kPanels && is_elected()) {
-        arrive_expecting(filled, kWarpPanels * (Shared::kCodeBytes + Shared::kRecordBytes));
+        const u32 tile_bytes = kIsMapped && panel == 0 ? sizeof stage.activations : 0;
+        arrive_expecting(filled, kWarpPanels * (Shared::kCodeBytes + Shared::kRecordBytes) + tile_bytes);
 #pragma unroll
         for (int i = 0; i < kWarpPanels; ++i) {
           copy_panel<decltype(chunks)::kValue>(stage, panel + i, codes[i], records[i], chunk, filled);
         }
+        if (tile_bytes) copy_tiles(stage, run.first_token, chunk, filled);
       }
-      copy_activations(stage, rows, chunk);
+      if constexpr (!kIsMapped) copy_activations(stage, rows, chunk);
       if (token_scale) {
         copy_float_async(stage.token_scales + Shared::scale_position(own_token()), token_scale);
         token_scale += u64{kTeams} * input_.scale_block_stride;
       }
-      arrive_after_copies(filled);
+      if constexpr (kCopiesPieces) arrive_after_copies(filled);
       at.advance(kTeams);
     };
-    int chunk = 2 * first;
 #pragma unroll 1
-    for (; chunk + 1 < weights_.chunks; chunk += 2 * kTeams) fill(chunk, Constant<2>{});
-    if (chunk < weights_.chunks) fill(chunk, Constant<1>{});
+    for (; chunk + 1 < run.span.end; chunk += 2 * kTeams) fill(Constant<2>{});
+    if (chunk < run.span.end) fill(Constant<1>{});
     if constexpr (kTeams == 1) {
       stage_ = at;
     } else {
-      stage_.skip((weights_.chunks + 1) / 2);
+      stage_.skip(run.span.stages());
     }
   }
 
@@ -95,7 +103,7 @@ class Producer {
   }
 
   template <bool kGated>
-  MQ_DEVICE void describe(int expert, int first_row, int tokens, int slot, const float* routing_weights) {
+  MQ_DEVICE void describe(const Run& run, int first_row, int slot, const float* routing_weights) {
     const auto copy_or_one = [](float* to, const float* from, i64 index) {
       if (from && index >= 0) return copy_float_async(to, from + index);
       *to = 1.0f;
@@ -104,9 +112,9 @@ class Producer {
       const u32 thread = thread_index(), token = own_token();
 #pragma unroll 1
       for (u32 i = thread; i < Tile::kRows; i += Tile::kProducers) {
-        const i64 row = weights_.stored_row<kGated>(expert, first_row + i);
+        const i64 row = weights_.stored_row<kGated>(run.expert, first_row + i);
         copy_or_one(job.scales + i, weights_.row_scales, row);
-        job.biases[i] = weights_.bias_of<typename Format::Activation>(row);
+        job.biases[i] = run.span.first == 0 ? weights_.bias_of<typename Format::Activation>(row) : 0.0f;
       }
       if (thread < Tile::kTeamThreads && token < Tile::kTokens) {
         job.slots[token] = slot;
@@ -117,7 +125,7 @@ class Producer {
         }
         copy_or_one(job.routing_weights + token, routing_weights, slot);
       }
-      if (thread == 0) job.tokens = tokens, job.first_row = first_row;
+      if (thread == 0) job.tokens = run.tokens, job.first_row = first_row, job.stages = run.span.stages();
     });
   }
 
@@ -143,13 +151,22 @@ class Producer {
     }
   }
 
+  MQ_DEVICE int first_column(u32 chunk, int slab) const { return (chunk / 2 * Shared::kSlabs + slab) * 64 - input_.lead; }
+
+  MQ_DEVICE void copy_tiles(typename Shared::Stage& stage, int first_token, u32 chunk, Barrier* filled) const {
+#pragma unroll
+    for (int slab = 0; slab < Shared::kSlabs; ++slab) {
+      copy_tile(stage.activations[slab], *map_, first_token, first_column(chunk, slab), filled);
+    }
+  }
+
   MQ_DEVICE void copy_activations(typename Shared::Stage& stage, const u32 (&rows)[kTurns], u32 chunk) const {
     const u32 token = thread_index() / 8 % kAbreast, piece = thread_index() % 8;
     const auto place = [&](u32 token) { return stage.activations[0] + token * 128 + (piece ^ token % 8) * 16; };
     u8* const to[2] = {place(token), place(token + kAbreast)};  // two turns later, the permutation is the same again
     unrolled<Shared::kSlabs>([&](auto slab) {
       constexpr int kSlab = decltype(slab)::kValue;
-      const int column = (chunk / 2 * Shared::kSlabs + kSlab) * 64 + piece * 8 - input_.lead;
+      const int column = first_column(chunk, kSlab) + piece * 8;
       const u32 row_limit = static_cast<u32>(column) < input_.columns ? kNoRow : 0;  // padding meets zeros
       unrolled<kTurns>([&](auto turn) {
         constexpr int kTurn = decltype(turn)::kValue, kOdd = kAbreast % 8 ? kTurn % 2 : 0;
@@ -162,6 +179,7 @@ class Producer {
   Shared& ring_;
   const Weights& weights_;
   const Input& input_;
+  const RowMap* map_;
   typename Queue<Tile::kStages>::Cursor stage_;
   Queue<2>::Cursor job_;
 };

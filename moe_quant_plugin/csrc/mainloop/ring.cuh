@@ -115,6 +115,7 @@ struct Ring {
     };
     int tokens;
     int first_row;
+    int stages;
   };
 
   Stage stages[Tile::kStages];
@@ -134,12 +135,12 @@ struct Ring {
   // Waits until wgmma may read this stage.
   MQ_DEVICE const Stage& filled(const typename Queue<Tile::kStages>::Cursor& at) {
     stage_queue.wait_until_filled(at);
-    fence_for_async_units();  // the activations did not come by a bulk copy
+    fence_for_async_units();  // the activations may not have come by a bulk copy
     return stages[at.index];
   }
 
-  MQ_DEVICE void init() {
-    stage_queue.init(Tile::kTeamThreads + kMin<Tile::kPanels, Tile::kTeamThreads / 32>, 4 * Tile::kRowGroups);
+  MQ_DEVICE void init(u32 arrivals_a_stage) {
+    stage_queue.init(arrivals_a_stage, 4 * Tile::kRowGroups);
     job_queue.init(2 * Tile::kProducers, Tile::kConsumers / 32);
     fence_for_async_units();
     sync_block();

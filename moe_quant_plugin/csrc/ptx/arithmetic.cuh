@@ -153,12 +153,13 @@ MQ_DEVICE float reciprocal(float x) {
   return result;
 }
 
-MQ_DEVICE float sigmoid(float x) {
+MQ_DEVICE float exponential(float x) {
   float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
-  return reciprocal(1.0f + power);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
 }
 
+MQ_DEVICE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 MQ_DEVICE float hyperbolic_tangent(float x) { return tanhf(x); }
 MQ_DEVICE float error_function(float x) { return erff(x); }
 

@@ -60,4 +60,21 @@ MQ_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier
                : "memory");
 }
 
+// The driver's description of a matrix of 16-bit values, and of how many rows a tile of it has. It must be a parameter.
+struct alignas(64) RowMap {
+  u64 words[16];
+};
+
+MQ_DEVICE void prefetch_map(const RowMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies 64 columns of a tile's rows, with zeros for whatever the matrix lacks. `to` is a multiple of 1024. There the
+// rows lie 128 bytes apart, with the 16-byte pieces of each permuted by its number % 8.
+MQ_DEVICE void copy_tile(void* to, const RowMap& map, int row, int column, Barrier* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+      :
+      : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier))
+      : "memory");
+}
+
 }  // namespace mq

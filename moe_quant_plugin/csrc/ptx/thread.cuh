@@ -45,6 +45,17 @@ MQ_DEVICE int from_lane(int value, u32 from) { return __shfl_sync(0xffffffffu, v
 // The value of the lane that differs from this one in `bits`.
 MQ_DEVICE int from_partner(int value, u32 bits) { return __shfl_xor_sync(0xffffffffu, value, bits); }
 
+// The largest of the lanes' values. All 32 lanes must call it.
+MQ_DEVICE int largest_in_warp(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(0xffffffffu, value);
+#else
+#pragma unroll
+  for (u32 bit = 1; bit < 32; bit *= 2) value = max(value, from_partner(value, bit));
+  return value;
+#endif
+}
+
 // The value, computed once. To save a register, the compiler would otherwise work it out in every round of a loop.
 MQ_DEVICE u32 kept(u32 value) { return from_lane(value, thread_index()); }
 

@@ -3,6 +3,7 @@
 // An item is a tile of rows. It takes a run for each group among them, so one if groups start on multiples of a tile.
 #pragma once
 #include "ptx/arithmetic.cuh"
+#include "schedule/run.cuh"
 
 namespace mq {
 
@@ -13,7 +14,7 @@ struct Contiguous {
     u32 groups;
     int rows;
   };
-  static constexpr bool kIsKnownEarly = false;
+  static constexpr bool kIsKnownEarly = false, kRowsAreConsecutive = true;
 
   static MQ_DEVICE u32 count_items(const Params& params) { return (params.rows + kTokens - 1) / kTokens; }
 
@@ -45,7 +46,8 @@ struct Contiguous {
         const u32 members = ballot(group_of(token + thread_index() % 32) == group);
         if (members) tokens = token + 32 - count_leading_zeros(members);
       }
-      visit(group, tokens, [&](int token) { return group_of(token) == group ? first + token : -1; });
+      const auto slot_of = [&](int token) { return group_of(token) == group ? first + token : -1; };
+      visit(Run{static_cast<int>(group), tokens, first}, slot_of);
       lowest = group + 1;
     }
   }

@@ -2,9 +2,9 @@
 //
 // A schedule cuts the work into items, which differ in their expert or their slots. Each goes with every block of rows.
 // A block of the mma.sync kernel constructs the schedule for its one item. The wgmma kernel's producer calls
-// `count_items`, then `each_run`, which answers with visit(expert, tokens, slot_of); slot_of gives -1 for no token.
+// `count_items`, then `each_run`, which answers with visit(run, slot_of); slot_of gives -1 for no token.
 #pragma once
-#include "ptx/thread.cuh"
+#include "schedule/run.cuh"
 
 namespace mq {
 
@@ -17,6 +17,7 @@ struct Dense {
   static constexpr bool kMayExceedTile = false;  // whether `count` can be above kTokens
   // False where the caller's kernel just before may still be writing what the schedule reads.
   static constexpr bool kIsKnownEarly = true;
+  static constexpr bool kRowsAreConsecutive = true;
 
   static constexpr int expert = 0;
   int count;
@@ -32,7 +33,7 @@ struct Dense {
   template <class Visit>
   static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
     const Dense run(params, item, nullptr);
-    visit(0, run.count, [&](int token) { return token < run.count ? run.slot(token) : -1; });
+    visit(Run{0, run.count, run.first_}, [&](int token) { return token < run.count ? run.slot(token) : -1; });
   }
 
  private:

@@ -5,6 +5,7 @@
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "schedule/routing.cuh"
+#include "schedule/run.cuh"
 
 namespace mq {
 
@@ -16,7 +17,7 @@ struct Indexed {
   };
   static constexpr int kMaxUnsorted = 128;
   static constexpr bool kMayExceedTile = kTokens <= 16;  // only unsorted slots can
-  static constexpr bool kIsKnownEarly = true;
+  static constexpr bool kIsKnownEarly = true, kRowsAreConsecutive = false;
 
   struct Shared {
     int slots[kMaxUnsorted];
@@ -59,7 +60,7 @@ struct Indexed {
   template <class Visit>
   static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
     const SlotRun run = params.lists.runs[item];
-    visit(run.expert, run.count,
+    visit(Run{run.expert, run.count, run.first},
           [&](int token) { return token < run.count ? params.lists.sorted[run.first + token] : -1; });
   }
 

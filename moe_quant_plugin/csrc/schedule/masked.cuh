@@ -2,6 +2,7 @@
 // See schedule/dense.cuh for the interface.
 #pragma once
 #include "ptx/memory.cuh"
+#include "schedule/run.cuh"
 
 namespace mq {
 
@@ -13,7 +14,7 @@ struct Masked {
     int capacity;
   };
   static constexpr int kSharedBytes = 0;
-  static constexpr bool kMayExceedTile = true, kIsKnownEarly = false;
+  static constexpr bool kMayExceedTile = true, kIsKnownEarly = false, kRowsAreConsecutive = true;
 
   int expert;
   int count;
@@ -46,7 +47,7 @@ struct Masked {
     const int count = count_of(params, group), first = group * params.capacity + done;
     if (count <= done) return;
     const int tokens = count - done < kTokens ? count - done : kTokens;
-    visit(group, tokens, [&](int token) { return token < tokens ? first + token : -1; });
+    visit(Run{group, tokens, first}, [&](int token) { return token < tokens ? first + token : -1; });
   }
 
  private:

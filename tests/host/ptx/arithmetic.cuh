@@ -76,6 +76,7 @@ MQ_DEVICE float widen(u16 bits) {
 }
 
 MQ_DEVICE float reciprocal(float x) { return 1.0f / x; }
+MQ_DEVICE float exponential(float x) { return __builtin_expf(x); }
 MQ_DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __builtin_expf(-x)); }
 MQ_DEVICE float hyperbolic_tangent(float x) { return __builtin_tanhf(x); }
 MQ_DEVICE float error_function(float x) { return __builtin_erff(x); }

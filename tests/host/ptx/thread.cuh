@@ -61,6 +61,17 @@ MQ_DEVICE int from_lane(int value, u32 from) {
 
 MQ_DEVICE int from_partner(int value, u32 bits) { return from_lane(value, thread_index() ^ bits); }
 
+MQ_DEVICE int largest_in_warp(int value) {
+  host::across_warp(
+      [](void* const* values) {
+        const auto at = [&](int lane) -> int& { return *static_cast<int*>(values[lane]); };
+        for (int lane = 1; lane < host::kLanes; ++lane) at(0) = at(lane) > at(0) ? at(lane) : at(0);
+        for (int lane = 1; lane < host::kLanes; ++lane) at(lane) = at(0);
+      },
+      &value);
+  return value;
+}
+
 MQ_DEVICE u32 kept(u32 value) { return value; }
 
 MQ_DEVICE void pin(float&) {}
