@@ -5,6 +5,7 @@ whole card needs to read the weights. These overlap, though not fully. The const
 """
 
 import math
+from dataclasses import replace
 
 from moe_quant_plugin.kernels import Role
 from moe_quant_plugin.layouts.layout import PANEL_ROWS, TILE_ROWS, Format, Layout, ScaleType, ceil_div, round_up
@@ -32,6 +33,7 @@ _FILL = 136.0  # a team of producers starting a stage
 _FILL_TOKEN = 1.11
 _ROUND_START = 2400.0  # of a launch that rounds activations
 _ROUND = 0.255  # a value
+_SUM_START = 2400.0  # of a launch that adds the terms of a split
 SORT_CYCLES = 4240.0  # of the two more launches that a sorted call takes
 SORT_AND_ROUND_CYCLES = 18500.0  # what rounding the activations to FP8 adds to those
 
@@ -94,6 +96,13 @@ def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: L
     overlapped = sum(limit**_OVERLAP for limit in (issuing, blocks * block_bytes / rate, reading)) ** (1 / _OVERLAP)
     terms = _TERM * items * tokens * layout.rows / card.sms * (role.epilogue == "Combine")
     return float(fixed + overlapped + terms + _rounding_cycles(layout, role, card, load))
+
+
+def split_cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, tokens: int, part_chunks: int) -> float:
+    """Each part of the columns counts as a matrix of its own."""
+    parts = ceil_div(layout.chunks, part_chunks)
+    part = replace(layout, chunks=part_chunks, records=ceil_div(layout.records, parts))
+    return _SUM_START + cycles(part, tile, role, card, dense(tokens, parts))
 
 
 def converts_fp8(arch: int) -> bool:

@@ -24,6 +24,7 @@ from moe_quant_plugin.tiles import (
 )
 
 _PREFETCHED_ROWS = 1024  # of chunks; a block that asks for more before it starts delays its own first loads
+_MAX_PARTS = 8  # as many terms as csrc/epilogue/combine.cuh reads at once
 
 
 class Gemm(NamedTuple):
@@ -55,12 +56,7 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card, part_chunks: i
     prefetch_chunks = min(layout.chunks, ahead, _PREFETCHED_ROWS // tile.rows) if card.arch >= 90 else 0
     rounds = role.activations != "16bit" and role.schedule in ("Dense", "Indexed")
     rounding = [kernels.rounding(layout.format, role)] if rounds else []
-    needed = (
-        *[kernels.GATHER] * layout.gathered,
-        *rounding,
-        kernel,
-        *[kernels.SUM[layout.dtype]] * (role is kernels.SPLIT),
-    )
+    needed = *[kernels.GATHER] * layout.gathered, *rounding, kernel, *[kernels.SUM[layout.dtype]] * role.splits
     details = prefetch_chunks, is_persistent, next(iter(rounding), None), needed, part_chunks
     return Gemm(kernel, role, tile.tokens, *sizes, *details)
 
@@ -102,8 +98,21 @@ def _linear_plan(key: str, card: Card, rows: int) -> Gemm:
     layout = Layout.from_key(key)
     if tile := _cuda_core_tile(layout, card, rows):
         return plan_gemm(layout, tile, kernels.LINEAR, card)
-    role = min(_linear_roles(layout, card), key=lambda role: min(_rank(layout, role, card, costs.dense(rows)).values()))
-    return best_gemm(layout, role, card, rows)
+    options: list[tuple[float, Tile, Role, int]] = []
+    for role in _linear_roles(layout, card):
+        for tile in _tiles(layout, role, card):
+            if not role.splits:
+                options.append((costs.cycles(layout, tile, role, card, costs.dense(rows)), tile, role, 0))
+            elif (chunks := _part_chunks(layout, tile, card, rows)) < layout.chunks:
+                options.append((costs.split_cycles(layout, tile, role, card, rows, chunks), tile, role, chunks))
+    _, tile, role, chunks = min(options, key=lambda option: option[0])
+    return plan_gemm(layout, tile, role, card, chunks)
+
+
+def _part_chunks(layout: Layout, tile: Tile, card: Card, rows: int) -> int:
+    """For as many parts of the columns as the SMs can take at once."""
+    parts = card.sms // (ceil_div(layout.rows, tile.rows) * ceil_div(rows, tile.tokens))
+    return round_up(ceil_div(layout.chunks, max(1, min(parts, _MAX_PARTS))), 2)
 
 
 def _cuda_core_tile(layout: Layout, card: Card, rows: int) -> CudaCoreTile | None:
@@ -178,7 +187,8 @@ def _takes_fp8(layout: Layout, card: Card) -> bool:
 
 def _linear_roles(layout: Layout, card: Card) -> list[Role]:
     fp8 = _takes_fp8(layout, card) and layout.format.weight_type is WeightType.FP8
-    return [kernels.LINEAR] + [kernels.LINEAR_INT8] * layout.rounds_to_int8 + [kernels.linear_fp8(layout.format)] * fp8
+    rounded = [kernels.LINEAR_INT8] * layout.rounds_to_int8 + [kernels.linear_fp8(layout.format)] * fp8
+    return [kernels.LINEAR, *rounded, *[kernels.SPLIT] * (not layout.batch_invariant)]
 
 
 def _moe_roles(w13: Layout, w2: Layout, function: str, card: Card) -> list[tuple[Role, Role]]:

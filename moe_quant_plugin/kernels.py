@@ -61,6 +61,10 @@ class Role(NamedTuple):
         return self.activations in ("fp8", "fp8_rows")
 
     @property
+    def splits(self) -> bool:
+        return self.schedule == "Split"
+
+    @property
     def indexed(self) -> bool:
         return self.schedule == "Indexed"
 

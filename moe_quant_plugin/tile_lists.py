@@ -62,6 +62,7 @@ _WGMMA_LINEAR_TILES = (
     WgmmaTile(2, 1, 2, 96, 1),
     WgmmaTile(2, 1, 2, 128, 1),
 )
+_SPLIT_TILES = (WgmmaTile(2, 2, 1, 32, 2), WgmmaTile(2, 2, 1, 64, 1), WgmmaTile(2, 1, 1, 128, 1))
 _WGMMA_MOE_TILES = (
     WgmmaTile(4, 1, 1, 32, 2),
     WgmmaTile(4, 1, 1, 64, 4),
@@ -92,6 +93,8 @@ _GROUPED_TILES = (WgmmaTile(2, 2, 2, 32, 2), WgmmaTile(2, 1, 2, 64, 2), WgmmaTil
 def _candidates(role: Role, has_wgmma: bool, invariant: bool) -> tuple[TensorCoreTile, ...]:
     if invariant:  # one main loop, and no split of K, so that all tiles add in the same order
         return _WGMMA_INVARIANT_TILES if has_wgmma else _INVARIANT_TILES
+    if role.splits:
+        return _SPLIT_TILES if has_wgmma else ()
     if role.activations == "16bit":
         if role.schedule == "Dense":
             return _LINEAR_TILES + (_WGMMA_LINEAR_TILES if has_wgmma else _TILES_WITHOUT_WGMMA)

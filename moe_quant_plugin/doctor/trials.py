@@ -44,6 +44,7 @@ def trials(card: Card) -> Iterator[Trial]:
 
     for bits, order in kernels.REPACK:
         yield Trial(f"repacking {bits}-bit codes into the {order} order", partial(_repack, bits, order), 0)
+    yield Trial("a router's softmax and top-k", _route, 1e-5)
     for kind in row.weights:
         yield gemm("linear", _linear, kind, torch.float16 if kind.is_integer else usual, _FEW, "16bit")
     yield gemm("linear in activation order", partial(_linear, shuffled=True), WeightType.INT4, usual, _MANY, "16bit")
@@ -57,6 +58,7 @@ def trials(card: Card) -> Iterator[Trial]:
         yield gemm("linear", _linear, WeightType.FP8, usual, _MANY, "fp8")
         yield gemm("MoE", _moe, WeightType.FP8, usual, _MANY, "fp8")
     if row.has_wgmma:
+        yield gemm("linear in parts", partial(_linear, role=kernels.SPLIT), WeightType.INT4, usual, _MANY, "16bit")
         yield gemm("MoE", _moe, WeightType.MXFP4, usual, _MANY, "fp8")
         for role in (kernels.CONTIGUOUS, kernels.MASKED):
             yield Trial(f"{role.name} grouped GEMM, MXFP4 x fp8", partial(_grouped, role), _LIMITS["bfloat16"])
@@ -98,7 +100,7 @@ def _put_packed(device: Device, packed: PackedMatrix) -> PackedMatrix:
 
 def _plan(device: Device, layout: Layout, role: Role, tokens: int, tile: Tile | None = None) -> dispatch.Gemm:
     tile = tile or tile_lists.tiles_for(layout.format, role, device.card)[0 if tokens == _FEW else -1]
-    gemm = dispatch.plan_gemm(layout, tile, role, device.card)
+    gemm = dispatch.plan_gemm(layout, tile, role, device.card, part_chunks=2 * role.splits)
     device.load(gemm.kernels)
     return gemm
 
@@ -116,6 +118,14 @@ def _repack(bits: int, order: str, device: Device) -> float:
     return _distance(actual, marlin.pack_codes(matrix.codes, layout))
 
 
+def _route(device: Device) -> float:
+    logits = 8 * _uniform(_MANY, _ROWS)
+    expected, expected_ids = logits.softmax(1).topk(_TOP_K)
+    device.load([kernels.route(_ROWS)])
+    weights, ids = launches.top_k(device, _put(device, logits), _TOP_K, False, None)
+    return _distance(weights.cpu() * (ids.cpu() == expected_ids), expected)
+
+
 def _linear(
     kind: WeightType,
     dtype: torch.dtype,
@@ -124,12 +134,13 @@ def _linear(
     device: Device,
     shuffled: bool = False,
     tile: Tile | None = None,
+    role: Role = kernels.LINEAR,
 ) -> float:
     matrix, x = _matrix(kind, 1, _ROWS, _COLUMNS, dtype), _tokens(tokens, dtype)
     if shuffled:
         matrix = replace(matrix, group_index=(_uniform(1, _COLUMNS).argsort() // 128).int())
     packed = ops.pack(matrix, dtype, activations=rounding)
-    gemm = _plan(device, packed.layout, kernels.LINEAR._replace(activations=rounding), tokens, tile)
+    gemm = _plan(device, packed.layout, role._replace(activations=rounding), tokens, tile)
     actual = launches.linear(device, _put(device, x), _put_packed(device, packed), None, gemm)
     return _distance(actual, reference.linear(x, packed, None))
 

@@ -28,6 +28,7 @@ def _tiles(form, role, *cards):
 
 
 LINEAR_TILES = _tiles(_INT4, kernels.LINEAR, A100, H100)
+SPLIT_TILES = _tiles(_INT4, kernels.SPLIT, H100)
 MOE_TILES = _tiles(_INT4, kernels.moe_roles("silu", True)[0], A100, H100)
 FP8_MOE_TILES = _tiles(_MXFP4, kernels.moe_roles("silu", True, "fp8")[0], H100)
 INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), kernels.LINEAR_INT8, A100, H100)

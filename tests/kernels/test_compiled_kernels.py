@@ -15,6 +15,7 @@ from moe_quant_plugin.tiles import CudaCoreTile
 CARDS = [row.card for row in architectures.ARCHITECTURES.values()]
 BF16, FP16 = torch.bfloat16, torch.float16
 MXFP4 = Format(WeightType.MXFP4, BF16, ScaleType.EXPONENT, 32, False)
+SIGNS = replace(MXFP4, order="signs")
 FORMATS = [
     Format(WeightType.INT4, BF16, ScaleType.HALF, 128, False),
     Format(WeightType.INT4, FP16, ScaleType.HALF, 32, True),
@@ -25,6 +26,7 @@ FORMATS = [
     MXFP4,
     Format(WeightType.INT4, BF16, ScaleType.MODEST, 128, False),
     replace(MXFP4, order="spread"),
+    SIGNS,
 ]
 BF16_ONLY = (ScaleType.EXPONENT, ScaleType.MODEST)
 INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
@@ -65,10 +67,17 @@ def test_each_tile_with_int8_activations(card):
     assert_clean(with_formats_in_turn(card, role, INT8_FORMATS, turn // 3), card)
 
 
+def test_each_tile_that_splits_the_columns():
+    assert_clean(
+        [kernel for turn in (0, 3) for kernel in with_formats_in_turn(H100, kernels.SPLIT, FORMATS, turn)], H100
+    )
+
+
 @pytest.mark.parametrize(
     ("form", "role"),
     [
-        *((MXFP4, role) for role in (kernels.CONTIGUOUS, *kernels.moe_roles("silu", True, "fp8"))),
+        (MXFP4, kernels.CONTIGUOUS),
+        *((SIGNS, role) for role in kernels.moe_roles("silu", True, "fp8")),
         (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), kernels.MASKED),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -86,7 +95,7 @@ def test_the_small_kernels(card):
         rounded += [(form, kernels.moe_roles("silu", True, "fp8")[0]) for form in (FP8_FORMATS[0], MXFP4)]
     found = [kernels.rounding(replace(form, dtype=dtype), role) for form, role in rounded for dtype in dtypes]
     found += [kernels.SUM[dtype] for dtype in dtypes]
-    assert_clean([kernels.SORT, kernels.GATHER, *kernels.REPACK.values(), *found], card)
+    assert_clean([kernels.SORT, kernels.GATHER, *kernels.ROUTE, *kernels.REPACK.values(), *found], card)
 
 
 @pytest.mark.parametrize("card", [card for card in CARDS if card.arch >= 89], ids=lambda card: f"sm{card.arch}")

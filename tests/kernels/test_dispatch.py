@@ -33,9 +33,16 @@ def layout(form, rows, columns, gated=False):
 def test_linear_plans(card, form, rows, columns, tokens):
     assume(card.arch > 75 or form.dtype is torch.float16)
     weights = layout(form, rows, columns)
-    kernel = dispatch.linear_plan(weights.key, card, tokens).kernel
-    assert kernel in dispatch.linear_kernels(weights, card)
-    assert kernel.shared_bytes <= card.shared_per_block
+    gemm = dispatch.linear_plan(weights.key, card, tokens)
+    assert set(gemm.kernels) <= set(dispatch.linear_kernels(weights, card))
+    assert gemm.kernel.shared_bytes <= card.shared_per_block
+    assert gemm.part_chunks in (range(2, weights.chunks, 2) if gemm.role.splits else [0])
+
+
+def test_long_rows_are_split_unless_the_sums_must_keep_their_order():
+    weights = layout(INT4, 768, 16384)
+    assert dispatch.linear_plan(weights.key, H100, 96).role.splits
+    assert not dispatch.linear_plan(replace(weights, batch_invariant=True).key, H100, 96).role.splits
 
 
 @settings(max_examples=100)

@@ -19,6 +19,7 @@ from kernel_runs import (
     GROUPED_TILES,
     INT8_TILES,
     SMALL,
+    SPLIT_TILES,
     WGMMA,
     Layer,
     check_random_linear,
@@ -27,7 +28,7 @@ from kernel_runs import (
     run_linear,
 )
 from matrices import BF16, FP16, FP32, Scheme
-from moe_quant_plugin import ops
+from moe_quant_plugin import kernels, ops
 from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.tiles import DirectTile, MarlinTile, WgmmaTile
@@ -71,9 +72,16 @@ def repack(device):
     assert launches.repack(device, device.copy(codes), layout).cpu().equal(marlin.pack_codes(codes, layout))
 
 
+def router(device):
+    device.load([kernels.route(70)])
+    assert launches.top_k(device, device.copy(randn(5, 70, dtype=BF16)), 3, True, None)[0].isfinite().all()
+
+
 SMALL_CASES = {
     "marlin linear": lambda device: check_random_linear(device, GPTQ, 11, 70, 1352, tile=SMALL, has_bias=True),
     "wgmma linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 1992, tile=WgmmaTile(1, 4, 1, 32, 2)),
+    "split linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 968, tile=SPLIT_TILES[0], part_chunks=6),
+    "router": router,
     "unsorted moe": moe(Scheme("int4", FP16, 128, shuffled=True), tile=SMALL),
     "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
     "large tile": moe(GPTQ, tile=MarlinTile(4, 1, 2, 2, 4, 1, 4)),
@@ -103,7 +111,7 @@ def test_under_address_sanitizer():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_under_compute_sanitizer(tool):
-    ours = "regex=marlin_|wgmma_|sort_slots|sort_and|round_rows|round_blocks|cuda_cores_|sum_terms|gather_col|repack_"
+    ours = "regex=marlin_|wgmma_|direct_[0-9]|cuda_cores_|sort_[sa]|round_[rb]|sum_terms|gather_col|repack_|route_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"MOE_QUANT_TEST_SANITIZER": tool, "MOE_QUANT_SWEEP_CASES": "30"}

@@ -31,6 +31,9 @@ class Tally:
         self.bytes += math.prod(shape) * dtype.itemsize
         return meta(*shape, dtype=dtype)
 
+    def map_rows(self, *matrix):
+        return b""
+
     def launch(self, kernel, grid, params):
         self.grids.append(grid)
 

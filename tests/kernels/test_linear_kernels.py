@@ -10,6 +10,7 @@ from kernel_runs import (
     A100,
     LINEAR_TILES,
     SMALL,
+    SPLIT_TILES,
     WGMMA,
     assert_within,
     check_random_linear,
@@ -94,16 +95,30 @@ def test_a_persistent_block_takes_many_tiles_in_turn(device, tile, columns):
     check_random_linear(device, GPTQ, (14 if columns == 64 else 2) * tile.tokens + 1, tile.rows + 8, columns, tile=tile)
 
 
+@pytest.mark.parametrize("tile", SPLIT_TILES, ids=str)
+def test_columns_in_parts_with_a_short_last_one_and_one_bias(device, tile):
+    device.card = replace(device.card, sms=2)
+    for columns, part_chunks in ((136, 2), (1416, 6), (1416, 4)):
+        sizes = tile.tokens + 3, tile.rows + 21, columns
+        check_random_linear(device, GPTQ, *sizes, tile=tile, part_chunks=part_chunks, has_bias=True)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[2::3] + SCHEMES[7:8] + SCHEMES[16:17], ids=str)
+def test_each_part_finds_its_scales(device, scheme):
+    check_random_linear(device, scheme, 5, 72, 648, tile=SPLIT_TILES[0], part_chunks=4, has_bias=True)
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 8, 9, 17, 65, 300])
 def test_any_number_of_tokens(device, tokens):
     check_random_linear(device, GPTQ, tokens, 80, 256)
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp4 for fp8"])
 @both_loops
 def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
     """One-hot activations read the decoded weights out."""
+    kind, _, rounding = kind.partition(" for ")  # which has another order of bits
     count = 256 if kind in ("int8", "fp8") else 16
     columns = max(count, 64)
     rows = {"int4": 17, "int8": 256, "fp8": 16, "nvfp4": 127, "mxfp4": 24}[kind]
@@ -119,7 +134,9 @@ def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
         scales = torch.tensor([1, -0.5], dtype=dtype).repeat(1, rows, columns // 64)
         matrix, weights = build(kind, codes, scales, zeros=by_row.expand(scales.shape), group=32)
     x = device.copy(torch.eye(columns, dtype=dtype))
-    actual = run_linear(device, x, ops.pack(matrix, dtype), tile=tile)
+    packed = ops.pack(matrix, dtype, activations=rounding or "16bit")
+    assert (packed.layout.format.order == "signs") == bool(rounding)
+    actual = run_linear(device, x, replace(packed, layout=replace(packed.layout, rounds_to_fp8=False)), tile=tile)
     assert torch.equal(actual.cpu().double(), weights[0].T)
 
 

@@ -9,7 +9,8 @@ from moe_quant_plugin.ops import launches
 
 
 @pytest.mark.parametrize(
-    ("kind", "order"), [("int4", "marlin"), ("int8", "marlin"), ("mxfp4", "spread"), ("mxfp4", "signs"), ("fp8", "direct")]
+    ("kind", "order"),
+    [("int4", "marlin"), ("int8", "marlin"), ("mxfp4", "spread"), ("mxfp4", "signs"), ("fp8", "direct")],
 )
 @pytest.mark.parametrize(("rows", "gated"), [(128, False), (70, False), (128, True), (74, True)])
 def test_it_packs_as_torch_does(device, kind, order, rows, gated):

@@ -114,6 +114,21 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
   return CUDA_SUCCESS;
 }
 
+// The map holds the arguments that vary. The others must be as csrc/ptx/barriers.cuh assumes.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* tile,
+                                const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  const bool is_dense = steps[0] == 1 && steps[1] == 1 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE;
+  if (size_t(map) % 64 || type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 2 || tile[0] != 64 || !is_dense ||
+      swizzle != CU_TENSOR_MAP_SWIZZLE_128B || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  *map = {{size_t(address), sizes[1], sizes[0], strides[0], tile[1]}};
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorName(CUresult status, const char** name) {
   *name = status == CUDA_ERROR_INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE" : nullptr;
   return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;

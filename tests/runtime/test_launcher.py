@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -64,6 +65,13 @@ def test_the_driver_reads_what_was_asked(cuda: Driver, index: int, card: Card) -
         "starts_early": card.arch >= 90,
         "params": ADDRESSES,
     }
+
+
+def test_the_driver_maps_the_rows_that_were_asked(cuda: Driver) -> None:
+    device = open_gpu(cuda)
+    for matrix in ((ADDRESSES[0], 7, 200, 2**32 - 16, 96), (ADDRESSES[0], 8, 200, 416, 96)):
+        assert struct.unpack("5Q88x", device.map_rows(*matrix)) == matrix
+    assert cuda.library.fake_contexts_pushed() == 0
 
 
 @pytest.mark.parametrize("current", [0, 1])

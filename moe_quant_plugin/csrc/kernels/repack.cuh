@@ -72,7 +72,9 @@ struct Repack {
   // Where a pair of 4-bit codes goes in its word.
   static MQ_DEVICE u32 placed(u32 pair, int index) {
     if (kOrder == Order::marlin) return pair << 4 * index;
-    if (kOrder == Order::signs) return (pair & kTwice<7>) << 4 * index | ((pair & 8) << 4 | pair >> 16 & 8) << 8 * index;
+    if (kOrder == Order::signs) {
+      return (pair & kTwice<7>) << 4 * index | ((pair & 8) << 4 | (pair >> 16 & 8)) << 8 * index;
+    }
     if (index == 3) return (pair >> 1 & kTwice<3>) | (pair & kTwice<8>) | (pair & kTwice<1>) << 4;
     return rotate_right((pair & kTwice<7>) << 6 | (pair & kTwice<8>) << 12, (32 - 3 * index) % 32);
   }

@@ -151,7 +151,9 @@ class Producer {
     }
   }
 
-  MQ_DEVICE int first_column(u32 chunk, int slab) const { return (chunk / 2 * Shared::kSlabs + slab) * 64 - input_.lead; }
+  MQ_DEVICE int first_column(u32 chunk, int slab) const {
+    return (chunk / 2 * Shared::kSlabs + slab) * 64 - input_.lead;
+  }
 
   MQ_DEVICE void copy_tiles(typename Shared::Stage& stage, int first_token, u32 chunk, Barrier* filled) const {
 #pragma unroll
