@@ -23,6 +23,7 @@ _MARLIN_BLOCK = 224.0  # a warp's start and finish
 _MARLIN_LATENCY = 3630.0  # of a block's first loads and last stores
 _MARLIN_STALLS = 2.04  # what a lone warp waits for each cycle that it works
 _CROWDING = 0.642  # blocks
+_TAIL = 1.0  # of a block's time, which the last ones spend on a nearly empty card
 _WGMMA_DECODE = 70.5
 _WGMMA_TOKEN = 3.05  # 64 rows by 128 columns by one token
 _WGMMA_STALLS = 0.4
@@ -30,7 +31,8 @@ _WGMMA_OUTPUT = 10.2  # 64 rows of one token
 _WGMMA_JOB = 3170.0
 _WGMMA_START = 3310.0
 _FILL = 136.0  # a team of producers starting a stage
-_FILL_TOKEN = 1.11
+_FILL_TOKEN = 1.11  # if its row comes in pieces
+_PIECES = 1.06  # what those do to the products' time
 _ROUND_START = 2400.0  # of a launch that rounds activations
 _ROUND = 0.255  # a value
 _SUM_START = 2400.0  # of a launch that adds the terms of a split
@@ -153,9 +155,8 @@ def _marlin_cycles(
     stages = ceil_div(layout.chunks, tile.stage_chunks)
     warp = _MARLIN_BLOCK + stages * (_MARLIN_STAGE + tile.warp_chunks * chunk)
     rounds = max(1, blocks / resident) if role.indexed else math.ceil(blocks / resident)
-    return _MARLIN_LATENCY, (rounds - 1) * _MARLIN_LATENCY + (
-        blocks * tile.threads / 128 + rounds * _MARLIN_STALLS
-    ) * warp
+    issuing = (rounds - 1) * _MARLIN_LATENCY + (blocks * tile.threads / 128 + rounds * _MARLIN_STALLS) * warp
+    return _MARLIN_LATENCY + _TAIL * (math.ceil(rounds) - rounds) * warp, issuing
 
 
 def _wgmma_work(form: Format, role: Role) -> float:
@@ -177,7 +178,9 @@ def _wgmma_cycles(layout: Layout, tile: WgmmaTile, role: Role, load: Load) -> fl
     )
     if isinstance(tile, DirectTile):
         decoding, work, step = 0, _DIRECT, tile.tokens // tile.warp_row_tiles
-    producing = _FILL / tile.teams + _FILL_TOKEN * tile.tokens
+    producing = _FILL / tile.teams
+    if role.indexed:
+        producing, work = producing + _FILL_TOKEN * tile.tokens, work * _PIECES
 
     def job(tokens: int) -> float:
         width = round_up(tokens, step)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moe_quant_plugin import costs, kernels
 from moe_quant_plugin.architectures import multiplies_fp8
 from moe_quant_plugin.kernels import Role
-from moe_quant_plugin.layouts.layout import TILE_ROWS, Layout, ceil_div, round_up
+from moe_quant_plugin.layouts.layout import FP8_BLOCK, TILE_ROWS, Layout, ceil_div, round_up
 from moe_quant_plugin.limits import MAX_ROWS
 from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.kernel import Card, Kernel
@@ -50,7 +50,7 @@ class MoePlan(NamedTuple):
 
 def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card, part_chunks: int = 0) -> Gemm:
     kernel, is_persistent = kernels.gemm(layout.format, tile, role, card), isinstance(tile, WgmmaTile)
-    ahead = {"Dense": 16, "Split": 16, "Indexed": 4}.get(role.schedule, 0)
+    ahead = {"Dense": 8 if is_persistent else 16, "Split": 8, "Indexed": 4}.get(role.schedule, 0)
     rows = round_up(layout.rows, 2 * TILE_ROWS)  # the layout deals them to two tiles at a time
     sizes = ceil_div(rows, tile.rows), card.sms if is_persistent else 2**31 - 1
     prefetch_chunks = min(layout.chunks, ahead, _PREFETCHED_ROWS // tile.rows) if card.arch >= 90 else 0
@@ -61,13 +61,17 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card, part_chunks: i
     return Gemm(kernel, role, tile.tokens, *sizes, *details)
 
 
-def spread_evenly(gemm: Gemm, items: int, card: Card) -> Gemm:
+def _spread(kernel: Kernel, blocks: int, card: Card) -> Kernel:
     """Blocks that start early crowd on the SMs that are free first. Asking for spare shared memory limits that."""
-    share = ceil_div(gemm.row_blocks * items, card.sms)
-    spare = card.shared_per_sm // (share + 1) - RESERVED_SHARED_BYTES + 128
-    if card.arch < 90 or spare <= gemm.kernel.shared_bytes:
-        return gemm
-    return gemm._replace(kernel=replace(gemm.kernel, spare_bytes=spare - gemm.kernel.shared_bytes))
+    spare = card.shared_per_sm // (ceil_div(blocks, card.sms) + 1) - RESERVED_SHARED_BYTES + 128 - kernel.shared_bytes
+    return replace(kernel, spare_bytes=spare) if card.arch >= 90 and spare > 0 else kernel
+
+
+def rounding_blocks(gemm: Gemm, rows: int, depth: int) -> int:
+    """See csrc/kernels/round_blocks.cuh and round_rows.cuh."""
+    assert gemm.rounding
+    by_blocks = gemm.role.activations == "fp8"
+    return ceil_div(rows * round_up(depth, FP8_BLOCK), 32 * gemm.rounding.threads) if by_blocks else rows
 
 
 def _tiles(layout: Layout, role: Role, card: Card) -> tuple[TensorCoreTile, ...]:
@@ -106,7 +110,11 @@ def _linear_plan(key: str, card: Card, rows: int) -> Gemm:
             elif (chunks := _part_chunks(layout, tile, card, rows)) < layout.chunks:
                 options.append((costs.split_cycles(layout, tile, role, card, rows, chunks), tile, role, chunks))
     _, tile, role, chunks = min(options, key=lambda option: option[0])
-    return plan_gemm(layout, tile, role, card, chunks)
+    gemm = plan_gemm(layout, tile, role, card, chunks)
+    if gemm.rounding is None:
+        return gemm
+    blocks = rounding_blocks(gemm, rows, layout.depth) + card.sms  # one an SM to spare, so that some start early
+    return gemm._replace(rounding=_spread(gemm.rounding, blocks, card))
 
 
 def _part_chunks(layout: Layout, tile: Tile, card: Card, rows: int) -> int:
@@ -178,7 +186,8 @@ def _moe_plan(
                     best = total, MoePlan(plan_gemm(w13, first, up, card), plan_gemm(w2, second, down, card), sorts)
     assert best is not None
     plan = best[1]
-    return plan._replace(second=spread_evenly(plan.second, min(experts, tokens * top_k), card))
+    kernel = _spread(plan.second.kernel, plan.second.row_blocks * min(experts, tokens * top_k), card)
+    return plan._replace(second=plan.second._replace(kernel=kernel))
 
 
 def _takes_fp8(layout: Layout, card: Card) -> bool:

@@ -148,7 +148,7 @@ def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
             loop, shape = f"{kind}Loop, ", f"{kind}Tile<{', '.join(map(str, sizes))}, {stages}>"
             shared_bytes, blocks = tile.shared_bytes(form, role.activations, stages), 1
             if not role.indexed:  # WithRowMap in csrc/kernels/wgmma_gemm.cuh
-                params_bytes = round_up(params_bytes + 1, TENSOR_MAP_ALIGNMENT) + TENSOR_MAP_BYTES
+                params_bytes = round_up(params_bytes + 4, TENSOR_MAP_ALIGNMENT) + TENSOR_MAP_BYTES
     body = f"{family}Gemm<{loop}{decode}, {shape}, {role.schedule}, {role.epilogue}>"
     return Kernel(name, f"kernels/{family.lower()}_gemm.cuh", body, tile.threads, params_bytes, shared_bytes, blocks)
 

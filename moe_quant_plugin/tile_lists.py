@@ -62,7 +62,7 @@ _WGMMA_LINEAR_TILES = (
     WgmmaTile(2, 1, 2, 96, 1),
     WgmmaTile(2, 1, 2, 128, 1),
 )
-_SPLIT_TILES = (WgmmaTile(2, 2, 1, 32, 2), WgmmaTile(2, 2, 1, 64, 1), WgmmaTile(2, 1, 1, 128, 1))
+_SPLIT_TILES = (WgmmaTile(1, 4, 1, 32, 2), WgmmaTile(2, 2, 1, 64, 1), WgmmaTile(2, 1, 1, 128, 1))
 _WGMMA_MOE_TILES = (
     WgmmaTile(4, 1, 1, 32, 2),
     WgmmaTile(4, 1, 1, 64, 4),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_quant_plugin import kernels
-from moe_quant_plugin.dispatch import Gemm
+from moe_quant_plugin.dispatch import Gemm, rounding_blocks
 from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div
 from moe_quant_plugin.runtime.kernel import Device
 
@@ -81,13 +81,13 @@ def prepare_input(
         return wide
     if gemm.role.activations == "fp8":
         rounded, scales = empty_fp8(device, rows, layout.depth)
-        blocks = ceil_div(rounded.numel(), 32 * gemm.rounding.threads)
     else:
         rounded = device.empty((rows, layout.depth), torch.uint8 if gemm.role.fp8 else torch.int8)
-        scales, blocks = device.empty((rows, 1), torch.float32), rows
+        scales = device.empty((rows, 1), torch.float32)
     rest = rounded.data_ptr(), scales.data_ptr(), address(packed.input_scale), rows, rounded.shape[1] // 32
     params = (kernels.SORT_AND_ROUND_PARAMS if sort else kernels.ROUNDING_PARAMS).pack(*sort, *wide.fields, *rest)
-    device.launch(gemm.rounding, (blocks + (sorting_blocks(packed) if sort else 0), 1, 1), params)
+    blocks = rounding_blocks(gemm, rows, layout.depth) + (sorting_blocks(packed) if sort else 0)
+    device.launch(gemm.rounding, (blocks, 1, 1), params)
     return byte_input(rounded, scales, slots_per_row)
 
 

@@ -26,15 +26,16 @@ namespace mq {
 // The parameters of a kernel whose rows of activations are consecutive end with their map.
 template <class Plain, bool kIsMapped>
 struct WithRowMap : Plain {
-  u8 padding[64 - sizeof(Plain) % 64];
+  int rows;
+  u8 padding[60 - sizeof(Plain) % 64];
   RowMap map;
 
-  MQ_DEVICE const RowMap* row_map() const { return &map; }
+  MQ_DEVICE MappedRows mapped_rows() const { return {&map, rows}; }
 };
 
 template <class Plain>
 struct WithRowMap<Plain, false> : Plain {
-  MQ_DEVICE const RowMap* row_map() const { return nullptr; }
+  MQ_DEVICE MappedRows mapped_rows() const { return {}; }
 };
 
 template <template <class, class> class LoopOf, class Format, class Tile, template <int, int> class ScheduleOf,
@@ -49,7 +50,7 @@ struct WgmmaGemm {
 
   static MQ_DEVICE void run(const Params& params) {
     Shared& ring = *reinterpret_cast<Shared*>(shared_memory());
-    if (Schedule::kRowsAreConsecutive && thread_index() == 0) prefetch_map(*params.row_map());
+    if (Schedule::kRowsAreConsecutive && thread_index() == 0) prefetch_map(*params.mapped_rows().map);
     ring.init(Feeder::kArrivals);
     if constexpr (Schedule::kIsKnownEarly && !Epilogue::kScheduleMustWait) prefetch_first_job(params);
     wait_for_previous_kernel();
@@ -91,7 +92,7 @@ struct WgmmaGemm {
   }
 
   static MQ_DEVICE void produce(const Params& params, Shared& ring) {
-    Feeder producer(ring, params.weights, params.input, params.row_map());
+    Feeder producer(ring, params.weights, params.input, params.mapped_rows());
     const u32 items = Schedule::count_items(params.schedule);
 #pragma unroll 1
     for (u32 turn = block_x(); turn < items * params.row_blocks; turn += grid_x()) {

@@ -6,6 +6,12 @@
 
 namespace mq {
 
+// A tile of the map has as many rows as the GEMM's has tokens, or `count` if that is less.
+struct MappedRows {
+  const RowMap* map;
+  int count;
+};
+
 template <class Format, class Tile, bool kIsMapped>
 class Producer {
   using Shared = Ring<Format, Tile>;
@@ -19,13 +25,16 @@ class Producer {
  public:
   static constexpr u32 kArrivals = kCopiesPieces * Tile::kTeamThreads + Tile::kPanels / kWarpPanels;  // for a stage
 
-  MQ_DEVICE Producer(Shared& ring, const Weights& weights, const Input& input, const RowMap* map)
-      : ring_(ring), weights_(weights), input_(input), map_(map) {}
+  MQ_DEVICE Producer(Shared& ring, const Weights& weights, const Input& input, MappedRows mapped)
+      : ring_(ring), weights_(weights), input_(input), mapped_(mapped) {}
 
   // Queues a block of outputs, then its operands. `slot_of` gives a slot, or -1, for any of the tile's tokens.
   template <bool kGated, class SlotOf>
-  MQ_DEVICE void feed(const Run& run, int row_block, SlotOf slot_of, const float* routing_weights) {
-    const int slot = own_token() < Tile::kTokens ? slot_of(own_token()) : -1;
+  MQ_DEVICE void feed(Run run, int row_block, SlotOf slot_of, const float* routing_weights) {
+    // Rows that the matrix lacks take several times as long to copy. So the last tile starts early, on unused ones.
+    const int beyond = kIsMapped ? run.first_token + tile_rows() - mapped_.count : 0, unused = beyond > 0 ? beyond : 0;
+    run.first_token -= unused, run.tokens += unused;
+    const int slot = own_token() < Tile::kTokens && own_token() >= unused ? slot_of(own_token() - unused) : -1;
     u32 rows[kTurns];
     if constexpr (!kIsMapped) {
       const u32 row = slot < 0 ? kNoRow : input_.row_of(slot);
@@ -55,7 +64,7 @@ class Producer {
       auto& stage = ring_.stages[at.index];
       Barrier* filled = ring_.stage_queue.filled + at.index;
       if (panel < Tile::kPanels && is_elected()) {
-        const u32 tile_bytes = kIsMapped && panel == 0 ? sizeof stage.activations : 0;
+        const u32 tile_bytes = kIsMapped && panel == 0 ? Shared::kSlabs * 128 * tile_rows() : 0;
         arrive_expecting(filled, kWarpPanels * (Shared::kCodeBytes + Shared::kRecordBytes) + tile_bytes);
 #pragma unroll
         for (int i = 0; i < kWarpPanels; ++i) {
@@ -92,6 +101,8 @@ class Producer {
  private:
   // Eight neighbouring threads copy the same tokens, one in each turn. Each of them looks after one of those.
   static MQ_DEVICE u32 own_token() { return thread_index() % 8 * kAbreast + thread_index() / 8 % kAbreast; }
+
+  MQ_DEVICE int tile_rows() const { return mapped_.count < Tile::kTokens ? mapped_.count : Tile::kTokens; }
 
   template <class Write>
   MQ_DEVICE void post(Write write) {
@@ -158,7 +169,7 @@ class Producer {
   MQ_DEVICE void copy_tiles(typename Shared::Stage& stage, int first_token, u32 chunk, Barrier* filled) const {
 #pragma unroll
     for (int slab = 0; slab < Shared::kSlabs; ++slab) {
-      copy_tile(stage.activations[slab], *map_, first_token, first_column(chunk, slab), filled);
+      copy_tile(stage.activations[slab], *mapped_.map, first_token, first_column(chunk, slab), filled);
     }
   }
 
@@ -181,7 +192,7 @@ class Producer {
   Shared& ring_;
   const Weights& weights_;
   const Input& input_;
-  const RowMap* map_;
+  MappedRows mapped_;
   typename Queue<Tile::kStages>::Cursor stage_;
   Queue<2>::Cursor job_;
 };

@@ -33,10 +33,11 @@ MQ_DEVICE void prefetch_map(const RowMap&) {}
 MQ_DEVICE void copy_tile(void* to, const RowMap& map, int row, int column, Barrier* barrier) {
   host::require_shared("copy_tile", to, 128 * map.tile_rows, 1024);
   if (column % 8) host::fail("copy_tile: column %d is not on a 16-byte boundary", column);
+  if (row < 0 || row + map.tile_rows > map.rows) host::fail("copy_tile: row %d on, a GPU would pad, and slowly", row);
   static u16 tile[256][64];
   for (int r = 0; r < map.tile_rows; ++r) {
     for (int c = 0; c < 64; ++c) {
-      const bool inside = row + r >= 0 && row + r < map.rows && column + c >= 0 && column + c < map.columns;
+      const bool inside = column + c >= 0 && column + c < map.columns;
       tile[r][c ^ r % 8 * 8] =
           inside ? reinterpret_cast<const u16*>(map.first + (row + r) * map.row_bytes)[column + c] : 0;
     }
