@@ -1,5 +1,6 @@
 """The jobs that measure vLLM layers."""
 
+import contextlib
 import functools
 import os
 import statistics
@@ -11,7 +12,7 @@ from torch.nn import Module
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
-from benchmarks import layers
+from benchmarks import humming_ranges, layers
 from benchmarks.catalog import MARLIN, PLUGIN, SKEW, SKEWED, Experts, Linear, Row
 from benchmarks.cells import Cell, require_finite, time_cells
 from benchmarks.meter import Meter
@@ -23,8 +24,10 @@ def measure_layer(
 ) -> Iterator[Results]:
     """One back end's time for each number of tokens. The extras are its host time and its cost of repacking."""
     meter = meter or Meter()
+    slots = [count * (row.shape.top_k if isinstance(row.shape, Experts) else 1) for count in tokens]
+    compiling = humming_ranges.only_for(slots) if backend == "humming" else contextlib.nullcontext()
     with layers.configured(row, backend, max(tokens), meter) as config:
-        with layers.current(config):
+        with layers.current(config), compiling:
             meter.release_memory()
             before, _ = meter.memory()
             built = []
@@ -45,7 +48,7 @@ def measure_layer(
         meter.release_memory()
         yield facts
 
-        with layers.current(config):
+        with layers.current(config), compiling:
             with set_forward_context(None, config):
                 yield from time_cells(cells, meter)
                 if has_extras:

@@ -15,51 +15,52 @@ from moe_quant_plugin.tiles import DirectTile, MarlinTile, TensorCoreTile, Wgmma
 Load = tuple[tuple[float, int], ...]  # how many matrices are expected to get how many tokens
 
 # Cycles of one of an SM's four schedulers.
-_DECODE = 27.8  # 16 rows by 64 columns of 4-bit integers
-_MMA = 17.1  # those by 8 tokens
+_DECODE = 35.9  # 16 rows by 64 columns of 4-bit integers
+_MMA = 18.5  # those by 8 tokens
 _PROMOTION = 0.5  # adding a run's sums to the totals, relative to that
-_MARLIN_STAGE = 36.3  # a warp's copies and barrier
-_MARLIN_BLOCK = 224.0  # a warp's start and finish
-_MARLIN_LATENCY = 3630.0  # of a block's first loads and last stores
-_MARLIN_STALLS = 2.04  # what a lone warp waits for each cycle that it works
-_CROWDING = 0.642  # blocks
-_TAIL = 1.0  # of a block's time, which the last ones spend on a nearly empty card
-_WGMMA_DECODE = 70.5
-_WGMMA_TOKEN = 3.05  # 64 rows by 128 columns by one token
-_WGMMA_STALLS = 0.4
-_WGMMA_OUTPUT = 10.2  # 64 rows of one token
-_WGMMA_JOB = 3170.0
-_WGMMA_START = 3310.0
+_MARLIN_STAGE = 71.6  # a warp's copies and barrier
+_MARLIN_BLOCK = 132.0  # a warp's start and finish
+_MARLIN_LATENCY = 3640.0  # of a block's first loads and last stores
+_MARLIN_STALLS = 1.48  # what a lone warp waits for each cycle that it works
+_CROWDING = 0.557  # blocks
+_EXPERT_REGISTERS = 5 / 6  # the share of their allowance that the experts' kernels really take
+_TAIL = 5.89  # see _idle_tail
+_WGMMA_DECODE = 77.5
+_WGMMA_TOKEN = 3.13  # 64 rows by 128 columns by one token
+_WGMMA_STALLS = 0.409
+_WGMMA_OUTPUT = 11.3  # 64 rows of one token
+_WGMMA_JOB = 2950.0
+_WGMMA_START = 3730.0
 _FILL = 136.0  # a team of producers starting a stage
-_FILL_TOKEN = 1.11  # if its row comes in pieces
+_FILL_TOKEN = 1.04  # if its row comes in pieces
 _PIECES = 1.06  # what those do to the products' time
-_ROUND_START = 2400.0  # of a launch that rounds activations
-_ROUND = 0.255  # a value
-_SUM_START = 2400.0  # of a launch that adds the terms of a split
-SORT_CYCLES = 4240.0  # of the two more launches that a sorted call takes
-SORT_AND_ROUND_CYCLES = 18500.0  # what rounding the activations to FP8 adds to those
+_ROUND_START = 2090.0  # of a launch that rounds activations
+_ROUND = 0.253  # a value
+_SUM_START = 2280.0  # of a launch that adds the terms of a split
+SORT_CYCLES = 4160.0  # of the two more launches that a sorted call takes
+SORT_AND_ROUND_CYCLES = 17700.0  # what rounding the activations to FP8 adds to those
 
 # Decoding, relative to that of 4-bit integers as 16-bit floats.
-_DECODE_BY_FMA = 0.673
-_DECODE_SPREAD = 0.848
-_DECODE_8_BITS = 1.37
-_DECODE_GROUP = 0.0575  # each further group of a chunk
-_DECODE_FP4_AS_FP8 = 0.865
-_DECODE_FP8_AS_FP8 = 0.0809
+_DECODE_BY_FMA = 0.818
+_DECODE_SPREAD = 0.814
+_DECODE_8_BITS = 1.72
+_DECODE_GROUP = 0.0537  # each further group of a chunk
+_DECODE_FP4_AS_FP8 = 0.679
+_DECODE_FP8_AS_FP8 = 0.089
 
 # wgmma's products with their promotion, relative to 16-bit ones that need none.
 _PROMOTED_16_BITS = 1.3
 _PROMOTED_INTEGERS = 0.45  # for each run of 128 columns, beside 0.5 for the products
-_PROMOTED_FP8 = 0.62
-_TOKEN_SCALES = 0.171  # what those add to it
-_DIRECT = 0.542
+_PROMOTED_FP8 = 0.634
+_TOKEN_SCALES = 0.193  # what those add to it
+_DIRECT = 0.486
 
 # Memory.
-_CARD_BYTES = 21.3  # a cycle, for each SM, when all read
-_SM_BYTES = 59.9  # a cycle, for one SM
-_MEMORY_LATENCY = 915.0
-_TERM = 0.497  # an FP32 term of the top-k sum, written and read again
-_OVERLAP = 2.32  # the limits combine as a norm of this order
+_CARD_BYTES = 24.4  # a cycle, for each SM, when all read
+_SM_BYTES = 72.5  # a cycle, for one SM
+_MEMORY_LATENCY = 1180.0
+_TERM = 0.481  # an FP32 term of the top-k sum, written and read again
+_OVERLAP = 2.9  # the limits combine as a norm of this order
 
 # By NVIDIA's rates, not by measurement: MMAs with FP32 sums take this many times as long as on Hopper.
 _SLOWER_MMA = {75: 4.0, 80: 1.3, 86: 4.0, 89: 4.0, 120: 4.0}
@@ -88,8 +89,12 @@ def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: L
     if isinstance(tile, MarlinTile):
         if role.indexed:  # The routing changes the count from call to call, and blocks do not spread evenly.
             blocks = max(1, share + _CROWDING * math.sqrt(min(share, 4)))
-        resident = tile.resident_blocks(layout.format, role.indexed, role.activations, card)
-        fixed, issuing = _marlin_cycles(layout, tile, role, card, blocks, resident)
+        thrift = _EXPERT_REGISTERS if role.indexed else 1
+        resident = tile.resident_blocks(layout.format, role.indexed, role.activations, card, thrift)
+        warp = _marlin_warp_cycles(layout, tile, role, card)
+        rounds = max(1, blocks / resident) if role.indexed else math.ceil(blocks / resident)
+        fixed = _MARLIN_LATENCY + role.indexed * _idle_tail(share / resident) * warp
+        issuing = (rounds - 1) * _MARLIN_LATENCY + (blocks * tile.threads / 128 + rounds * _MARLIN_STALLS) * warp
         stage_bytes = block_bytes * min(1, tile.stage_chunks / layout.chunks)
         rate = min(_SM_BYTES, min(blocks, resident) * max(1, tile.stages - 1) * stage_bytes / _MEMORY_LATENCY)
     else:
@@ -146,17 +151,15 @@ def _multiplying(form: Format, tile: MarlinTile, role: Role, card: Card) -> floa
     return _MMA * (slower / 2 + _PROMOTION if tile.short_sums else slower)
 
 
-def _marlin_cycles(
-    layout: Layout, tile: MarlinTile, role: Role, card: Card, blocks: float, resident: int
-) -> tuple[float, float]:
-    """Those of starting and ending, and those of issuing."""
+def _marlin_warp_cycles(layout: Layout, tile: MarlinTile, role: Role, card: Card) -> float:
     multiplying = _multiplying(layout.format, tile, role, card)
     chunk = tile.warp_row_tiles * (_DECODE * _decoding(layout.format, role) + multiplying * tile.warp_token_tiles)
-    stages = ceil_div(layout.chunks, tile.stage_chunks)
-    warp = _MARLIN_BLOCK + stages * (_MARLIN_STAGE + tile.warp_chunks * chunk)
-    rounds = max(1, blocks / resident) if role.indexed else math.ceil(blocks / resident)
-    issuing = (rounds - 1) * _MARLIN_LATENCY + (blocks * tile.threads / 128 + rounds * _MARLIN_STALLS) * warp
-    return _MARLIN_LATENCY + _TAIL * (math.ceil(rounds) - rounds) * warp, issuing
+    return _MARLIN_BLOCK + ceil_div(layout.chunks, tile.stage_chunks) * (_MARLIN_STAGE + tile.warp_chunks * chunk)
+
+
+def _idle_tail(rounds: float) -> float:
+    """What a last round of few blocks wastes, in a warp's cycles. After many rounds, blocks no longer end together."""
+    return _TAIL * (math.ceil(rounds) - rounds) / (2 + rounds) if rounds > 1 else 0.0
 
 
 def _wgmma_work(form: Format, role: Role) -> float:

@@ -56,9 +56,9 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card, part_chunks: i
     prefetch_chunks = min(layout.chunks, ahead, _PREFETCHED_ROWS // tile.rows) if card.arch >= 90 else 0
     rounds = role.activations != "16bit" and role.schedule in ("Dense", "Indexed")
     rounding = [kernels.rounding(layout.format, role)] if rounds else []
-    needed = *[kernels.GATHER] * layout.gathered, *rounding, kernel, *[kernels.SUM[layout.dtype]] * role.splits
-    details = prefetch_chunks, is_persistent, next(iter(rounding), None), needed, part_chunks
-    return Gemm(kernel, role, tile.tokens, *sizes, *details)
+    needed = [kernels.GATHER] * layout.gathered + rounding + [kernel] + [kernels.SUM[layout.dtype]] * role.splits
+    rounder = next(iter(rounding), None)
+    return Gemm(kernel, role, tile.tokens, *sizes, prefetch_chunks, is_persistent, rounder, tuple(needed), part_chunks)
 
 
 def _spread(kernel: Kernel, blocks: int, card: Card) -> Kernel:
@@ -100,9 +100,9 @@ def linear_plan(key: str, card: Card, rows: int) -> Gemm:
 @functools.cache
 def _linear_plan(key: str, card: Card, rows: int) -> Gemm:
     layout = Layout.from_key(key)
-    if tile := _cuda_core_tile(layout, card, rows):
-        return plan_gemm(layout, tile, kernels.LINEAR, card)
-    options: list[tuple[float, Tile, Role, int]] = []
+    if small := _cuda_core_tile(layout, card, rows):
+        return plan_gemm(layout, small, kernels.LINEAR, card)
+    options: list[tuple[float, TensorCoreTile, Role, int]] = []
     for role in _linear_roles(layout, card):
         for tile in _tiles(layout, role, card):
             if not role.splits:

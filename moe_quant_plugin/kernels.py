@@ -114,7 +114,7 @@ def _decoder(form: Format, tile: Tile, role: Role) -> str:
     codes = form.order.title().removeprefix("Marlin") + _CODES[form.weight_type]
     if role.fp8 and form.weight_type is WeightType.FP8:
         return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {str(role.activations == 'fp8').lower()}>"
-    if role.fp8:
+    if role.fp8:  # The grouped GEMMs' signs are always placed, though their key does not say so.
         return f"Fp4AsFp8<{dtype}, {scales}, {str(form.order == 'signs' or not role.indexed).lower()}>"
     if role.activations == "int8":
         return f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"

@@ -85,9 +85,9 @@ class MarlinTile:
         """The count is generous: the assembler gets by with up to a sixth fewer."""
         return self.registers(form, activations, card) <= min(256, _REGISTERS_PER_SM // self.threads) * 19 / 16
 
-    def resident_blocks(self, form: Format, indexed: bool, activations: str, card: Card) -> int:
-        """How many blocks share an SM."""
-        registers = min(256, self.registers(form, activations, card))
+    def resident_blocks(self, form: Format, indexed: bool, activations: str, card: Card, thrift: float = 1) -> int:
+        """How many blocks share an SM, if they take this share of the registers that they are allowed."""
+        registers = min(256, round_up(int(self.registers(form, activations, card) * thrift), 8))
         by_memory = card.shared_per_sm // (self.shared_bytes(form, indexed, activations) + RESERVED_SHARED_BYTES)
         by_registers = _REGISTERS_PER_SM // (self.threads * registers)
         return max(1, min(by_memory, by_registers, (1024 if card.arch < 80 else 1536) // self.threads))

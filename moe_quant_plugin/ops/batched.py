@@ -30,7 +30,7 @@ def check_batched(x: Tensor, experts: Experts, counts: Tensor, out: Tensor) -> N
 
 
 def batched_moe(x: Tensor, experts: Experts, counts: Tensor, expected_rows: int, out: Tensor) -> None:
-    """`out[e, :counts[e]]` is expert e's result for `x[e, :counts[e]]`. Other rows are neither read nor written.
+    """`out[e, :counts[e]]` is expert e's result for `x[e, :counts[e]]`. Other rows do not count, and are not written.
 
     `expected_rows`, a typical count, only chooses the tiles. On a GPU, call `prepare_batched` once first.
     """

@@ -38,7 +38,7 @@ def _launch_gemm(
     addresses = packed.codes.data_ptr(), address(packed.scales), address(packed.row_scales), address(bias)
     sizes = layout.rows, layout.panels, layout.chunks, layout.records
     params = gemm.role.params.pack(*addresses, *sizes, *x.fields, gemm.row_blocks, gemm.prefetch_chunks, *rest)
-    if len(params) < gemm.kernel.params_bytes:  # WithRowMap in csrc/kernels/wgmma_gemm.cuh
+    if gemm.is_persistent and not gemm.role.indexed:  # WithRowMap in csrc/kernels/wgmma_gemm.cuh
         row_map = device.map_rows(x.values.data_ptr(), x.rows, x.columns, x.row_bytes, min(x.rows, gemm.tokens))
         params = (params + x.rows.to_bytes(4, "little")).ljust(gemm.kernel.params_bytes - len(row_map)) + row_map
     device.launch(gemm.kernel, (min(gemm.row_blocks * items, gemm.most_blocks), 1, 1), params)

@@ -1,15 +1,17 @@
 """The real jobs, on real vLLM layers of every default row, with the CPU in place of the GPU."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import pytest
 
-from benchmarks import report, run
+from benchmarks import humming_ranges, report, run
 from benchmarks.catalog import BARE_GEMMS, DEFAULT_ROWS, FORCED_KERNELS, PLUGIN, SETS
 from benchmarks.floor import READ
 from moe_quant_plugin.runtime.compiler import compile_kernel
@@ -68,3 +70,14 @@ def test_dry_run(tmp_path: Path) -> None:
 @pytest.mark.parametrize("arch", [75, 90])
 def test_the_floors_kernel_compiles_for_a_gpu(arch: int) -> None:
     assert compile_kernel(READ, arch).resources.spill_bytes == 0
+
+
+def test_humming_compiles_only_the_ranges_that_a_job_times(monkeypatch):
+    kernel = pytest.importorskip("humming.kernel.humming").HummingKernel
+    ranges = [(low, high, {"number": n}) for n, (low, high) in enumerate(itertools.pairwise((0, 8, 16, 64, 2**30)))]
+    monkeypatch.setattr(kernel, "_resolve_configs", lambda *arguments: ({}, {}, ranges))
+    monkeypatch.setattr(kernel, "compile_many", lambda specs, _: [Mock(kernel_id=s["number"]) for _, s in specs])
+    few, many = humming_ranges.only_for([16]), humming_ranges.only_for([17, 64, 65])
+    for job, numbers in ((few, [0, 1]), (many, [0, 2, 3]), (few, [0, 1])):
+        with job:
+            assert kernel.prepare_kernels("{}", device=0)[2::4].tolist() == numbers

@@ -1,10 +1,13 @@
 """MXFP4 experts with their activations rounded to FP8."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from kernel_runs import FP8_MOE_TILES, Layer, randn, route, route_to_each_width
 from matrices import BF16, FP16, Scheme
+from moe_quant_plugin.layouts import marlin
 from moe_quant_plugin.ops import Activation
 from rounded_runs import check_moe
 
@@ -43,6 +46,16 @@ def test_each_width_of_a_tile(device, tile):
 def test_other_forms(device, dtype, options):
     layer = Layer.random(Scheme("mxfp4", dtype, 32), 3, 128, 288, has_bias=True, activations="fp8", **options)
     check(device, layer, *route(9, 3, 2))
+
+
+def test_weights_that_were_saved_in_the_marlin_order_give_the_same_bits(device):
+    layer, x = Layer.random(MXFP4, 2, 256, 128, activations="fp8"), randn(20, 256, dtype=BF16)
+    expected, saved = check(device, layer, *route(20, 2, 2), x=x), []
+    for packed in layer.pack():
+        layout = replace(packed.layout, format=replace(packed.layout.format, order="marlin"))
+        saved.append(replace(packed, layout=layout, codes=marlin.change_order(packed.codes, "signs", back=True)))
+    layer.pack = lambda: saved
+    assert torch.equal(layer.run(device, x, *route(20, 2, 2), tile=NARROW).cpu(), expected.cpu())
 
 
 def test_tiny_and_zero_rows_stay_finite(device):

@@ -1,4 +1,4 @@
-// The epilogue of an expert's second GEMM: a token's weighted sum over its experts.
+// The epilogue of an expert's second GEMM: a token's weighted sum over its experts. A split of K uses it too.
 //
 // Each slot's term goes to global memory in FP32. With counters, the block that brings a token's last term adds them
 // all; without, kernels/sum.cuh does. Either adds in the router's order, so the result never depends on timing.
@@ -41,7 +41,7 @@ struct Terms {
 struct Combine : EpilogueDefaults {
   struct Params {
     Terms terms;
-    const float* routing_weights;  // null if they multiplied the input
+    const float* routing_weights;  // null if they multiplied the input, and for a split
     int* counters;                 // [token][row block], zero at the start; may be null
   };
   // The first GEMM lets this kernel start only after its own wait, so the routing is complete.

@@ -1,4 +1,5 @@
-// Adds up each token's terms, for calls too large to do that in the second GEMM. Block (x, y) takes part y of token x.
+// Adds up each token's terms: those of its experts in a sorted call, or those of schedule/split.cuh.
+// Block (x, y) takes piece y of token x.
 #pragma once
 #include "epilogue/combine.cuh"
 #include "schedule/routing.cuh"

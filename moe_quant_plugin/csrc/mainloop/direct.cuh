@@ -44,7 +44,7 @@ class DirectLoop {
     const u32 warpgroup = from_lane(thread_index() / 128 - 1, 0), panel = Tile::first_panel(warpgroup);
     const u32 token = Tile::first_token(warpgroup), scale = Shared::scale_position(Tile::own_token(thread_index()));
     float sums[kBlocks][64] = {}, unscaled[64] = {};
-    ring_.filled(at_);
+    ring_.wait_for(at_);
 #pragma unroll 1
     for (u32 left = stages; left > 0; --left) {
       const u32 current = at_.index;
@@ -75,7 +75,7 @@ class DirectLoop {
           if constexpr (Format::kScalesTokens) pin(factor);
         }
         constexpr bool kIsLast = kBlock == kBlocks - 1 && kRun == kRuns - 1;
-        if (kIsLast && left > 1) ring_.filled(at_);  // while the tensor cores are busy
+        if (kIsLast && left > 1) ring_.wait_for(at_);  // while the tensor cores are busy
         wait_wgmma_groups<0>();
         if constexpr (kIsLast) ring_.stage_queue.release(current);
 #pragma unroll

@@ -31,7 +31,7 @@ class Producer {
   // Queues a block of outputs, then its operands. `slot_of` gives a slot, or -1, for any of the tile's tokens.
   template <bool kGated, class SlotOf>
   MQ_DEVICE void feed(Run run, int row_block, SlotOf slot_of, const float* routing_weights) {
-    // Rows that the matrix lacks take several times as long to copy. So the last tile starts early, on unused ones.
+    // A copy that reaches past the matrix is slow. So the last tile starts early, and its first rows get no slot.
     const int beyond = kIsMapped ? run.first_token + tile_rows() - mapped_.count : 0, unused = beyond > 0 ? beyond : 0;
     run.first_token -= unused, run.tokens += unused;
     const int slot = own_token() < Tile::kTokens && own_token() >= unused ? slot_of(own_token() - unused) : -1;
@@ -44,7 +44,7 @@ class Producer {
     describe<kGated>(run, row_block * Tile::kRows, slot, routing_weights);
 
     const u32 warp = from_lane(thread_index() / 32, 0), panel = warp % (Tile::kTeamThreads / 32) * kWarpPanels;
-    if (!kCopiesPieces && panel >= Tile::kPanels) return;
+    if (!kCopiesPieces && panel >= Tile::kPanels) return;  // nothing to copy, and not among kArrivals
     const u32 first = stage_.template distance_to<kTeams>(warp / (Tile::kTeamThreads / 32));
     const u8 *codes[kWarpPanels], *records[kWarpPanels];
 #pragma unroll
@@ -84,7 +84,7 @@ class Producer {
     for (; chunk + 1 < run.span.end; chunk += 2 * kTeams) fill(Constant<2>{});
     if (chunk < run.span.end) fill(Constant<1>{});
     if constexpr (kTeams == 1) {
-      stage_ = at;
+      stage_ = at;  // the same as below, but cheaper
     } else {
       stage_.skip(run.span.stages());
     }

@@ -133,7 +133,7 @@ struct Ring {
   static MQ_DEVICE u32 scale_position(u32 token) { return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2; }
 
   // Waits until wgmma may read this stage.
-  MQ_DEVICE const Stage& filled(const typename Queue<Tile::kStages>::Cursor& at) {
+  MQ_DEVICE const Stage& wait_for(const typename Queue<Tile::kStages>::Cursor& at) {
     stage_queue.wait_until_filled(at);
     fence_for_async_units();  // the activations may not have come by a bulk copy
     return stages[at.index];

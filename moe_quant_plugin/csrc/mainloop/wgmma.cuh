@@ -70,6 +70,12 @@ class WgmmaLoop {
  private:
   static MQ_DEVICE u32 first_tile() { return Tile::first_tile(thread_index()); }
 
+  // The steps of a batch, in which `load` and `decode` are for the next one:
+  //
+  //   ahead              load, issue, wait for the batch before, decode
+  //   ahead, promoting   load, issue, decode, wait, promote
+  //   promoting          issue, wait, load, promote, decode
+  //   neither            issue, load, wait, decode
   template <int kWidth, class Sum>
   MQ_DEVICE void multiply(Sum (&sums)[kRowTiles][kWidth / 2], Cursor at, int stages) {
     constexpr bool kAhead = kDecodesAhead<kWidth>;
@@ -79,7 +85,7 @@ class WgmmaLoop {
     // Only then is a stage still being read when the next one begins.
     constexpr bool kLags = kAhead && !kPromotes;
     u32 previous = 0;
-    load<0>(ring_.filled(at), fragments);
+    load<0>(ring_.wait_for(at), fragments);
     decode<0>(fragments, batches[0]);
 #pragma unroll 1
     for (int left = stages; left > 0; --left) {
@@ -93,7 +99,7 @@ class WgmmaLoop {
         if constexpr (Format::kScalesSums) {
           row_scales = fragments[0].scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
         }
-        const auto await_next = [&]() -> const Stage& { return kNext > 0 || left == 1 ? stage : ring_.filled(at); };
+        const auto await_next = [&]() -> auto& { return kNext > 0 || left == 1 ? stage : ring_.wait_for(at); };
 
         if constexpr (kAhead) load<kNext>(await_next(), fragments);
         if constexpr (kPromotes) {

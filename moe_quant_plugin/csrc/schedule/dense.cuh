@@ -15,9 +15,9 @@ struct Dense {
   };
   static constexpr int kSharedBytes = 0;
   static constexpr bool kMayExceedTile = false;  // whether `count` can be above kTokens
-  // False where the caller's kernel just before may still be writing what the schedule reads.
-  static constexpr bool kIsKnownEarly = true;
-  static constexpr bool kRowsAreConsecutive = true;
+  // For the wgmma kernel:
+  static constexpr bool kIsKnownEarly = true;        // false if the kernel before may be writing what this reads
+  static constexpr bool kRowsAreConsecutive = true;  // then they come through a RowMap
 
   static constexpr int expert = 0;
   int count;
