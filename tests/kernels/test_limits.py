@@ -14,6 +14,7 @@ from moe_quant_plugin import architectures, dispatch, kernels, limits, ops
 from moe_quant_plugin.activation import SWIGLU
 from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType, ceil_div
 from moe_quant_plugin.ops import launches
+from moe_quant_plugin.ops.inputs import Input
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
 
 GPTQ = Scheme("int4", FP16, 128)
@@ -106,8 +107,9 @@ def test_calls_at_the_limits_fit_their_grids_and_parameters(card, slots):
 
 def test_a_slot_finds_its_token_by_multiplying_up_to_the_limits():
     for top_k in range(1, limits.MAX_TOP_K + 1):
+        *_, fraction = Input(meta(1, 8), 1, 8, 16, 0, top_k).fields[:5]
         for slot in range(limits.MAX_SLOTS - top_k, limits.MAX_SLOTS):  # the error grows with the slot
-            assert slot * launches._fraction(top_k) >> 31 == slot // top_k
+            assert slot * fraction >> 31 == slot // top_k
 
 
 def repeated(*shape, dtype=torch.uint8):
