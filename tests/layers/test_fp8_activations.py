@@ -108,7 +108,7 @@ def always_fp8(monkeypatch):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 tensor cores")
     linear_roles, moe_roles = dispatch._linear_roles, dispatch._moe_roles
-    monkeypatch.setattr(dispatch, "_linear_roles", lambda *facts: linear_roles(*facts)[-1:])
+    monkeypatch.setattr(dispatch, "_linear_roles", lambda *facts: [r for r in linear_roles(*facts) if r.fp8])
     monkeypatch.setattr(dispatch, "_moe_roles", lambda *facts: moe_roles(*facts)[-1:])
     for name in ("_linear_plan", "_moe_plan"):
         monkeypatch.setattr(dispatch, name, getattr(dispatch, name).__wrapped__)
