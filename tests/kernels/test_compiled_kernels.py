@@ -77,7 +77,7 @@ def test_each_tile_that_splits_the_columns():
     ("form", "role"),
     [
         (MXFP4, kernels.CONTIGUOUS),
-        *((SIGNS, role) for role in kernels.moe_roles("silu", True, "fp8")),
+        *((form, role) for form in (MXFP4, SIGNS) for role in kernels.moe_roles("silu", True, "fp8")),
         (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), kernels.MASKED),
     ],
     ids=lambda value: getattr(value, "name", ""),
