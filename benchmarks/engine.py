@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 from vllm import LLM, SamplingParams
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from benchmarks import layers
 from benchmarks.catalog import FORMATS, PLUGIN, Engine
@@ -34,6 +36,17 @@ LOADS = (
 REPEATS = 3
 
 
+class RandomCodesLoader(DummyModelLoader):
+    """vLLM leaves codes that are packed into int32 unset. Its tokens then grow alike from layer to layer, and reach
+    a third of the experts that random codes do. The plugin keeps codes as bytes, which vLLM fills at random."""
+
+    def load_weights(self, model: Module, model_config: Any) -> None:
+        super().load_weights(model, model_config)
+        for name, parameter in model.named_parameters():
+            if name.endswith("qweight"):
+                parameter.data.view(torch.uint8).random_(0, 256)
+
+
 def _describe(row: Engine, dtype: torch.dtype) -> dict[str, Any]:
     return layers.describe_model(False, dtype) | {
         "vocab_size": row.vocabulary,
@@ -54,6 +67,7 @@ def _describe(row: Engine, dtype: torch.dtype) -> dict[str, Any]:
 def _start(folder: Path, row: Engine, backend: str, meter: Meter) -> LLM:
     """An engine that compiles its model and captures CUDA graphs, as `vllm serve` does."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    register_model_loader("dummy")(RandomCodesLoader)
     (folder / "config.json").write_text(json.dumps(_describe(row, meter.dtype())))
     return LLM(
         str(folder),

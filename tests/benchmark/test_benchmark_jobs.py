@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from benchmarks import humming_ranges, report, run
 from benchmarks.catalog import BARE_GEMMS, DEFAULT_ROWS, FORCED_KERNELS, PLUGIN, SETS
@@ -31,6 +32,19 @@ def test_dry_run_of_the_engine(tmp_path: Path) -> None:
     job = dry_run("engine", tmp_path / "job.json")
     assert job["plugin_layers"] == 3
     assert job["tokens_per_s"] == {"decode": 2 * 4 / 0.5, "prefill": 2 * 16 / 0.5}
+
+
+def test_the_stock_engine_gets_random_codes_too() -> None:
+    from vllm.config import LoadConfig
+
+    from benchmarks.engine import RandomCodesLoader
+
+    model = torch.nn.Module()
+    for name in ("w13_qweight", "w13_g_idx"):
+        model.register_parameter(name, torch.nn.Parameter(torch.zeros(64, 64, dtype=torch.int32), False))
+    RandomCodesLoader(LoadConfig(load_format="dummy")).load_weights(model, None)
+    assert len(model.w13_qweight.view(torch.uint8).unique()) == 256
+    assert not model.w13_g_idx.any()
 
 
 @pytest.mark.cpu_engine
