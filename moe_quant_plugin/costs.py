@@ -45,7 +45,7 @@ _DECODE_BY_FMA = 0.818
 _DECODE_SPREAD = 0.814
 _DECODE_8_BITS = 1.72
 _DECODE_GROUP = 0.0537  # each further group of a chunk
-_DECODE_FP4_AS_FP8 = 0.679
+_DECODE_FP4_AS_FP8 = 0.5
 _DECODE_FP8_AS_FP8 = 0.089
 
 # wgmma's products with their promotion, relative to 16-bit ones that need none.
@@ -59,8 +59,11 @@ _DIRECT = 0.486
 _CARD_BYTES = 24.4  # a cycle, for each SM, when all read
 _SM_BYTES = 72.5  # a cycle, for one SM
 _MEMORY_LATENCY = 1180.0
-_TERM = 0.481  # an FP32 term of the top-k sum, written and read again
+_TERM = 0.12  # a byte of the top-k sum's terms, written and read again
 _OVERLAP = 2.9  # the limits combine as a norm of this order
+
+# Deviations from the mean, and their shares. The last few matter, since they may overflow a tile.
+_NORMAL = {-1.3: 0.2, -0.5: 0.2, 0.0: 0.2, 0.5: 0.2, 1.1: 0.15, 2.0: 0.05}
 
 # By NVIDIA's rates, not by measurement: MMAs with FP32 sums take this many times as long as on Hopper.
 _SLOWER_MMA = {75: 4.0, 80: 1.3, 86: 4.0, 89: 4.0, 120: 4.0}
@@ -71,12 +74,12 @@ def dense(tokens: int, groups: int = 1) -> Load:
 
 
 def routed(tokens: int, top_k: int, experts: int, all_experts: int) -> Load:
-    """With even odds for all experts, of which `experts` are here. Five counts stand for their distribution."""
+    """With even odds for all experts, of which `experts` are here. Six counts stand for their distribution."""
     share = min(1.0, top_k / all_experts)
     used = 1 - (1 - share) ** tokens
     mean = tokens * share / used
     spread = math.sqrt(max(0.0, mean - 1) * (1 - share))
-    return tuple((experts * used / 5, max(1, round(mean + spread * z))) for z in (-1.3, -0.5, 0, 0.5, 1.3))
+    return tuple((experts * used * part, max(1, round(mean + spread * z))) for z, part in _NORMAL.items())
 
 
 def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: Load) -> float:
@@ -101,7 +104,7 @@ def cycles(layout: Layout, tile: TensorCoreTile, role: Role, card: Card, load: L
         fixed, issuing, rate = _WGMMA_START, blocks * _wgmma_cycles(layout, tile, role, load) / items, _SM_BYTES
     reading = sum(matrices for matrices, _ in load) * layout.rows * weight_bytes / (card.sms * _CARD_BYTES)
     overlapped = sum(limit**_OVERLAP for limit in (issuing, blocks * block_bytes / rate, reading)) ** (1 / _OVERLAP)
-    terms = _TERM * items * tokens * layout.rows / card.sms * (role.epilogue == "Combine")
+    terms = _TERM * role.term_bytes * items * tokens * layout.rows / card.sms
     return float(fixed + overlapped + terms + _rounding_cycles(layout, role, card, load))
 
 

@@ -24,7 +24,7 @@ from moe_quant_plugin.tiles import (
 )
 
 _PREFETCHED_ROWS = 1024  # of chunks; a block that asks for more before it starts delays its own first loads
-_MAX_PARTS = 8  # as many terms as csrc/epilogue/combine.cuh reads at once
+_MAX_PARTS = 8  # as many terms as csrc/epilogue/terms.cuh reads at once
 
 
 class Gemm(NamedTuple):
@@ -56,7 +56,8 @@ def plan_gemm(layout: Layout, tile: Tile, role: Role, card: Card, part_chunks: i
     prefetch_chunks = min(layout.chunks, ahead, _PREFETCHED_ROWS // tile.rows) if card.arch >= 90 else 0
     rounds = role.activations != "16bit" and role.schedule in ("Dense", "Indexed")
     rounding = [kernels.rounding(layout.format, role)] if rounds else []
-    needed = [kernels.GATHER] * layout.gathered + rounding + [kernel] + [kernels.SUM[layout.dtype]] * role.splits
+    summing = [kernels.summing(layout.format, role)] if role.term_bytes else []
+    needed = [kernels.GATHER] * layout.gathered + rounding + [kernel] + summing
     rounder = next(iter(rounding), None)
     return Gemm(kernel, role, tile.tokens, *sizes, prefetch_chunks, is_persistent, rounder, tuple(needed), part_chunks)
 
@@ -226,7 +227,7 @@ def grouped_kernels(layout: Layout, card: Card) -> list[Kernel]:
 
 def _routed_kernels(w13: Layout, w2: Layout, roles: list[tuple[Role, Role]], card: Card) -> list[Kernel]:
     gemms = [kernel for up, down in roles for kernel in _kernels(w13, up, card) + _kernels(w2, down, card)]
-    return [kernels.SORT, kernels.SUM[w2.dtype], *gemms]
+    return [kernels.SORT, *gemms]
 
 
 def moe_kernels(w13: Layout, w2: Layout, function: str, card: Card) -> list[Kernel]:

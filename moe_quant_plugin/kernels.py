@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import NamedTuple
 
 import torch
@@ -63,6 +63,11 @@ class Role(NamedTuple):
     @property
     def splits(self) -> bool:
         return self.schedule == "Split"
+
+    @property
+    def term_bytes(self) -> int:
+        """Of each result that csrc/epilogue/combine.cuh passes through memory, if the GEMM ends there."""
+        return 0 if self.epilogue != "Combine" else 2 if self.fp8 else 4
 
     @property
     def indexed(self) -> bool:
@@ -191,6 +196,10 @@ SUM = {
     dtype: Kernel(f"sum_terms_{name.lower()}", "kernels/sum.cuh", f"SumTerms<{name}>", 128, SUM_PARAMS.size, 64)
     for dtype, name in _TYPES.items()
 }
+_NARROW_SUM = {
+    dtype: replace(SUM[dtype], name=f"{SUM[dtype].name}_narrow", body=f"SumTerms<{name}, true>")
+    for dtype, name in _TYPES.items()
+}
 REPACK = {
     (bits, order): Kernel(
         f"repack_{bits}bit_{order}",
@@ -201,6 +210,11 @@ REPACK = {
     )
     for bits, order in ((4, "marlin"), (4, "spread"), (4, "signs"), (8, "marlin"), (8, "direct"))
 }
+
+
+def summing(form: Format, role: Role) -> Kernel:
+    """What adds up the terms of a GEMM that ends in Combine."""
+    return (_NARROW_SUM if role.fp8 else SUM)[form.dtype]
 
 
 def repack(form: Format) -> Kernel:

@@ -112,7 +112,7 @@ class WgmmaTile:
 
     @property
     def teams(self) -> int:
-        return min(self.depth_groups, 128 // self.tokens)
+        return min(max(self.depth_groups, self.warpgroups // 2), 128 // self.tokens)
 
     @property
     def threads(self) -> int:
@@ -128,7 +128,7 @@ class WgmmaTile:
         return (self.warp_row_tiles + 1) * self.tokens // 2 + 56 <= {2: 232, 4: 104}[self.warpgroups]
 
     def stages(self, form: Format, activations: str, card: Card) -> int:
-        counts = range(2 * self.depth_groups, _MAX_WGMMA_STAGES + 1, self.depth_groups)
+        counts = range(2 * self.depth_groups, _MAX_WGMMA_STAGES + 1, max(self.depth_groups, self.teams))
         return max(
             (n for n in counts if self.shared_bytes(form, activations, n) <= card.shared_per_block), default=counts[0]
         )
@@ -140,7 +140,7 @@ class WgmmaTile:
         stage = round_up(values + 2 * tiles * form.tile_bytes + records, 1024)
         job = 8 * self.rows + 16 * self.tokens + 16
         partial_sums = max(16, 4 * (self.depth_groups - 1) * self.rows * self.tokens)
-        return round_up(stages * (stage + 16) + 2 * (job + 16) + partial_sums, 1024)
+        return round_up(stages * (stage + 16) + 2 * (job + 20) + partial_sums, 1024)
 
 
 @dataclass(frozen=True)

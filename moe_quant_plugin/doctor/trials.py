@@ -153,7 +153,7 @@ def _moe(kind: WeightType, dtype: torch.dtype, tokens: int, rounding: str, devic
 
     up, down = kernels.moe_roles(SWIGLU.function, True, rounding)
     first, second = _plan(device, w13.layout, up, tokens), _plan(device, w2.layout, down, tokens)
-    device.load([kernels.SORT, kernels.SUM[dtype]])
+    device.load([kernels.SORT])
     plan = dispatch.MoePlan(first, second, dispatch.must_sort(ids.numel(), first.tokens))
     experts = Experts(_put_packed(device, w13), _put_packed(device, w2), None, None, SWIGLU)
     routing = Routing(_put(device, weights), _put(device, ids.int()), None, False)

@@ -44,8 +44,8 @@ def _launch_gemm(
     device.launch(gemm.kernel, (min(gemm.row_blocks * items, gemm.most_blocks), 1, 1), params)
 
 
-def _sum_terms(device: Device, routing: Fields, terms: Fields, tokens: int, layout: Layout) -> None:
-    kernel = kernels.SUM[layout.dtype]
+def _sum_terms(device: Device, gemm: Gemm, routing: Fields, terms: Fields, tokens: int, layout: Layout) -> None:
+    kernel = kernels.summing(layout.format, gemm.role)
     grid = tokens, ceil_div(layout.rows, 4 * kernel.threads), 1
     device.launch(kernel, grid, kernels.SUM_PARAMS.pack(*routing, *terms, layout.rows))
 
@@ -65,7 +65,7 @@ def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None,
     scratch = device.empty((tokens * parts, stride), torch.float32)
     terms = scratch.data_ptr(), out.data_ptr(), stride, parts
     _launch_gemm(device, gemm, items * parts, packed, bias, rows, tokens, parts, gemm.part_chunks, *terms, 0, 0)
-    _sum_terms(device, consecutive(tokens), terms, tokens, layout)
+    _sum_terms(device, gemm, consecutive(tokens), terms, tokens, layout)
     return out
 
 
@@ -178,11 +178,12 @@ def _route(
 
     # One allocation holds the terms, then either the sorted lists or the counters.
     stride, items = round_up(rows, 4), min(slots, count) + (slots // first.tokens if sorts else 0)
-    integers = slots + 3 * items + 1 if sorts else tokens * second.row_blocks
-    scratch = device.empty((slots * stride + integers,), torch.float32)
+    listed, term_words = items * first.tokens, slots * stride * second.role.term_bytes // 4
+    integers = listed + 2 * items + 2 if sorts else tokens * second.row_blocks  # SlotLists in csrc/schedule/routing.cuh
+    scratch = device.empty((term_words + integers,), torch.float32)
     terms = (scratch.data_ptr(), out.data_ptr(), stride, top_k)
-    rest = terms[0] + 4 * slots * stride
-    schedule = (*route, rest, rest + 4 * slots, rest + 4 * (integers - 1)) if sorts else (*route, 0, 0, 0)
+    rest = terms[0] + 4 * term_words
+    schedule = (*route, rest, rest + 4 * listed, rest + 4 * (integers - 2)) if sorts else (*route, 0, 0, 0)
     cleared = (0, 0, 0, 0) if sorts else (rest, out.data_ptr(), integers, tokens * rows)
     sort = (*schedule, first.tokens, items)
     x = readable(device, x, w13.layout)
@@ -200,7 +201,7 @@ def _route(
         device, second, items, w2, experts.w2_bias, second_input, *schedule, *terms, output_weights, cleared[0]
     )
     if sorts:
-        _sum_terms(device, route, terms, tokens, w2.layout)
+        _sum_terms(device, second, route, terms, tokens, w2.layout)
     return out
 
 

@@ -38,7 +38,8 @@ def pack(
 
     `activations` allows rounding them where that is faster: "int8" for INT4 weights, or "fp8" for FP8 weights from
     sm89 on and for MXFP4 experts on Hopper. `moe` needs it on both matrices. If this one cannot have it, `layout.notes`
-    says why. With `input_scale`, FP8 activations have that scale, and not one that follows their values.
+    says why. With `input_scale`, FP8 activations have that scale, and not one that follows their values. A
+    `moe` call that rounds to FP8 also rounds each expert's result to BF16 before it adds them.
 
     `accumulation="fp32"` keeps Turing from adding short runs of products in FP16. `cuda_core_gemm`, "on" or "off",
     forces the choice of kernel for FP8 linear calls of up to four rows. With `batch_invariant`, a token's result has

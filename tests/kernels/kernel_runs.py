@@ -222,7 +222,7 @@ class Layer:
             )
             ready = dispatch.adapted_kernels if adapted else dispatch.moe_kernels
             assert {*plan.first.kernels, *plan.second.kernels} <= set(ready(w13.layout, w2.layout, function, card))
-        device.load([*plan.first.kernels, *plan.second.kernels, kernels.SORT, kernels.SUM[self.dtype]])
+        device.load([*plan.first.kernels, *plan.second.kernels, kernels.SORT])
         if adapted:
             return launches.adapted_moe(device, x, experts, routing, device.copy(addend), plan if tile else None)
         return launches.moe(device, x, experts, routing, plan if tile else None)

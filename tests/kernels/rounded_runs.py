@@ -134,5 +134,8 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden):
         terms, slack = product(rows, layer.w2[1][expert])
         terms += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
         expected.index_add_(0, tokens, terms * after)
-        bound.index_add_(0, tokens, (slack + SUM_ERROR * terms.abs()) * after.abs())
+        slack = (slack + SUM_ERROR * terms.abs()) * after.abs()
+        if is_fp8:  # an expert's weighted result is rounded to BF16
+            slack += rounding((terms * after).abs() + slack, torch.bfloat16)
+        bound.index_add_(0, tokens, slack)
     return expected, bound

@@ -90,11 +90,13 @@ def test_each_tile_with_fp8_activations(form, role):
 def test_the_small_kernels(card):
     dtypes = architectures.architecture(card.arch).dtypes
     rounded = [(INT8_FORMATS[0], kernels.LINEAR_INT8)]
+    summed = [(INT8_FORMATS[0], kernels.SPLIT)]
     if card.arch >= 89:
+        summed += [(MXFP4, kernels.moe_roles("silu", True, "fp8")[1])]
         rounded += [(form, kernels.linear_fp8(form)) for form in FP8_FORMATS]
         rounded += [(form, kernels.moe_roles("silu", True, "fp8")[0]) for form in (FP8_FORMATS[0], MXFP4)]
     found = [kernels.rounding(replace(form, dtype=dtype), role) for form, role in rounded for dtype in dtypes]
-    found += [kernels.SUM[dtype] for dtype in dtypes]
+    found += [kernels.summing(replace(form, dtype=dtype), role) for form, role in summed for dtype in dtypes]
     assert_clean([kernels.SORT, kernels.GATHER, *kernels.ROUTE, *kernels.REPACK.values(), *found], card)
 
 

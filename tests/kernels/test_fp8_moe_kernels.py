@@ -35,6 +35,12 @@ def test_each_width_of_a_tile(device, tile):
     check(device, Layer.random(MXFP4, int(ids.max()) + 1, 256, 128, activations="fp8"), weights, ids, tile)
 
 
+@pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)
+def test_jobs_of_one_stage_and_of_more_than_the_ring_holds_follow_each_other(device, tile):
+    device.card = replace(device.card, sms=2)
+    check(device, Layer.random(MXFP4, 4, 1664, 128, activations="fp8"), *route(12, 4, 2), tile)
+
+
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +50,11 @@ def moe(scheme, **plan):
     return run
 
 
+def drawing_moe(device):
+    device.card = replace(device.card, sms=2)
+    moe(GPTQ, tile=WgmmaTile(4, 1, 1, 32, 2))(device)
+
+
 def cuda_cores(device):
     packed = ops.pack(Scheme("fp8", FP16, 128, offset=24).random(1, 70, 2600)[0], FP16, cuda_core_gemm="on")
     assert run_linear(device, device.copy(randn(3, 2600, dtype=FP16)), packed).isfinite().all()
@@ -87,6 +93,7 @@ SMALL_CASES = {
     "large tile": moe(GPTQ, tile=MarlinTile(4, 1, 2, 2, 4, 1, 4)),
     "int8 moe": int8_moe,
     "wgmma moe": moe(GPTQ, tile=WGMMA),
+    "drawing moe": drawing_moe,
     "rounded moe": rounded_moe,
     "fp8 moe": partial(rounded_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), tile=DIRECT),
     "cuda cores": cuda_cores,

@@ -1,5 +1,7 @@
 """The MoE layer: each tile on both schedules, each format, each activation, and unusual routing."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -27,6 +29,14 @@ def test_each_tile_with_more_slots_than_it_holds(device, tile, sorts):
 def test_each_width_of_a_wgmma_tile(device, tile):
     weights, ids = route_to_each_width(tile)
     Layer.random(GPTQ, int(ids.max()) + 1, 136, 72, has_bias=True).check(device, weights, ids, tile=tile)
+
+
+@pytest.mark.parametrize("sms", [1, 3])
+@pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if isinstance(tile, WgmmaTile)], ids=str)
+def test_few_blocks_draw_every_job_of_both_gemms(device, tile, sms):
+    """There are more runs than a band has, and the two GEMMs have different numbers of jobs."""
+    device.card = replace(device.card, sms=sms)
+    Layer.random(GPTQ, 15, 392, 72).check(device, *route(20, 15, 4), tile=tile)
 
 
 @pytest.mark.parametrize(

@@ -190,6 +190,15 @@ struct Claim : Probe<u32, int, 96, 16> {
   }
 };
 
+// Each thread draws from one counter, and stores the byte that it got if that is even.
+struct Draw : Probe<u32, u8, 32> {
+  static MQ_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    const u32 drawn = draw(p.in, 48);
+    store_byte_if(drawn % 2 == 0, p.out + block_x() * 32 + thread_index(), 0x500 + drawn);
+  }
+};
+
 // Each block writes a row of 64 vectors, and the last to arrive sums the rows into the one after them.
 struct LastBlockSums : Probe<int, Quad, 64, 16> {
   static MQ_DEVICE void run(const Params& p) {

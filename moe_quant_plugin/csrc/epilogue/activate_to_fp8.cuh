@@ -25,41 +25,58 @@ struct ActivateToFp8 : Activate<kFunction, kGated> {
   }
 
  private:
-  // A thread has a few neighbouring values of many tokens.
+  // Raises each place to the largest size among the eight lanes that share it. A lane ends up with one of the four.
+  static MQ_DEVICE void raise_four(u32 thread, int* const (&places)[4], const int (&sizes)[4]) {
+    const auto keep_one = [&](u32 bit, int first, int second) {
+      const bool is_second = thread & bit;
+      return larger_size(is_second ? second : first, from_partner(is_second ? first : second, bit));
+    };
+    const int size = keep_one(8, keep_one(16, sizes[0], sizes[2]), keep_one(16, sizes[1], sizes[3]));
+    const bool is_odd = thread & 8, is_upper = thread & 16;
+    int* place = is_upper ? (is_odd ? places[3] : places[2]) : (is_odd ? places[1] : places[0]);
+    raise_shared(place, largest_across_lanes<4, 4>(size));
+  }
+
+  // A thread has a few neighbouring values of many tokens. No pass has a branch, or a load from shared memory after a
+  // write to it, so the work on one token overlaps that on the next.
   template <class Results>
   static MQ_DEVICE void finish_by_piece(const Params& params, Results& results, int rows) {
     using Order = typename Results::Format::Order;
     constexpr int kValues = Results::kPieceRows >> kGated, kOutputs = Results::kRows >> kGated;
-    const int width = rows >> kGated, blocks = (width + 127) / 128;
+    const int width = rows >> kGated;
     const auto largest = [&](int token, u32 column) { return results.largest(column % kOutputs / 128) + token; };
 
-    results.each_token([&](int token, auto& piece) {
-      const int column = piece.row >> kGated;
+    results.each_token([&](int, auto& piece) {
       const auto values = params.activation(piece);
-      int size = 0;
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        piece.sums.at[i] = column + i < width ? values.at[i] : 0.0f;
-        size = larger_size(size, size_bits(piece.sums.at[i]));
-      }
-      size = largest_across_lanes<4, 16>(size);
-      if (thread_index() % 32 < 4) raise_shared(largest(token, column), size);
+      for (int i = 0; i < kValues; ++i) piece.sums.at[i] = (piece.row >> kGated) + i < width ? values.at[i] : 0.0f;
+    });
+    u32 thread = thread_index();
+    pin(thread);  // as in epilogue/registers.cuh
+    int sizes[4], *places[4], held = 0;
+    results.each_token([&](int token, const auto& piece) {
+      sizes[held] = 0, places[held] = largest(token, piece.row >> kGated);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) sizes[held] = larger_size(sizes[held], size_bits(piece.sums.at[i]));
+      if ((held = (held + 1) % 4) == 0) raise_four(thread, places, sizes);
     });
     const float fixed = params.fixed_scale ? usable_scale(*params.fixed_scale) : 0.0f;
     sync_some<Results::kThreads>();
 
+    const int blocks = (width + 127) / 128;
     results.each_token([&](int token, const auto& piece) {
       const int column = piece.row >> kGated;
-      if (piece.slot < 0 || column >= 128 * blocks) return;
-      const float scale = params.fixed_scale ? fixed : fp8_scale(*largest(token, column)), inverse = reciprocal(scale);
-      const i64 first_block = static_cast<i64>(piece.slot) * blocks;
-      if (column % 128 == 0) params.hidden_scales[first_block + column / 128] = scale;
-      u8* to = static_cast<u8*>(params.hidden) + 128 * first_block + Order::position(column);
+      const bool is_wanted = piece.slot >= 0 && column < 128 * blocks;
+      const float own = fp8_scale(*largest(token, column)), scale = params.fixed_scale ? fixed : own;
+      const float inverse = reciprocal(scale);
+      store_if(is_wanted && column % 128 == 0, place_in(params.hidden_scales, blocks, piece.slot, column / 128),
+               Vector<u32, 1>{{static_cast<u32>(bits_of(scale))}});
+      u8* to = place_in(static_cast<u8*>(params.hidden), 128 * blocks, piece.slot, Order::position(column));
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {
         const u32 bytes = round_to_e4m3(piece.sums.at[i] * inverse, piece.sums.at[(i + 1) % kValues] * inverse);
-        to[Order::position(i)] = bytes;
-        if (kValues > 1) to[Order::position(i + 1)] = bytes >> 8;
+        store_byte_if(is_wanted, to + Order::position(i), bytes);
+        if (kValues > 1) store_byte_if(is_wanted, to + Order::position(i + 1), bytes >> 8);
       }
     });
   }

@@ -30,7 +30,8 @@ class RegisterResults {
 
   MQ_DEVICE int* largest(int block) { return job.largest[block]; }
 
-  // Calls visit(token, piece) in all lanes alike, so also for pieces with no slot. Changes to the sums are kept.
+  // Calls visit(token, piece) in all lanes alike, so also for pieces with no slot, and a multiple of four times.
+  // Changes to the sums are kept.
   template <class Visit>
   MQ_DEVICE void each_token(Visit visit) {
     Piece<kPieceRows> piece = piece_;

@@ -90,7 +90,7 @@ struct StagedResults {
   // As in epilogue/registers.cuh.
   template <class Visit>
   MQ_DEVICE void each_token(Visit visit) {
-    static_assert(!kStages && !Format::kScalesResults);
+    static_assert(!kStages && !Format::kScalesResults && Tile::kWarpTokenTiles % 2 == 0);
     loop.template each_piece<true>([&](int, int token, int index, Values& total) {
       auto own = piece(token, index, total);
       if (token >= tokens) own.slot = -1;

@@ -37,7 +37,7 @@ struct RoundRows {
       largest = larger_size(largest, Part(params.input, block_x(), part).largest());
     }
     int* of_warps = reinterpret_cast<int*>(shared_memory());
-    largest = largest_across_lanes<1, 16>(largest);
+    largest = largest_in_warp(largest);
     if (thread_index() % 32 == 0) of_warps[thread_index() / 32] = largest;
     sync_block();
 #pragma unroll

@@ -55,22 +55,24 @@ struct SortSlots {
   static MQ_DEVICE int list_runs(const Params& params, const int* counts, u32 expert) {
     const auto runs_of = [&](int count) -> int { return (count + params.tile - 1) / params.tile; };
     const u32 lane = thread_index() % 32;
-    int first = 0, begin = 0;
+    int begin = 0;
 #pragma unroll 1
-    for (u32 i = lane; i < expert; i += 32) first += counts[i], begin += runs_of(counts[i]);
+    for (u32 i = lane; i < expert; i += 32) begin += runs_of(counts[i]);
 #pragma unroll
-    for (u32 bit = 1; bit < 32; bit *= 2) first += from_partner(first, bit), begin += from_partner(begin, bit);
+    for (u32 bit = 1; bit < 32; bit *= 2) begin += from_partner(begin, bit);
 
     // The last expert also empties the unused entries.
     const bool is_last = expert == params.routing.experts - 1;
     const int count = counts[expert], end = begin + runs_of(count), tile = params.tile;
-    if (is_last && lane == 0) *params.lists.run_count = end;
+    if (is_last && lane == 0) *params.lists.counters = {static_cast<u32>(end), 0};
 #pragma unroll 1
     for (int i = begin + lane; i < (is_last ? params.most_runs : end); i += 32) {
-      const int done = (i - begin) * tile, left = i < end ? count - done : 0;
-      params.lists.runs[i] = {static_cast<int>(expert), first + done, left < tile ? left : tile};
+      const int left = i < end ? count - (i - begin) * tile : 0;
+      params.lists.runs[i] = {static_cast<int>(expert), left < tile ? left : tile};
     }
-    return first;
+#pragma unroll 1
+    for (int i = begin * tile + count + lane; i < end * tile; i += 32) params.lists.sorted[i] = -1;
+    return begin * tile;
   }
 
   template <class Visit>

@@ -1,12 +1,12 @@
 // Adds up each token's terms: those of its experts in a sorted call, or those of schedule/split.cuh.
 // Block (x, y) takes piece y of token x.
 #pragma once
-#include "epilogue/combine.cuh"
+#include "epilogue/terms.cuh"
 #include "schedule/routing.cuh"
 
 namespace mq {
 
-template <class T>
+template <class T, bool kNarrow = false>
 struct SumTerms {
   struct Params {
     Routing routing;  // without ids, all terms count
@@ -27,7 +27,8 @@ struct SumTerms {
     release_next_kernel();
     const int column = (block_y() * kThreads + thread_index()) * 4;
     if (column >= params.rows) return;
-    params.terms.template add_up<T>(token, column, params.rows, [&](u32 slot) { return is_served[slot - first]; });
+    const auto counts = [&](u32 slot) { return is_served[slot - first]; };
+    params.terms.template add_up<T, kNarrow>(token, column, params.rows, counts);
   }
 };
 

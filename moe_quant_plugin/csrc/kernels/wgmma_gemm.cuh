@@ -20,6 +20,7 @@
 #include "schedule/indexed.cuh"
 #include "schedule/masked.cuh"
 #include "schedule/split.cuh"
+#include "schedule/turns.cuh"
 
 namespace mq {
 
@@ -65,26 +66,13 @@ struct WgmmaGemm {
   }
 
  private:
-  // Blocks that run together cover a band of kBand items by some rows, so that they share both operands in L2.
-  // With a prime, a block seldom meets the same place in each band, and so gets both long and short items.
-  static constexpr u32 kBand = 13;
-
-  // Calls visit(row block, run, slot_of) for each run in one turn of the grid's blocks.
-  template <class Visit>
-  static MQ_DEVICE void each_job(const Params& params, u32 items, u32 turn, Visit visit) {
-    const u32 band_size = kBand * params.row_blocks, first = turn / band_size * kBand, place = turn % band_size;
-    const u32 height = items - first < kBand ? items - first : kBand;
-    Schedule::each_run(params.schedule, first + place % height, [&](Run run, auto slot_of) {
-      run.span = run.span.cut_at(params.weights.chunks);
-      visit(place / height, run, slot_of);
-    });
-  }
+  using Order = Turns<Schedule, Params, Tile>;
 
   static MQ_DEVICE void prefetch_first_job(const Params& params) {
     if (thread_index() >= Tile::kProducers) return;
-    const u32 items = Schedule::count_items(params.schedule);
-    if (block_x() >= items * params.row_blocks) return;
-    each_job(params, items, block_x(), [&](u32 row_block, const Run& run, auto) {
+    const Order turns(params);
+    if (block_x() >= turns.count()) return;
+    turns.each_job(block_x(), [&](u32 row_block, const Run& run, auto) {
       constexpr int kTiles = Tile::kRows / 16;
       prefetch_weights<Format, kTiles, Tile::kProducers>(params.weights, run.expert, row_block * kTiles,
                                                          run.span.cut_at(run.span.first + params.prefetch_chunks));
@@ -93,13 +81,9 @@ struct WgmmaGemm {
 
   static MQ_DEVICE void produce(const Params& params, Shared& ring) {
     Feeder producer(ring, params.weights, params.input, params.mapped_rows());
-    const u32 items = Schedule::count_items(params.schedule);
-#pragma unroll 1
-    for (u32 turn = block_x(); turn < items * params.row_blocks; turn += grid_x()) {
-      each_job(params, items, turn, [&](u32 row_block, const Run& run, auto slot_of) {
-        producer.template feed<Epilogue::kGated>(run, row_block, slot_of, Epilogue::routing_weights(params.epilogue));
-      });
-    }
+    Order(params).each_own_job(ring.drawn_turns, [&](u32 row_block, const Run& run, auto slot_of) {
+      producer.template feed<Epilogue::kGated>(run, row_block, slot_of, Epilogue::routing_weights(params.epilogue));
+    });
     producer.finish();
   }
 

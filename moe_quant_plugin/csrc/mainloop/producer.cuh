@@ -72,7 +72,10 @@ class Producer {
         }
         if (tile_bytes) copy_tiles(stage, run.first_token, chunk, filled);
       }
-      if constexpr (!kIsMapped) copy_activations(stage, rows, chunk);
+      if constexpr (!kIsMapped) {
+        copy_activations<0>(stage, rows, chunk);
+        if (run.tokens > Tile::kTokens / 2) copy_activations<1>(stage, rows, chunk);
+      }
       if (token_scale) {
         copy_float_async(stage.token_scales + Shared::scale_position(own_token()), token_scale);
         token_scale += u64{kTeams} * input_.scale_block_stride;
@@ -173,6 +176,8 @@ class Producer {
     }
   }
 
+  // Copies for half of the tile's tokens. A short run skips the second half, whose stale rows reach no token's sums.
+  template <int kHalf>
   MQ_DEVICE void copy_activations(typename Shared::Stage& stage, const u32 (&rows)[kTurns], u32 chunk) const {
     const u32 token = thread_index() / 8 % kAbreast, piece = thread_index() % 8;
     const auto place = [&](u32 token) { return stage.activations[0] + token * 128 + (piece ^ token % 8) * 16; };
@@ -181,8 +186,8 @@ class Producer {
       constexpr int kSlab = decltype(slab)::kValue;
       const int column = first_column(chunk, kSlab) + piece * 8;
       const u32 row_limit = static_cast<u32>(column) < input_.columns ? kNoRow : 0;  // padding meets zeros
-      unrolled<kTurns>([&](auto turn) {
-        constexpr int kTurn = decltype(turn)::kValue, kOdd = kAbreast % 8 ? kTurn % 2 : 0;
+      unrolled<kTurns / 2>([&](auto turn) {
+        constexpr int kTurn = kHalf * kTurns / 2 + decltype(turn)::kValue, kOdd = kAbreast % 8 ? kTurn % 2 : 0;
         constexpr int kOffset = (kSlab * Tile::kTokens + kAbreast * (kTurn - kOdd)) * 128;
         copy_from_row_async<kOffset>(to[kOdd], input_.x + column, rows[kTurn], input_.row_bytes, row_limit);
       });

@@ -24,7 +24,8 @@ struct WgmmaTile {
 
   // Small stages come faster than one team of producers can start them, so several take turns.
   // A team has a thread for each token.
-  static constexpr int kTeams = kMin<kDepthGroups, kProducers / kTokens>, kTeamThreads = kProducers / kTeams;
+  static constexpr int kTeams = kMin<kMax<kDepthGroups, kWarpgroups / 2>, kProducers / kTokens>;
+  static constexpr int kTeamThreads = kProducers / kTeams;
 
   // All threads start with equal shares of the SM's registers. The producers then give most of theirs to the consumers.
   static constexpr int kAllRegisters = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);
@@ -35,8 +36,7 @@ struct WgmmaTile {
   static MQ_DEVICE u32 member(u32 thread) { return (thread - kProducers) % (128 * kRowGroups); }
   static MQ_DEVICE u32 first_tile(u32 thread) { return member(thread) / 32 * kWarpRowTiles; }
 
-  static_assert(kStages % kDepthGroups == 0 && kDepthGroups % kTeams == 0,
-                "a stage keeps its team and its depth group");
+  static_assert(kStages % kDepthGroups == 0 && kStages % kTeams == 0, "a stage keeps its team and its depth group");
   static_assert(kWarpgroups >= 2 && kWarpRowTiles <= 2 && kStages >= 2 * kDepthGroups);
 };
 
@@ -123,6 +123,7 @@ struct Ring {
   Quad partial_sums[kMax<(Tile::kDepthGroups - 1) * Tile::kRows * Tile::kTokens / 4, 1>];
   Queue<Tile::kStages> stage_queue;
   Queue<2> job_queue;
+  u32 drawn_turns[2];
 
   // The direct loop needs a chunk's rows to follow each other. Otherwise a panel's two chunks do, and take one copy.
   static MQ_DEVICE constexpr u32 codes_at(u32 panel, u32 chunk) {

@@ -1,11 +1,9 @@
 // The wgmma main loop, which the consumer warpgroups run. Weights are the A operand, decoded in registers.
 //
-// A stage is multiplied in batches of a few steps of one row tile. While the tensor cores work on a batch, the warps
-// decode the next, if they have the registers for both; if not, the other warpgroups fill the gap. Where scales belong
-// to the sums, a batch has one scale, starts from zero and is then promoted: scaled, and added to the FP32 totals.
+// A stage is multiplied in the batches of mainloop/batches.cuh. While the tensor cores work on one, the warps decode
+// the next, if they have the registers for both; if not, the other warpgroups fill the gap.
 #pragma once
-#include "mainloop/ring.cuh"
-#include "ptx/wgmma.cuh"
+#include "mainloop/batches.cuh"
 
 namespace mq {
 
@@ -15,25 +13,25 @@ class WgmmaLoop {
   using Stage = typename Shared::Stage;
   using Cursor = typename Queue<Tile::kStages>::Cursor;
   static constexpr int kRowTiles = Tile::kWarpRowTiles, kDepthGroups = Tile::kDepthGroups;
-  static constexpr bool kPromotes = Format::kScalesSums || Format::kIsFp8;
-  static constexpr int kSteps = 128 / Format::kStepColumns, kChunkSteps = kSteps / 2;  // of a stage, and of a chunk
-  // Four warpgroups do not decode ahead. They wait less often with a whole stage as their batch, if that fits.
-  static constexpr bool kTakesWholeStages =
-      Tile::kWarpgroups == 4 &&
-      kRowTiles * Tile::kTokens / 2 + 4 * kSteps + sizeof(typename Format::Fragment) / 2 + 24 <=
-          Tile::kConsumerRegisters;
-  static constexpr int kBatchSteps =
-      Format::kScalesSums ? Format::kGroup / Format::kStepColumns : kTakesWholeStages ? kSteps : 4;
-  static constexpr int kBatches = kRowTiles * kSteps / kBatchSteps;
-  using Product = typename SumOf<typename Format::Operands>::Type;
-  using Batch = u32[kBatchSteps][4];
-  using Fragments = typename Format::Fragment[kMax<kBatchSteps / kChunkSteps, 1>];
+  using Work = Batches<Format, Tile>;
+  using Batch = typename Work::Batch;
+  using Fragments = typename Work::Fragments;
+  static constexpr int kBatches = Work::kBatches;
+  static constexpr bool kPromotes = Work::kPromotes;
+  using First = Constant<0>;
+  using Second = Constant<1>;
 
   template <int kWidth>
   static constexpr bool kDecodesAhead =
       Tile::kWarpgroups == 2 && kBatches % 2 == 0 &&
       (kRowTiles + kPromotes) * kWidth / 2 + (2 * sizeof(Batch) + sizeof(Fragments)) / 4 + 32 <=
           Tile::kConsumerRegisters;
+
+  // Of the formats that promote, FP4 whose scales go into its decoding holds the fewest registers. Some tiles then have
+  // room for the next batch's codes while the warp waits, or for unpromoted sums of both row tiles.
+  static constexpr bool kIsLean = Format::kIsFp8 && Format::Codes::kBits == 4 && !Format::kScalesSums;
+  static constexpr bool kLoadsEarly = !kPromotes || (kIsLean && Tile::kWidths == 1);
+  static constexpr bool kPromotesLate = kIsLean && Tile::kWarpgroups == 2 && kRowTiles == 2 && Tile::kTokens <= 64;
 
  public:
   MQ_DEVICE explicit WgmmaLoop(Shared& ring) : ring_(ring) {}
@@ -53,7 +51,9 @@ class WgmmaLoop {
     const int own_stages = (stages - part + kDepthGroups - 1) / kDepthGroups;
     float sums[kRowTiles][kWidth / 2] = {};
     if (kDepthGroups == 1 || part < stages) {
-      if constexpr (kPromotes || !Format::kIsInt8) {
+      if constexpr (kPromotesLate) {
+        multiply_promoting_late<kWidth>(sums, first, own_stages);
+      } else if constexpr (kPromotes || !Format::kIsInt8) {
         multiply<kWidth>(sums, first, own_stages);
       } else {
         int integers[kRowTiles][kWidth / 2] = {};
@@ -68,25 +68,23 @@ class WgmmaLoop {
   }
 
  private:
-  static MQ_DEVICE u32 first_tile() { return Tile::first_tile(thread_index()); }
-
   // The steps of a batch, in which `load` and `decode` are for the next one:
   //
   //   ahead              load, issue, wait for the batch before, decode
   //   ahead, promoting   load, issue, decode, wait, promote
-  //   promoting          issue, wait, load, promote, decode
+  //   promoting          issue, wait, load, promote, decode; or with kLoadsEarly, load before the wait
   //   neither            issue, load, wait, decode
   template <int kWidth, class Sum>
   MQ_DEVICE void multiply(Sum (&sums)[kRowTiles][kWidth / 2], Cursor at, int stages) {
     constexpr bool kAhead = kDecodesAhead<kWidth>;
     Fragments fragments;
     Batch batches[1 + kAhead];
-    Product unscaled[kWidth / 2] = {};
+    typename Work::Product unscaled[kWidth / 2] = {};
     // Only then is a stage still being read when the next one begins.
     constexpr bool kLags = kAhead && !kPromotes;
     u32 previous = 0;
-    load<0>(ring_.wait_for(at), fragments);
-    decode<0>(fragments, batches[0]);
+    work_.load(First{}, ring_.wait_for(at), fragments);
+    work_.decode(First{}, fragments, batches[0]);
 #pragma unroll 1
     for (int left = stages; left > 0; --left) {
       const u32 current = at.index;
@@ -94,34 +92,33 @@ class WgmmaLoop {
       at.advance(kDepthGroups);
       unrolled<kBatches>([&](auto index) {
         constexpr int kBatch = decltype(index)::kValue, kNext = (kBatch + 1) % kBatches;
-        constexpr int kRowTile = kBatch * kBatchSteps / kSteps, kFirstStep = kBatch * kBatchSteps % kSteps;
-        Vector<float, 2> row_scales = {};
-        if constexpr (Format::kScalesSums) {
-          row_scales = fragments[0].scales[kFirstStep % kChunkSteps / Format::kGroupSteps];
-        }
+        constexpr Constant<kNext> next_index = {};
+        constexpr int kRowTile = kBatch / (kBatches / kRowTiles);
+        const auto row_scales = work_.row_scales_of(index, fragments);
+        const auto token_scales = [&](int sixteen) { return work_.token_scales_of(stage, sixteen); };
         const auto await_next = [&]() -> auto& { return kNext > 0 || left == 1 ? stage : ring_.wait_for(at); };
 
-        if constexpr (kAhead) load<kNext>(await_next(), fragments);
+        if constexpr (kAhead) work_.load(next_index, await_next(), fragments);
         if constexpr (kPromotes) {
-          issue<kWidth, kFirstStep>(unscaled, batches[kBatch % (1 + kAhead)], stage);
+          work_.issue(index, unscaled, batches[kBatch % (1 + kAhead)], stage);
         } else {
-          issue<kWidth, kFirstStep>(sums[kRowTile], batches[kBatch % (1 + kAhead)], stage);
+          work_.issue(index, sums[kRowTile], batches[kBatch % (1 + kAhead)], stage);
         }
         const Stage& next = kAhead ? stage : await_next();
-        if constexpr (!kAhead && !kPromotes) load<kNext>(next, fragments);
+        if constexpr (!kAhead && kLoadsEarly) work_.load(next_index, next, fragments);
         wait_wgmma_groups<kAhead>();
         if (kLags && kBatch == 0 && left < stages) ring_.stage_queue.release(previous);
         // Always true, but the assembler cannot tell. So it does not move the decoding across a wait.
         if (current < Tile::kStages + left) {
           if constexpr (!kAhead && kPromotes) {
-            load<kNext>(next, fragments);
-            promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
+            if constexpr (!kLoadsEarly) work_.load(next_index, next, fragments);
+            work_.promote(sums[kRowTile], unscaled, row_scales, token_scales);
           }
-          decode<kNext>(fragments, batches[kNext % (1 + kAhead)]);
+          work_.decode(next_index, fragments, batches[kNext % (1 + kAhead)]);
         }
         if constexpr (kPromotes && kAhead) {
           wait_wgmma_groups<0>();
-          promote<kWidth>(sums[kRowTile], unscaled, row_scales, stage);
+          work_.promote(sums[kRowTile], unscaled, row_scales, token_scales);
         }
       });
       if constexpr (!kLags) ring_.stage_queue.release(current);
@@ -135,70 +132,50 @@ class WgmmaLoop {
     for (int i = 0; i < kRowTiles * kWidth / 2; ++i) pin(sums[i % kRowTiles][i / kRowTiles]);
   }
 
-  template <int kBatch>
-  MQ_DEVICE void load(const Stage& stage, Fragments& fragments) const {
-    constexpr int kTile = kBatch * kBatchSteps / kSteps, kFirstStep = kBatch * kBatchSteps % kSteps;
-    if constexpr (kFirstStep % kChunkSteps == 0) {
-#pragma unroll
-      for (int i = 0; i * kChunkSteps < kBatchSteps; ++i) {
-        const int chunk = kFirstStep / kChunkSteps + i, record = chunk / Format::kChunksPerRecord;
-        fragments[i].prepare(weights_.read(stage.codes, 4 * chunk + kTile, 4 * record + kTile));
-      }
-    }
-  }
-
-  template <int kBatch>
-  static MQ_DEVICE void decode(const Fragments& fragments, Batch& batch) {
-#pragma unroll
-    for (int s = 0; s < kBatchSteps; ++s) {
-      fragments[s / kChunkSteps].decode((kBatch * kBatchSteps + s) % kChunkSteps, batch[s]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pin(batch[s][i]);
-    }
-  }
-
-  template <int kWidth, int kFirstStep, int kSums>
-  static MQ_DEVICE void issue(Product (&sums)[kSums], const Batch& batch, const Stage& stage) {
-    const u32 tokens = describe_tokens(stage.activations);
-    open_wgmma_group();
-    unrolled<kBatchSteps>([&](auto index) {
-      constexpr int kStep = kFirstStep + decltype(index)::kValue;
-      constexpr int kBytes = kStep / 4 * Tile::kTokens * 128 + kStep % 4 * 32;
-      constexpr bool kAdds = !kPromotes || kStep > kFirstStep;
-      wgmma<typename Format::Operands, kWidth, kAdds>(sums, batch[decltype(index)::kValue], tokens + kBytes / 16);
-    });
-    commit_wgmma_group();
-  }
-
+  // A batch is a row tile's whole stage. Each is decoded while the other is multiplied, and the first is promoted then.
+  // As above, a wait and a test that is always true keep each piece of work behind its issue. The two tests differ, so
+  // that the assembler cannot join them.
   template <int kWidth>
-  MQ_DEVICE void promote(float (&sums)[kWidth / 2], Product (&unscaled)[kWidth / 2], const Vector<float, 2>& row_scales,
-                         const Stage& stage) const {
-    // The lane % 4, if possible from a register that is in use anyway.
-    const u32 quad = (Format::kIsDirect ? thread_index() : weights_.codes / 16) % 4;
+  MQ_DEVICE void multiply_promoting_late(float (&sums)[2][kWidth / 2], Cursor at, int stages) {
+    Fragments fragments[2];
+    Batch batches[2];
+    float unscaled[2][kWidth / 2] = {};
+    Quad scales[kWidth / 16];
+    const auto token_scales = [&](int sixteen) { return scales[sixteen]; };
+    work_.load(First{}, ring_.wait_for(at), fragments[0]);
+    work_.load(Second{}, ring_.stages[at.index], fragments[1]);
+    work_.decode(First{}, fragments[0], batches[0]);
+#pragma unroll 1
+    for (int left = stages; left > 0; --left) {
+      const u32 current = at.index;
+      const Stage& stage = ring_.stages[current];
+      if (left > 1) at.advance(kDepthGroups);  // after the last stage, it loads the same one again
+      work_.issue(First{}, unscaled[0], batches[0], stage);
+      wait_wgmma_groups<1>();
+      if (current < Tile::kStages + left) {
+        ring_.stage_queue.wait_until_filled(at);
+        work_.load(First{}, ring_.stages[at.index], fragments[0]);
 #pragma unroll
-    for (int first = 0; first < kWidth / 2; first += 8) {
-      Quad token_scales = {};
-      if constexpr (Format::kScalesTokens) {
-        token_scales = reinterpret_cast<const Quad*>(stage.token_scales)[first / 2 + quad];
+        for (int i = 0; i < kWidth / 16; ++i) scales[i] = work_.token_scales_of(stage, i);
+        work_.decode(Second{}, fragments[1], batches[1]);
+        work_.load(Second{}, ring_.stages[at.index], fragments[1]);
       }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        pin(unscaled[first + i]);
-        const float of_row = row_scales.at[i / 2 % 2], of_token = token_scales.at[i / 4 * 2 + i % 2];
-        const float value = Format::kScalesSums ? unscaled[first + i] * of_row : unscaled[first + i];
-        sums[first + i] += Format::kScalesTokens ? value * of_token : value;
-        pin(sums[first + i]);
+      work_.issue(Second{}, unscaled[1], batches[1], stage);
+      wait_wgmma_groups<1>();
+      if (current <= Tile::kStages + left) {
+        work_.decode(First{}, fragments[0], batches[0]);
+        work_.promote(sums[0], unscaled[0], {}, token_scales);
       }
+      fence_for_async_units();  // for the next stage, as in Ring::wait_for, but where the warp has time to spare
+      wait_wgmma_groups<0>();
+      ring_.stage_queue.release(current);
+      work_.promote(sums[1], unscaled[1], {}, token_scales);
     }
   }
 
   Shared& ring_;
   Cursor first_stage_;  // of the next job
-  // Counted from a stage's codes, which its records follow.
-  const typename Format::Places weights_ = {
-      first_tile() / 4 * Shared::kCodeBytes + first_tile() % 4 * Format::kTileBytes,
-      Tile::kPanels * Shared::kCodeBytes + first_tile() / 4 * Shared::kRecordBytes +
-          first_tile() % 4 * Format::kRecordBytes};
+  const Work work_ = {};
 };
 
 }  // namespace mq

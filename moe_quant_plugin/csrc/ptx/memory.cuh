@@ -81,6 +81,12 @@ MQ_DEVICE void store_if(bool wanted, void* to, const Vector<u32, N>& words) {
 #undef MQ_STORE
 }
 
+// The same for the low byte of a word.
+MQ_DEVICE void store_byte_if(bool wanted, u8* to, u32 word) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.u8 [%1], %2;\n}" ::"r"(u32{wanted}), "l"(to),
+               "r"(word));
+}
+
 // Reads past L1, which may hold an older value than another block or kernel has written.
 MQ_DEVICE int load_fresh(const int* from) {
   int value;
@@ -104,6 +110,9 @@ MQ_DEVICE int arrive(int* counter) {
   asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
   return old;
 }
+
+// Adds 1 to a global counter, modulo `period`, and returns its old value.
+MQ_DEVICE u32 draw(u32* counter, u32 period) { return atomicInc(counter, period - 1); }
 
 // Adds to a counter in shared memory and returns its old value.
 MQ_DEVICE int add_shared(int* counter, int amount) { return atomicAdd(counter, amount); }

@@ -31,10 +31,10 @@ MQ_DEVICE void sync_block() { __syncthreads(); }
 // sync_block, which also tells whether any thread voted true.
 MQ_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
 
-// A barrier among kThreads of the block's threads, in whole warps.
-template <int kThreads>
+// A barrier among kThreads of the block's threads, in whole warps. Groups that may wait at once need different names.
+template <int kThreads, int kName = 1>
 MQ_DEVICE void sync_some() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(kName), "n"(kThreads) : "memory");
 }
 
 MQ_DEVICE void sync_warp() { __syncwarp(); }

@@ -14,7 +14,7 @@ struct Contiguous {
     u32 groups;
     int rows;
   };
-  static constexpr bool kIsKnownEarly = false, kRowsAreConsecutive = true;
+  static constexpr bool kIsKnownEarly = false, kRowsAreConsecutive = true, kDrawsTurns = false;
 
   static MQ_DEVICE u32 count_items(const Params& params) { return (params.rows + kTokens - 1) / kTokens; }
 

@@ -18,6 +18,7 @@ struct Dense {
   // For the wgmma kernel:
   static constexpr bool kIsKnownEarly = true;        // false if the kernel before may be writing what this reads
   static constexpr bool kRowsAreConsecutive = true;  // then they come through a RowMap
+  static constexpr bool kDrawsTurns = false;         // if true, from `turn_counter`; see schedule/turns.cuh
 
   static constexpr int expert = 0;
   int count;

@@ -17,7 +17,7 @@ struct Indexed {
   };
   static constexpr int kMaxUnsorted = 128;
   static constexpr bool kMayExceedTile = kTokens <= 16;  // only unsorted slots can
-  static constexpr bool kIsKnownEarly = true, kRowsAreConsecutive = false;
+  static constexpr bool kIsKnownEarly = true, kRowsAreConsecutive = false, kDrawsTurns = true;
 
   struct Shared {
     int slots[kMaxUnsorted];
@@ -55,25 +55,22 @@ struct Indexed {
     return served;
   }
 
-  static MQ_DEVICE u32 count_items(const Params& params) { return *params.lists.run_count; }
+  static MQ_DEVICE u32 count_items(const Params& params) { return params.lists.counters->runs; }
+  static MQ_DEVICE u32* turn_counter(const Params& params) { return &params.lists.counters->turns; }
 
   template <class Visit>
   static MQ_DEVICE void each_run(const Params& params, u32 item, Visit visit) {
     const SlotRun run = params.lists.runs[item];
-    visit(Run{run.expert, run.count, run.first},
-          [&](int token) { return token < run.count ? params.lists.sorted[run.first + token] : -1; });
+    visit(Run{run.expert, run.count}, [&](int token) { return params.lists.sorted[item * kTokens + token]; });
   }
 
  private:
   MQ_DEVICE void read_run(const Params& params, int item) {
-    const SlotRun* run = params.lists.runs + item;
-    const int first = load_fresh(&run->first);
-    expert = load_fresh(&run->expert);
-    count = load_fresh(&run->count);
-#pragma unroll 1
-    for (int i = thread_index(); i < count; i += kThreads) {
-      shared_.slots[i] = load_fresh(params.lists.sorted + first + i);
-    }
+    expert = load_fresh(&params.lists.runs[item].expert);
+    count = load_fresh(&params.lists.runs[item].count);
+    static_assert(kTokens <= kThreads);
+    const u32 token = thread_index();
+    if (token < kTokens) shared_.slots[token] = load_fresh(params.lists.sorted + item * kTokens + token);
   }
 
   // There is an item for each expert or, if they are fewer, for each slot. Then an expert's first slot takes them all.

@@ -14,7 +14,7 @@ struct Masked {
     int capacity;
   };
   static constexpr int kSharedBytes = 0;
-  static constexpr bool kMayExceedTile = true, kIsKnownEarly = false, kRowsAreConsecutive = true;
+  static constexpr bool kMayExceedTile = true, kIsKnownEarly = false, kRowsAreConsecutive = true, kDrawsTurns = false;
 
   int expert;
   int count;

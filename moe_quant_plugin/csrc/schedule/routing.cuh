@@ -21,18 +21,22 @@ struct Routing {
   MQ_DEVICE int expert_of(int slot) const { return local(load_fresh(ids + slot)); }
 };
 
-// Up to a tile of one expert's slots, which lie from `first` on in the sorted list. Unused entries have no slots.
+// Up to a tile of one expert's slots. Unused entries have no slots.
 struct SlotRun {
   int expert;
-  int first;
   int count;
+};
+
+struct SlotCounters {
+  u32 runs;   // in use
+  u32 turns;  // zero, for schedule/turns.cuh
 };
 
 // What kernels/sort.cuh writes.
 struct SlotLists {
-  int* sorted;
+  int* sorted;  // [run][tile], so that a block need not wait for its run to read them. Runs in use end in -1s.
   SlotRun* runs;
-  int* run_count;
+  SlotCounters* counters;
 };
 
 }  // namespace mq

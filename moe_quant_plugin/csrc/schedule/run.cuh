@@ -17,7 +17,7 @@ struct Span {
 struct Run {
   int expert;
   int tokens;
-  int first_token;  // their first row of activations, if the schedule's kRowsAreConsecutive
+  int first_token = 0;  // their first row of activations, if the schedule's kRowsAreConsecutive
   Span span = {};
 };
 

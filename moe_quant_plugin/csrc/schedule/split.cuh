@@ -15,7 +15,7 @@ struct Split {
     u32 parts;
     int part_chunks;  // even; the last part may have fewer
   };
-  static constexpr bool kIsKnownEarly = true, kRowsAreConsecutive = true;
+  static constexpr bool kIsKnownEarly = true, kRowsAreConsecutive = true, kDrawsTurns = false;
 
   static MQ_DEVICE u32 count_items(const Params& params) { return Whole::count_items(params.whole) * params.parts; }
 

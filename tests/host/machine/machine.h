@@ -23,7 +23,7 @@ extern Position position;
 // --- threads.cpp
 
 void sync_block();
-void sync_some(unsigned threads);
+void sync_some(unsigned threads, unsigned name);
 
 // Waits for the warp's 32 lanes, then calls `operation` once with each lane's `operands`.
 using WarpOperation = void (*)(void* const* operands_by_lane);

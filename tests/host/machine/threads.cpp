@@ -35,7 +35,7 @@ unsigned threads, unfinished, at_barrier;
 State states[kMaxThreads];
 Warp warps[kMaxThreads / kLanes];
 unsigned ready[kMaxThreads], ready_count;  // a stack, so that the warp woken last goes on running
-std::vector<unsigned> at_partial_barrier;
+std::vector<unsigned> at_partial_barriers[16];
 std::minstd_rand randomness;
 char message[512];
 
@@ -90,7 +90,7 @@ void run_block() {
   reset_shared_memory(threads);
   reset_barriers();
   reset_wgmma(threads);
-  at_partial_barrier.clear();
+  for (auto& waiting : at_partial_barriers) waiting.clear();
   position.has_waited = false;
   for (unsigned thread = 0; thread < threads; ++thread) {
     restart_fiber(thread, run_thread);
@@ -172,12 +172,13 @@ void resume(unsigned thread) {
   ready[ready_count++] = thread;
 }
 
-void sync_some(unsigned count) {
-  at_partial_barrier.push_back(position.thread);
-  if (at_partial_barrier.size() < count) return suspend();
-  at_partial_barrier.pop_back();
-  for (unsigned thread : at_partial_barrier) resume(thread);
-  at_partial_barrier.clear();
+void sync_some(unsigned count, unsigned name) {
+  auto& waiting = at_partial_barriers[name];
+  waiting.push_back(position.thread);
+  if (waiting.size() < count) return suspend();
+  waiting.pop_back();
+  for (unsigned thread : waiting) resume(thread);
+  waiting.clear();
 }
 
 void across_warp(WarpOperation operation, void* operands) {

@@ -54,6 +54,12 @@ MQ_DEVICE void store_if(bool wanted, void* to, const Vector<u32, N>& words) {
   __builtin_memcpy(to, &words, sizeof words);
 }
 
+MQ_DEVICE void store_byte_if(bool wanted, u8* to, u32 word) {
+  if (!wanted) return;
+  host::require_global("store_byte_if", to, 1);
+  *to = word;
+}
+
 MQ_DEVICE Quad load_fresh(const float* from) {
   host::require_global("load_fresh", from, 16);
   return {{from[0], from[1], from[2], from[3]}};
@@ -67,6 +73,13 @@ MQ_DEVICE int load_fresh(const int* from) {
 MQ_DEVICE int arrive(int* counter) {
   host::require_global("arrive", counter, 4);
   return (*counter)++;
+}
+
+MQ_DEVICE u32 draw(u32* counter, u32 period) {
+  host::require_global("draw", counter, 4);
+  const u32 old = *counter;
+  *counter = old >= period - 1 ? 0 : old + 1;
+  return old;
 }
 
 MQ_DEVICE int add_shared(int* counter, int amount) {

@@ -34,9 +34,9 @@ MQ_DEVICE bool sync_block_any(bool vote) {
   return any;
 }
 
-template <int kThreads>
+template <int kThreads, int kName = 1>
 MQ_DEVICE void sync_some() {
-  host::sync_some(kThreads);
+  host::sync_some(kThreads, kName);
 }
 
 MQ_DEVICE void sync_warp() {
