@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403
 
-from moe_quant_plugin.prebuild import targets
+from moe_quant_plugin.cli.build import targets
 
 _FOR_KERNELS = ("torch", "cuda-", "nvidia-")
 

@@ -9,7 +9,7 @@ from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from moe_quant_plugin.prebuild import targets
+from moe_quant_plugin.cli.build import targets
 
 
 class BuildWithKernels(build_py):
@@ -36,7 +36,7 @@ def bundle_kernels(folder: Path) -> None:
     for stale in set(folder.glob("*")) - {folder / f"sm{arch}" for arch in archs}:  # from an earlier build
         shutil.rmtree(stale)
     for arch in archs:
-        from moe_quant_plugin.prebuild.bundle import write_bundle  # needs torch and NVRTC
+        from moe_quant_plugin.cli.build.bundle import write_bundle  # needs torch and NVRTC
 
         write_bundle(arch, folder / f"sm{arch}")
 

@@ -27,8 +27,9 @@ from benchmarks.meter import Call, Meter
 from benchmarks.report import render
 from benchmarks.run import new_run, save
 from benchmarks.schedule import Results
-from moe_quant_plugin import architectures, dispatch, kernels, ops
-from moe_quant_plugin.dispatch import Gemm
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.kernels.dispatch import Gemm
 from moe_quant_plugin.ops import PackedMatrix, launches
 from moe_quant_plugin.runtime.kernel import Device, Kernel
 
@@ -68,12 +69,12 @@ def random_weights(shape: Linear, device: torch.device) -> Weights:
 def plan_build(device: Device, weights: Weights, rows: int) -> dict[str, Launch]:
     card, plain, rounded = device.card, weights.packed["16bit"].layout, weights.packed["int8"].layout
     # Ada's tiles are those of a card without wgmma, and Hopper runs them as they are.
-    mma_card = dataclasses.replace(card, arch=89) if architectures.architecture(card.arch).has_wgmma else card
+    mma_card = dataclasses.replace(card, arch=89) if cards.architecture(card.arch).has_wgmma else card
     return {
         W4A16: Launch(device, "16bit", dispatch.linear_plan(plain.key, card, rows)),
         W4A8: Launch(device, "int8", dispatch.linear_plan(rounded.key, card, rows)),
-        W4A16_MMA: Launch(device, "16bit", dispatch.best_gemm(plain, kernels.LINEAR, mma_card, rows)),
-        W4A8_MMA: Launch(device, "int8", dispatch.best_gemm(rounded, kernels.LINEAR_INT8, mma_card, rows)),
+        W4A16_MMA: Launch(device, "16bit", dispatch.best_gemm(plain, specs.LINEAR, mma_card, rows)),
+        W4A8_MMA: Launch(device, "int8", dispatch.best_gemm(rounded, specs.LINEAR_INT8, mma_card, rows)),
     }
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from moe_quant_plugin.activation import Activation
+from moe_quant_plugin.kernels.activation import Activation
 
 _DEFAULTS = {
     "silu": Activation("silu"),

@@ -14,15 +14,15 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from moe_quant_plugin.dialects import mimo
-from moe_quant_plugin.dialects.checkpoint import Checkpoint
 from moe_quant_plugin.layers import features
 from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.linear import MoeQuantLinearMethod
-from moe_quant_plugin.layers.lookup import Lookup
 from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, is_read_by_attention
-from moe_quant_plugin.layers.rewrite import Rewriter, Weights, within_range
+from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.dialects import mimo
+from moe_quant_plugin.loading.lookup import Lookup
+from moe_quant_plugin.loading.rewrite import Rewriter, Weights, within_range
 from moe_quant_plugin.plain_text import plain_error
 
 

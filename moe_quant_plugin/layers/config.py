@@ -34,7 +34,7 @@ class MoeQuantConfig(QuantizationConfig):
 
     @classmethod
     def get_min_capability(cls) -> int:
-        from moe_quant_plugin.architectures import ARCHITECTURES
+        from moe_quant_plugin.kernels.cards import ARCHITECTURES
 
         return min(ARCHITECTURES)
 
@@ -48,8 +48,8 @@ class MoeQuantConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MoeQuantConfig":
-        from moe_quant_plugin.dialects.fp8 import Fp8
         from moe_quant_plugin.layers.fp8_config import MoeQuantFp8Config
+        from moe_quant_plugin.loading.dialects.fp8 import Fp8
 
         return (MoeQuantFp8Config if config.get("quant_method") in Fp8.methods else MoeQuantConfig)(config)
 
@@ -58,9 +58,9 @@ class MoeQuantConfig(QuantizationConfig):
         from vllm.transformers_utils.config import get_safetensors_params_metadata
         from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-        from moe_quant_plugin.dialects.checkpoint import Checkpoint
-        from moe_quant_plugin.dialects.headers import parse_headers, read_headers, read_json
         from moe_quant_plugin.layers.chooser import Chooser
+        from moe_quant_plugin.loading.checkpoint import Checkpoint
+        from moe_quant_plugin.loading.headers import parse_headers, read_headers, read_json
 
         folder = Path(model_name)
         model = {**(hf_config.to_dict() if hf_config else {}), "quantization_config": self._config}

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moe_quant_plugin.layouts.layout import Layout, ScaleType
-from moe_quant_plugin.layouts.marlin import change_order
+from moe_quant_plugin.formats.layout import Layout, ScaleType
+from moe_quant_plugin.formats.marlin import change_order
 from moe_quant_plugin.ops import PackedMatrix
 
 

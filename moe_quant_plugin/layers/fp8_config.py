@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-from moe_quant_plugin.dialects import mimo, options
 from moe_quant_plugin.layers.config import MoeQuantConfig
+from moe_quant_plugin.loading.dialects import mimo, options
 
 
 class MoeQuantFp8Config(MoeQuantConfig, Fp8Config):  # type: ignore[misc]

@@ -9,11 +9,11 @@ from typing import Any
 from vllm import envs
 from vllm.logger import init_logger
 
-from moe_quant_plugin.dialects.checkpoint import Checkpoint
-from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.balancing import Balancer
 from moe_quant_plugin.layers.policy import Policy, current_arch
 from moe_quant_plugin.layers.summary import Summary
+from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.scheme import Role, Scheme
 from moe_quant_plugin.ops import PackedMatrix
 from moe_quant_plugin.settings import NAME, read_settings
 

@@ -11,14 +11,14 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from moe_quant_plugin import ops
-from moe_quant_plugin.dialects.headers import DAMAGED, Module
-from moe_quant_plugin.dialects.scheme import Role, Scheme
 from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, naming
 from moe_quant_plugin.layers.policy import is_read_through_identity
 from moe_quant_plugin.layers.reloading import Arrivals
 from moe_quant_plugin.layers.slices import column_parallel_rows
-from moe_quant_plugin.layers.staging import Span, Staging
+from moe_quant_plugin.loading.headers import DAMAGED, Module
+from moe_quant_plugin.loading.scheme import Role, Scheme
+from moe_quant_plugin.loading.staging import Span, Staging
 
 
 def _stored_rows(layer: Any, parts: list[int]) -> dict[Any, Span]:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 
 from moe_quant_plugin import ops
-from moe_quant_plugin.layouts.layout import ceil_div
+from moe_quant_plugin.formats.layout import ceil_div
 from moe_quant_plugin.ops.batched import batched_moe
 from moe_quant_plugin.ops.operands import Experts
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from moe_quant_plugin import ops
-from moe_quant_plugin.dialects.scheme import Scheme
+from moe_quant_plugin.formats.limits import check_routing
 from moe_quant_plugin.layers.activations import activation_of
 from moe_quant_plugin.layers.ledger import Ledger
 from moe_quant_plugin.layers.parameters import Matrix, naming
@@ -17,8 +17,8 @@ from moe_quant_plugin.layers.projection import Projection
 from moe_quant_plugin.layers.reloading import Arrivals
 from moe_quant_plugin.layers.router import take_over
 from moe_quant_plugin.layers.slices import expert_share
-from moe_quant_plugin.layers.staging import Span, Staging
-from moe_quant_plugin.limits import check_routing
+from moe_quant_plugin.loading.scheme import Scheme
+from moe_quant_plugin.loading.staging import Span, Staging
 from moe_quant_plugin.ops.operands import Experts
 
 

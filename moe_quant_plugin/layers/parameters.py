@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_quant_plugin.dialects.headers import Module
-from moe_quant_plugin.dialects.scheme import Role
+from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.layers.conform import fit_in_place
-from moe_quant_plugin.layers.staging import Staging
-from moe_quant_plugin.layouts.options import Options
+from moe_quant_plugin.loading.headers import Module
+from moe_quant_plugin.loading.scheme import Role
+from moe_quant_plugin.loading.staging import Staging
 from moe_quant_plugin.ops import PackedMatrix
 from moe_quant_plugin.plain_text import plain_error
 

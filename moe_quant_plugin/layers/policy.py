@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_quant_plugin import architectures, costs
-from moe_quant_plugin.dialects.scheme import Scheme
-from moe_quant_plugin.layouts.layout import Layout
-from moe_quant_plugin.layouts.options import Options
-from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.formats.layout import Layout
+from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.kernels import cards, costs
+from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.settings import Settings
 
@@ -43,16 +43,16 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.arch is not None:
-            architectures.require_support(self.arch, WeightType.INT4, self.dtype)  # a type that every card takes
+            cards.require_support(self.arch, WeightType.INT4, self.dtype)  # a type that every card takes
 
     def admit(self, *schemes: Scheme) -> None:
         if self.arch is not None:
             for scheme in schemes:
-                architectures.require_support(self.arch, scheme.weight_type, self.dtype)
+                cards.require_support(self.arch, scheme.weight_type, self.dtype)
 
     @property
     def _has_wgmma(self) -> bool:
-        return self.arch is not None and architectures.architecture(self.arch).has_wgmma
+        return self.arch is not None and cards.architecture(self.arch).has_wgmma
 
     def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[str, list[str]]:
         """The activation type to pack a layer for, and why that is not the one that was wanted, if so."""
@@ -63,7 +63,7 @@ class Policy:
         takes_fp8 = weights <= ({WeightType.FP8, WeightType.MXFP4} if kind == "MoE" else {WeightType.FP8})
         if setting == "auto" and not (takes_fp8 and all(scheme.declares_fp8 for scheme in schemes)):
             return "16bit", []
-        if takes_fp8 and self.arch is not None and all(architectures.multiplies_fp8(self.arch, one) for one in weights):
+        if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
             return "fp8", []
         reason = "only MXFP4 experts on sm90, and FP8 weights from sm89 on, can use FP8"
         return "16bit", [f"it keeps 16-bit activations, since {reason}"]
@@ -87,7 +87,7 @@ class Policy:
     def card(self) -> str:
         if self.arch is None:
             return "the plain-torch reference"
-        return f"sm{self.arch} ({architectures.architecture(self.arch).name})"
+        return f"sm{self.arch} ({cards.architecture(self.arch).name})"
 
     @property
     def remarks(self) -> list[str]:
@@ -97,7 +97,7 @@ class Policy:
         if self._has_wgmma:
             return ["Marlin (mma.sync) serves small calls, and wgmma large ones"]
         remarks = ["Marlin (mma.sync) serves calls of every size, since only sm90 has wgmma"]
-        if architectures.architecture(self.arch).has_short_sums and self.settings.accumulation == "auto":
+        if cards.architecture(self.arch).has_short_sums and self.settings.accumulation == "auto":
             remarks.append('Large calls add short runs of products in FP16; "accumulation": "fp32" turns that off')
         return remarks
 

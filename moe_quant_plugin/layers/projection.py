@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.dialects.headers import DAMAGED, PLAIN_DTYPES
-from moe_quant_plugin.dialects.scheme import Role
 from moe_quant_plugin.layers.parameters import Matrix, add_parameter, naming, remove_parameter
 from moe_quant_plugin.layers.reloading import Arrivals
-from moe_quant_plugin.layers.staging import Span, separate_halves
+from moe_quant_plugin.loading.headers import DAMAGED, PLAIN_DTYPES
+from moe_quant_plugin.loading.scheme import Role
+from moe_quant_plugin.loading.staging import Span, separate_halves
 
 _PARTS = {"w1": 0, "w3": 1, "w2": 0, "gpt_oss_w13": 0, "gpt_oss_w2": 0, None: 0}
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_quant_plugin.dialects.scheme import Scheme
-from moe_quant_plugin.layers.staging import Span
-from moe_quant_plugin.layouts.columns import ALIGNMENT
-from moe_quant_plugin.layouts.layout import ceil_div
+from moe_quant_plugin.formats.columns import ALIGNMENT
+from moe_quant_plugin.formats.layout import ceil_div
+from moe_quant_plugin.loading.scheme import Scheme
+from moe_quant_plugin.loading.staging import Span
 
 _GPT_OSS_UNIT = 32  # its loader splits the experts' width into whole MXFP4 blocks
 _BLOCK_UNIT = 16  # so many gate rows, and up rows, share a block scale in the packed layout

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from moe_quant_plugin.dialects.scheme import Scheme
+from moe_quant_plugin.formats.layout import Layout
+from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.layers.policy import Policy
-from moe_quant_plugin.layouts.layout import Layout
+from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.plain_text import plain
-from moe_quant_plugin.quantized import WeightType
 
 _NUMBERED = re.compile(r"(.*?\.)(0|[1-9][0-9]{0,8})(\..*)")
 

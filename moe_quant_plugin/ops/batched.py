@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import dispatch
-from moe_quant_plugin.limits import check_call
+from moe_quant_plugin.formats.limits import check_call
+from moe_quant_plugin.kernels import dispatch
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import Experts, Routing, check_moe, expect
 from moe_quant_plugin.runtime.gpu import gpu

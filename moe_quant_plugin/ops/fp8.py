@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import kernels
-from moe_quant_plugin.architectures import architecture, require_support
-from moe_quant_plugin.layouts.layout import ACTIVATION_DTYPES
-from moe_quant_plugin.limits import check_matrix
+from moe_quant_plugin.formats.layout import ACTIVATION_DTYPES
+from moe_quant_plugin.formats.limits import check_matrix
+from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels.cards import architecture, require_support
+from moe_quant_plugin.kernels.tiles import MAX_CUDA_CORE_TOKENS, CudaCoreTile
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import check_devices, expect
-from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.runtime.gpu import gpu
-from moe_quant_plugin.tiles import MAX_CUDA_CORE_TOKENS, CudaCoreTile
 
 _library = torch.library.Library("moe_quant", "FRAGMENT")
 _library.define(
@@ -71,7 +71,7 @@ def prepare_fp8_gemm(device: torch.device | str = "cuda") -> None:
     if place.type == "cuda":
         runtime = gpu(torch.cuda.current_device() if place.index is None else place.index)
         dtypes = architecture(runtime.card.arch).dtypes
-        runtime.load([kernels.plain_fp8(tile, dtype) for tile in CudaCoreTile.all() for dtype in dtypes])
+        runtime.load([specs.plain_fp8(tile, dtype) for tile in CudaCoreTile.all() for dtype in dtypes])
 
 
 def fp8_gemm(

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import architectures, dispatch, kernels
-from moe_quant_plugin.kernels import Role
-from moe_quant_plugin.layouts.fp8_fp4 import Fp8Fp4Weights, pack_groups
-from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix
-from moe_quant_plugin.limits import check_call
+from moe_quant_plugin.formats.fp8_fp4 import Fp8Fp4Weights, pack_groups
+from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout, PackedMatrix
+from moe_quant_plugin.formats.limits import check_call
+from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.kernels.specs import Role
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.loading import pack_codes
 from moe_quant_plugin.ops.operands import check_devices, check_packed, expect
@@ -27,7 +27,7 @@ _library.define(
 
 def check_grouped(out: Tensor, a: Tensor, a_scales: Tensor, index: Tensor, role: Role, packed: PackedMatrix) -> None:
     layout, groups, device = packed.layout, packed.codes.shape[0], a.device
-    masked = role is kernels.MASKED
+    masked = role is specs.MASKED
     if a.dim() != 2 + masked:
         raise ValueError(f"a must be {'[groups, rows, K]' if masked else '[rows, K]'}; got {list(a.shape)}")
     rows = (groups, a.shape[1]) if masked else (a.shape[0],)
@@ -61,7 +61,7 @@ def _grouped_gemm(
     key: str,
     *tensors: Tensor,
 ) -> None:
-    packed, role = PackedMatrix(Layout.from_key(key), *tensors), kernels.MASKED if masked else kernels.CONTIGUOUS
+    packed, role = PackedMatrix(Layout.from_key(key), *tensors), specs.MASKED if masked else specs.CONTIGUOUS
     check_grouped(out, a, a_scales, index, role, packed)
     if not a.is_cuda:
         return reference.grouped(a, a_scales, packed, index, out)
@@ -100,7 +100,7 @@ def pack_fp8_fp4(codes: Tensor, scales: Tensor) -> Fp8Fp4Weights:
     [groups, N, K / 128], or E8M0 bytes [groups, N, K / 32]. It warns if the weights need a slower path to stay exact.
     """
     if codes.is_cuda:
-        architectures.require_hopper(gpu(codes.get_device()).card)
+        cards.require_hopper(gpu(codes.get_device()).card)
     weights = pack_groups(codes, scales, pack_codes)
     for note in weights.notes:
         warnings.warn(f"These weights take a slower, exact path: {note}.", stacklevel=3)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import kernels
-from moe_quant_plugin.dispatch import Gemm, rounding_blocks
-from moe_quant_plugin.layouts.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div
+from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div
+from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels.dispatch import Gemm, rounding_blocks
 from moe_quant_plugin.runtime.kernel import Device
 
 Fields = tuple[float, ...]  # the members of a parameter struct
@@ -53,7 +53,7 @@ def readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
 
 
 def sorting_blocks(packed: PackedMatrix) -> int:
-    return ceil_div(packed.codes.shape[0], kernels.SORTED_EXPERTS)
+    return ceil_div(packed.codes.shape[0], specs.SORTED_EXPERTS)
 
 
 def consecutive(slots: int) -> Fields:
@@ -72,8 +72,8 @@ def prepare_input(
     if layout.gathered:
         gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
         addresses = x.data_ptr(), address(packed.columns), gathered.data_ptr()
-        params = kernels.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
-        device.launch(kernels.GATHER, (len(gathered), 1, 1), params)
+        params = specs.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
+        device.launch(specs.GATHER, (len(gathered), 1, 1), params)
         x, slots_per_row = gathered, 1
     rows, columns = x.shape
     wide = Input(x, rows, columns, 2 * x.stride(0), layout.lead, slots_per_row)
@@ -85,7 +85,7 @@ def prepare_input(
         rounded = device.empty((rows, layout.depth), torch.uint8 if gemm.role.fp8 else torch.int8)
         scales = device.empty((rows, 1), torch.float32)
     rest = rounded.data_ptr(), scales.data_ptr(), address(packed.input_scale), rows, rounded.shape[1] // 32
-    params = (kernels.SORT_AND_ROUND_PARAMS if sort else kernels.ROUNDING_PARAMS).pack(*sort, *wide.fields, *rest)
+    params = (specs.SORT_AND_ROUND_PARAMS if sort else specs.ROUNDING_PARAMS).pack(*sort, *wide.fields, *rest)
     blocks = rounding_blocks(gemm, rows, layout.depth) + (sorting_blocks(packed) if sort else 0)
     device.launch(gemm.rounding, (blocks, 1, 1), params)
     return byte_input(rounded, scales, slots_per_row)

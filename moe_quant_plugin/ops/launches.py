@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import dispatch, kernels
-from moe_quant_plugin.dispatch import Gemm, MoePlan
-from moe_quant_plugin.layouts.layout import TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
+from moe_quant_plugin.formats.layout import TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
+from moe_quant_plugin.kernels import dispatch, specs
+from moe_quant_plugin.kernels.dispatch import Gemm, MoePlan
+from moe_quant_plugin.kernels.tiles import CudaCoreTile
 from moe_quant_plugin.ops.inputs import (
     Fields,
     Input,
@@ -25,7 +26,6 @@ from moe_quant_plugin.ops.inputs import (
 )
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.kernel import Device
-from moe_quant_plugin.tiles import CudaCoreTile
 
 _PREFETCH_BYTES = 1024  # of each row of plain weights
 
@@ -45,9 +45,9 @@ def _launch_gemm(
 
 
 def _sum_terms(device: Device, gemm: Gemm, routing: Fields, terms: Fields, tokens: int, layout: Layout) -> None:
-    kernel = kernels.summing(layout.format, gemm.role)
+    kernel = specs.summing(layout.format, gemm.role)
     grid = tokens, ceil_div(layout.rows, 4 * kernel.threads), 1
-    device.launch(kernel, grid, kernels.SUM_PARAMS.pack(*routing, *terms, layout.rows))
+    device.launch(kernel, grid, specs.SUM_PARAMS.pack(*routing, *terms, layout.rows))
 
 
 def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None, gemm: Gemm | None = None) -> Tensor:
@@ -79,8 +79,8 @@ def fp8_gemm(
         prefetch_bytes = min(_PREFETCH_BYTES, columns // 16 * 16) * is_aligned
         addresses = map(address, (a, b, a_scales, b_scales, bias, out))
         sizes = a.stride(0), b.stride(0), rows, columns, a_scales.numel() > 1, b_scales.numel() > 1
-        params = kernels.PLAIN_FP8_PARAMS.pack(*addresses, *sizes, is_aligned, prefetch_bytes)
-        kernel = kernels.plain_fp8(CudaCoreTile.for_rows(rows, tokens, device.card), dtype)
+        params = specs.PLAIN_FP8_PARAMS.pack(*addresses, *sizes, is_aligned, prefetch_bytes)
+        kernel = specs.plain_fp8(CudaCoreTile.for_rows(rows, tokens, device.card), dtype)
         device.launch(kernel, (ceil_div(rows, TILE_ROWS), 1, 1), params)
     return out
 
@@ -91,7 +91,7 @@ def grouped(
     """`index` is the group ids of the contiguous form, or the row counts of the masked form."""
     groups, rows = packed.codes.shape[0], a.shape[-2]
     if rows:
-        items = ceil_div(rows, gemm.tokens) * (groups if gemm.role is kernels.MASKED else 1)
+        items = ceil_div(rows, gemm.tokens) * (groups if gemm.role is specs.MASKED else 1)
         schedule = index.data_ptr(), groups, rows
         _launch_gemm(device, gemm, items, packed, None, byte_input(a, scales), *schedule, out.data_ptr())
 
@@ -109,7 +109,7 @@ def batched_moe(
     w13, w2, activation, (count, rows, _) = experts.w13, experts.w2, experts.activation, x.shape
     if not rows:
         return
-    roles = kernels.batched_roles(activation.function, w13.layout.gated)
+    roles = specs.batched_roles(activation.function, w13.layout.gated)
     first, second = gemms or (
         dispatch.grouped_plan(packed.layout.key, role, device.card, count, min(rows, expected_rows))
         for packed, role in zip((w13, w2), roles, strict=True)
@@ -189,7 +189,7 @@ def _route(
     x = readable(device, x, w13.layout)
     first_input = prepare_input(device, x, top_k, w13, route, first, sort if first.role.fp8 else ())
     if sorts and not first.role.fp8:
-        device.launch(kernels.SORT, (sorting_blocks(w13), 1, 1), kernels.SORT_PARAMS.pack(*sort))
+        device.launch(specs.SORT, (sorting_blocks(w13), 1, 1), specs.SORT_PARAMS.pack(*sort))
 
     epilogue = hidden.data_ptr(), input_weights, activation.limit, activation.alpha, activation.beta, *cleared
     _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue, *extras)
@@ -212,20 +212,20 @@ def top_k(
     tokens, experts = logits.shape
     weights, ids = (device.empty((tokens, choices), dtype) for dtype in (torch.float32, torch.int32))
     if tokens:
-        kernel, addresses = kernels.route(experts), map(address, (logits, is_padding, weights, ids))
-        kind = kernels.LOGIT_TYPES.index(logits.dtype)
-        params = kernels.ROUTE_PARAMS.pack(*addresses, kind, tokens, experts, choices, renormalizes)
+        kernel, addresses = specs.route(experts), map(address, (logits, is_padding, weights, ids))
+        kind = specs.LOGIT_TYPES.index(logits.dtype)
+        params = specs.ROUTE_PARAMS.pack(*addresses, kind, tokens, experts, choices, renormalizes)
         device.launch(kernel, (ceil_div(tokens, kernel.threads // 32), 1, 1), params)
     return weights, ids
 
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:
     """What layouts.marlin.pack_codes returns."""
-    kernel = kernels.repack(layout.format)
+    kernel = specs.repack(layout.format)
     device.load([kernel])
     if not codes.is_contiguous() or codes.data_ptr() % 16:
         codes = device.empty(codes.shape, torch.uint8).copy_(codes)
     packed = device.empty((len(codes), layout.code_bytes), torch.uint8)
-    params = kernels.REPACK_PARAMS.pack(codes.data_ptr(), packed.data_ptr(), layout.rows, layout.chunks, layout.gated)
+    params = specs.REPACK_PARAMS.pack(codes.data_ptr(), packed.data_ptr(), layout.rows, layout.chunks, layout.gated)
     device.launch(kernel, (layout.panels * layout.chunks, len(codes), 1), params)
     return packed

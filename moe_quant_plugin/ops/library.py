@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from moe_quant_plugin.activation import SWIGLU, Activation
-from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
+from moe_quant_plugin.formats.layout import Layout, PackedMatrix
+from moe_quant_plugin.kernels.activation import SWIGLU, Activation
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import Experts, Routing, check_devices, check_linear, check_moe, refuse_classes
 from moe_quant_plugin.runtime.gpu import gpu

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from moe_quant_plugin import dispatch
-from moe_quant_plugin.activation import SWIGLU, Activation
-from moe_quant_plugin.layouts import marlin
-from moe_quant_plugin.layouts.layout import Layout, PackedMatrix
-from moe_quant_plugin.layouts.options import Options
-from moe_quant_plugin.layouts.packing import pack_batches
-from moe_quant_plugin.layouts.survey import Reader
+from moe_quant_plugin.formats import marlin
+from moe_quant_plugin.formats.layout import Layout, PackedMatrix
+from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.packing import pack_batches
+from moe_quant_plugin.formats.quantized import QuantizedMatrix
+from moe_quant_plugin.formats.survey import Reader
+from moe_quant_plugin.kernels import dispatch
+from moe_quant_plugin.kernels.activation import SWIGLU, Activation
 from moe_quant_plugin.ops import launches
-from moe_quant_plugin.quantized import QuantizedMatrix
 from moe_quant_plugin.runtime.gpu import gpu
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.activation import Activation
-from moe_quant_plugin.layouts.layout import PackedMatrix, ScaleType
-from moe_quant_plugin.limits import MAX_SLOTS, check_call, check_routing
+from moe_quant_plugin.formats.layout import PackedMatrix, ScaleType
+from moe_quant_plugin.formats.limits import MAX_SLOTS, check_call, check_routing
+from moe_quant_plugin.kernels.activation import Activation
 
 _EXPONENT = ScaleType.EXPONENT  # quicker to look up
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_quant_plugin.activation import Activation
-from moe_quant_plugin.layouts.fp8_fp4 import dequantize_group
-from moe_quant_plugin.layouts.layout import FP8_BLOCK, PackedMatrix
-from moe_quant_plugin.layouts.packing import unpack
+from moe_quant_plugin.formats.fp8_fp4 import dequantize_group
+from moe_quant_plugin.formats.layout import FP8_BLOCK, PackedMatrix
+from moe_quant_plugin.formats.packing import unpack
+from moe_quant_plugin.kernels.activation import Activation
 from moe_quant_plugin.ops.operands import Experts, Routing
 
 

@@ -13,7 +13,7 @@ from benchmarks.activations_report import NO_PDL, TORCH, TURING, W4A8, W4A8_MMA,
 from benchmarks.meter import Meter
 from benchmarks.schedule import Results
 from dry_run import CpuMeter
-from moe_quant_plugin.architectures import ARCHITECTURES
+from moe_quant_plugin.kernels.cards import ARCHITECTURES
 
 BUILD = [W4A16, W4A8, W4A16_MMA, W4A8_MMA]
 ON_HOPPER = [TORCH, *BUILD, NO_PDL, *(TURING + column for column in BUILD)]

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dialects.stored_forms import FORMS, named, write_folder
 from layers.vllm_layers import (
     LINEAR,
     ON_THIS_DEVICE,
@@ -18,8 +17,10 @@ from layers.vllm_layers import (
     quant_config,
     random_experts,
 )
-from moe_quant_plugin import architectures, cli, dispatch, kernels, ops
-from moe_quant_plugin.prebuild import bundle, targets
+from loading.stored_forms import FORMS, named, write_folder
+from moe_quant_plugin import cli, ops
+from moe_quant_plugin.cli.build import bundle, targets
+from moe_quant_plugin.kernels import cards, dispatch, specs
 from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.runtime.kernel import Card
 
@@ -64,7 +65,7 @@ def load(monkeypatch):
 
         def prepare_moe(w13, w2, activation):
             asked.update(dispatch.moe_kernels(w13.layout, w2.layout, activation.function, card))
-            asked.add(kernels.repack(w13.layout.format))
+            asked.add(specs.repack(w13.layout.format))
 
         monkeypatch.setattr("moe_quant_plugin.layers.ledger.current_arch", lambda _: card.arch)
         monkeypatch.setattr(ops, "prepare_linear", lambda w: asked.update(dispatch.linear_kernels(w.layout, card)))
@@ -102,7 +103,7 @@ def write(folder, name, change=None):
 @pytest.fixture
 def tested(monkeypatch):
     """These folders have one layer of no model type. This builds them as the tested types are: for SiLU alone."""
-    monkeypatch.setattr("moe_quant_plugin.prebuild.model._is_tested", lambda _: True)
+    monkeypatch.setattr("moe_quant_plugin.cli.build.model._is_tested", lambda _: True)
 
 
 def spread_exponents(scales):
@@ -189,7 +190,7 @@ def test_a_cache_that_cannot_be_written_fails_the_build(tmp_path, cache_folder, 
 def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
     bundled, dtype = (
         bundle.bundled_kernels(targets.card_of(card.arch)),
-        architectures.architecture(card.arch).dtypes[-1],
+        cards.architecture(card.arch).dtypes[-1],
     )
     for name in ("gptq", "awq", "gptq-desc-act", "fp8-block", "fp8-tensor", "modelopt-nvfp4"):
         assert load(*write(tmp_path / name, name), card, dtype) <= bundled, name
@@ -199,7 +200,7 @@ def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
 
 
 def test_each_architecture_builds_for_its_own_card():
-    for arch, row in architectures.ARCHITECTURES.items():
+    for arch, row in cards.ARCHITECTURES.items():
         assert targets.card_of(arch) == row.card
     for card in (ORIN, GB10):
         assert replace(targets.card_of(card.arch), sms=card.sms) == card

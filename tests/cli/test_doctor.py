@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from host import H100, Guarded, HostDevice
-from moe_quant_plugin import architectures, cli
-from moe_quant_plugin.doctor import findings, trials
+from moe_quant_plugin import cli
+from moe_quant_plugin.cli.doctor import findings, trials
+from moe_quant_plugin.kernels import cards
 from moe_quant_plugin.runtime import cache, compiler
 from moe_quant_plugin.runtime.driver import DriverError
 from moe_quant_plugin.runtime.headers import CSRC
@@ -109,9 +110,9 @@ def test_a_wrong_result_is_named_and_the_rest_still_run(doctor, monkeypatch, dam
     assert out.endswith("Found 1 problem.\n")
 
 
-@pytest.mark.parametrize("arch", architectures.ARCHITECTURES)
+@pytest.mark.parametrize("arch", cards.ARCHITECTURES)
 def test_every_kind_of_kernel_is_tried_and_none_passes_by_doing_nothing(arch):
-    device = Idle(architectures.ARCHITECTURES[arch].card)
+    device = Idle(cards.ARCHITECTURES[arch].card)
     _, *results = findings.examine_device("GPU", "idle", device)
     assert all(result.is_problem and "off by" in result.text for result in results)
     headers = {f"kernels/{path.name}" for path in (CSRC / "kernels").iterdir()}

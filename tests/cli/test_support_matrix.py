@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from moe_quant_plugin.architectures import ARCHITECTURES, multiplies_fp8
+from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.kernels.cards import ARCHITECTURES, multiplies_fp8
 from moe_quant_plugin.layers.policy import Policy
-from moe_quant_plugin.quantized import WeightType
 from moe_quant_plugin.settings import Settings
 
 DTYPES = {torch.float16: "FP16", torch.bfloat16: "BF16"}

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from host import H100, Guarded, HostDevice
-from moe_quant_plugin.architectures import ARCHITECTURES
+from moe_quant_plugin.kernels.cards import ARCHITECTURES
 from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.runtime.gpu import gpu
 

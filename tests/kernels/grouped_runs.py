@@ -4,7 +4,8 @@ import torch
 
 from kernel_runs import GROUPED_TILES, assert_within, multiply_fp8, plan_gemm, put
 from matrices import fp8_rows, random_fp4
-from moe_quant_plugin import dispatch, kernels, ops
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import dispatch, specs
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.grouped import check_grouped
 
@@ -12,7 +13,7 @@ LARGE = GROUPED_TILES[-1]
 
 
 def run(device, a, a_scales, weights, index, tile=None, expected_rows=128):
-    role = kernels.MASKED if a.dim() == 3 else kernels.CONTIGUOUS
+    role = specs.MASKED if a.dim() == 3 else specs.CONTIGUOUS
     packed, a, index = put(device, weights._packed), device.copy(a), device.copy(index)
     a_scales, out = put(device, a_scales), device.empty((*a.shape[:-1], packed.layout.rows), torch.bfloat16)
     check_grouped(out, a, a_scales, index, role, packed)

@@ -12,13 +12,14 @@ import pytest
 import torch
 
 from host import H100
-from moe_quant_plugin import architectures, dispatch, kernels, ops, tile_lists
-from moe_quant_plugin.layouts.layout import Format, ScaleType
+from moe_quant_plugin import ops
+from moe_quant_plugin.formats.layout import Format, ScaleType
+from moe_quant_plugin.kernels import cards, dispatch, specs, tile_lists
+from moe_quant_plugin.kernels.tiles import MarlinTile, WgmmaTile
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
-from moe_quant_plugin.tiles import MarlinTile, WgmmaTile
 
-T4, A100, RTX_4090 = (architectures.ARCHITECTURES[arch].card for arch in (75, 80, 89))
+T4, A100, RTX_4090 = (cards.ARCHITECTURES[arch].card for arch in (75, 80, 89))
 _INT4 = Format(ops.WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 _MXFP4 = Format(ops.WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 
@@ -27,12 +28,12 @@ def _tiles(form, role, *cards):
     return tuple(dict.fromkeys(tile for card in cards for tile in tile_lists.tiles_for(form, role, card)))
 
 
-LINEAR_TILES = _tiles(_INT4, kernels.LINEAR, A100, H100)
-SPLIT_TILES = _tiles(_INT4, kernels.SPLIT, H100)
-MOE_TILES = _tiles(_INT4, kernels.moe_roles("silu", True)[0], A100, H100)
-FP8_MOE_TILES = _tiles(_MXFP4, kernels.moe_roles("silu", True, "fp8")[0], H100)
-INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), kernels.LINEAR_INT8, A100, H100)
-GROUPED_TILES = _tiles(_MXFP4, kernels.MASKED, H100)
+LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100)
+SPLIT_TILES = _tiles(_INT4, specs.SPLIT, H100)
+MOE_TILES = _tiles(_INT4, specs.moe_roles("silu", True)[0], A100, H100)
+FP8_MOE_TILES = _tiles(_MXFP4, specs.moe_roles("silu", True, "fp8")[0], H100)
+INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), specs.LINEAR_INT8, A100, H100)
+GROUPED_TILES = _tiles(_MXFP4, specs.MASKED, H100)
 SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
 SHORT_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
@@ -78,7 +79,7 @@ def assert_within(actual, expected, bound):
 
 def require(device, layout):
     try:
-        architectures.require_support(device.card.arch, layout.format.weight_type, layout.dtype)
+        cards.require_support(device.card.arch, layout.format.weight_type, layout.dtype)
     except ValueError:
         pytest.skip(f"sm{device.card.arch} does not run this format")
 
@@ -86,13 +87,13 @@ def require(device, layout):
 def plan_gemm(device, layout, tile, role, part_chunks=0):
     """Skips a test of a tile or a format that the card does not have."""
     require(device, layout)
-    if role.fp8 and not architectures.multiplies_fp8(device.card.arch, layout.format.weight_type):
+    if role.fp8 and not cards.multiplies_fp8(device.card.arch, layout.format.weight_type):
         pytest.skip(f"sm{device.card.arch} does not multiply these weights in FP8")
     fitted = tile_lists.fit_tile(tile, layout.format, role, device.card, layout.fp32_sums)
     if not fitted:
         assert device.card.arch != 90, "Hopper runs every tile that the tests ask for"
         pytest.skip(f"this tile does not fit sm{device.card.arch}")
-    return dispatch.plan_gemm(layout, fitted, kernels.SPLIT if part_chunks else role, device.card, part_chunks)
+    return dispatch.plan_gemm(layout, fitted, specs.SPLIT if part_chunks else role, device.card, part_chunks)
 
 
 def sum_error(card, tile=None):
@@ -129,8 +130,8 @@ def run_linear(device, x, packed, bias=None, tile=None, part_chunks=0):
     check_linear(x, packed, bias)
     require(device, layout)
     if tile:
-        role = kernels.LINEAR_INT8 if layout.rounds_to_int8 else kernels.LINEAR
-        role = kernels.linear_fp8(layout.format) if layout.rounds_to_fp8 else role
+        role = specs.LINEAR_INT8 if layout.rounds_to_int8 else specs.LINEAR
+        role = specs.linear_fp8(layout.format) if layout.rounds_to_fp8 else role
         gemm = plan_gemm(device, layout, tile, role, part_chunks)
     else:
         gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
@@ -211,8 +212,8 @@ class Layer:
         require(device, w13.layout)
         function = self.activation.function
         if tile:
-            roles = kernels.moe_roles(function, self.gated, self.activations)
-            roles = kernels.adapted_roles(function, self.gated) if adapted else roles
+            roles = specs.moe_roles(function, self.gated, self.activations)
+            roles = specs.adapted_roles(function, self.gated) if adapted else roles
             gemms = [plan_gemm(device, w.layout, tile, role) for w, role in zip((w13, w2), roles, strict=True)]
             plan = dispatch.MoePlan(*gemms, sorts or dispatch.must_sort(ids.numel(), tile.tokens))
         else:
@@ -222,7 +223,7 @@ class Layer:
             )
             ready = dispatch.adapted_kernels if adapted else dispatch.moe_kernels
             assert {*plan.first.kernels, *plan.second.kernels} <= set(ready(w13.layout, w2.layout, function, card))
-        device.load([*plan.first.kernels, *plan.second.kernels, kernels.SORT])
+        device.load([*plan.first.kernels, *plan.second.kernels, specs.SORT])
         if adapted:
             return launches.adapted_moe(device, x, experts, routing, device.copy(addend), plan if tile else None)
         return launches.moe(device, x, experts, routing, plan if tile else None)

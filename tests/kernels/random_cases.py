@@ -10,7 +10,8 @@ import grouped_runs
 import rounded_runs
 from kernel_runs import Layer, randn, route
 from matrices import BF16, FP16, FP32, Scheme, fp8_rows, random_fp4
-from moe_quant_plugin import architectures, ops
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import cards
 
 MOST_PRODUCTS = 2**26  # of a typical GEMM at most, which keeps the reference and the host build quick
 MOST_WEIGHTS = 2**20
@@ -43,7 +44,7 @@ def width(rng, most, large=False):
 
 def draw_format(rng, arch):
     """A scheme that the card runs, the type that its activations may be rounded to, and whether to draw large sizes."""
-    row = architectures.architecture(arch)
+    row = cards.architecture(arch)
     kind = rng.choice(["int4", "int4"] + [kind.value for kind in row.weights])
     dtype, activations = rng.choice(row.dtypes), "16bit"
     if kind in ("nvfp4", "mxfp4"):
@@ -218,8 +219,8 @@ class GroupedCase:
 def draw(seed, card=None):
     """A case, and the card to plan it for: `card`, or else any. Few SMs make small cases get large tiles."""
     rng = random.Random(seed)
-    any_card = architectures.ARCHITECTURES[rng.choice((75, 75, 80, 86, 89, 90, 90, 90, 90, 90, 100, 120))].card
+    any_card = cards.ARCHITECTURES[rng.choice((75, 75, 80, 86, 89, 90, 90, 90, 90, 90, 100, 120))].card
     card = card or any_card
     card = replace(card, sms=rng.choice((1, 2, 5, card.sms)))
-    kinds = [LinearCase] * 2 + [MoeCase] * 3 + [GroupedCase] * architectures.architecture(card.arch).has_wgmma
+    kinds = [LinearCase] * 2 + [MoeCase] * 3 + [GroupedCase] * cards.architecture(card.arch).has_wgmma
     return rng.choice(kinds).draw(rng, card.arch), card

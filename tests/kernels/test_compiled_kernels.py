@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from host import H100
-from moe_quant_plugin import architectures, kernels, tile_lists
-from moe_quant_plugin.layouts.layout import Format, ScaleType
-from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.formats.layout import Format, ScaleType
+from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.kernels import cards, specs, tile_lists
+from moe_quant_plugin.kernels.tiles import CudaCoreTile
 from moe_quant_plugin.runtime.compiler import compile_all
-from moe_quant_plugin.tiles import CudaCoreTile
 
-CARDS = [row.card for row in architectures.ARCHITECTURES.values()]
+CARDS = [row.card for row in cards.ARCHITECTURES.values()]
 BF16, FP16 = torch.bfloat16, torch.float16
 MXFP4 = Format(WeightType.MXFP4, BF16, ScaleType.EXPONENT, 32, False)
 SIGNS = replace(MXFP4, order="signs")
@@ -31,7 +31,7 @@ FORMATS = [
 BF16_ONLY = (ScaleType.EXPONENT, ScaleType.MODEST)
 INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
 FP8_FORMATS = [replace(form, order="direct") for form in FORMATS[3:5]]
-ROLES = (kernels.LINEAR, *kernels.moe_roles("silu", True))
+ROLES = (specs.LINEAR, *specs.moe_roles("silu", True))
 
 
 def assert_clean(found, card):
@@ -49,9 +49,7 @@ def with_formats_in_turn(card, role, formats, turn):
     for form in formats:
         for tile in tile_lists.tiles_for(form, role, card):
             users.setdefault(tile, []).append(form)
-    return [
-        kernels.gemm(forms[n % len(forms)], tile, role, card) for n, (tile, forms) in enumerate(users.items(), turn)
-    ]
+    return [specs.gemm(forms[n % len(forms)], tile, role, card) for n, (tile, forms) in enumerate(users.items(), turn)]
 
 
 @pytest.mark.parametrize("role", ROLES, ids=lambda role: role.name)
@@ -63,55 +61,53 @@ def test_each_tile_on_each_target(card, role):
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_each_tile_with_int8_activations(card):
     turn = CARDS.index(card)
-    role = (kernels.LINEAR_INT8, *kernels.moe_roles("silu", True, "int8"))[turn % 3]
+    role = (specs.LINEAR_INT8, *specs.moe_roles("silu", True, "int8"))[turn % 3]
     assert_clean(with_formats_in_turn(card, role, INT8_FORMATS, turn // 3), card)
 
 
 def test_each_tile_that_splits_the_columns():
-    assert_clean(
-        [kernel for turn in (0, 3) for kernel in with_formats_in_turn(H100, kernels.SPLIT, FORMATS, turn)], H100
-    )
+    assert_clean([kernel for turn in (0, 3) for kernel in with_formats_in_turn(H100, specs.SPLIT, FORMATS, turn)], H100)
 
 
 @pytest.mark.parametrize(
     ("form", "role"),
     [
-        (MXFP4, kernels.CONTIGUOUS),
-        *((form, role) for form in (MXFP4, SIGNS) for role in kernels.moe_roles("silu", True, "fp8")),
-        (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), kernels.MASKED),
+        (MXFP4, specs.CONTIGUOUS),
+        *((form, role) for form in (MXFP4, SIGNS) for role in specs.moe_roles("silu", True, "fp8")),
+        (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), specs.MASKED),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_each_tile_with_fp8_activations(form, role):
-    assert_clean([kernels.gemm(form, tile, role, H100) for tile in tile_lists.tiles_for(form, role, H100)], H100)
+    assert_clean([specs.gemm(form, tile, role, H100) for tile in tile_lists.tiles_for(form, role, H100)], H100)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_small_kernels(card):
-    dtypes = architectures.architecture(card.arch).dtypes
-    rounded = [(INT8_FORMATS[0], kernels.LINEAR_INT8)]
-    summed = [(INT8_FORMATS[0], kernels.SPLIT)]
+    dtypes = cards.architecture(card.arch).dtypes
+    rounded = [(INT8_FORMATS[0], specs.LINEAR_INT8)]
+    summed = [(INT8_FORMATS[0], specs.SPLIT)]
     if card.arch >= 89:
-        summed += [(MXFP4, kernels.moe_roles("silu", True, "fp8")[1])]
-        rounded += [(form, kernels.linear_fp8(form)) for form in FP8_FORMATS]
-        rounded += [(form, kernels.moe_roles("silu", True, "fp8")[0]) for form in (FP8_FORMATS[0], MXFP4)]
-    found = [kernels.rounding(replace(form, dtype=dtype), role) for form, role in rounded for dtype in dtypes]
-    found += [kernels.summing(replace(form, dtype=dtype), role) for form, role in summed for dtype in dtypes]
-    assert_clean([kernels.SORT, kernels.GATHER, *kernels.ROUTE, *kernels.REPACK.values(), *found], card)
+        summed += [(MXFP4, specs.moe_roles("silu", True, "fp8")[1])]
+        rounded += [(form, specs.linear_fp8(form)) for form in FP8_FORMATS]
+        rounded += [(form, specs.moe_roles("silu", True, "fp8")[0]) for form in (FP8_FORMATS[0], MXFP4)]
+    found = [specs.rounding(replace(form, dtype=dtype), role) for form, role in rounded for dtype in dtypes]
+    found += [specs.summing(replace(form, dtype=dtype), role) for form, role in summed for dtype in dtypes]
+    assert_clean([specs.SORT, specs.GATHER, *specs.ROUTE, *specs.REPACK.values(), *found], card)
 
 
 @pytest.mark.parametrize("card", [card for card in CARDS if card.arch >= 89], ids=lambda card: f"sm{card.arch}")
 def test_each_tile_with_fp8_weights_and_activations(card):
     for form in FP8_FORMATS:
-        assert_clean(with_formats_in_turn(card, kernels.linear_fp8(form), [form], 0), card)
-    for turn, role in enumerate(kernels.moe_roles("silu", True, "fp8")):
+        assert_clean(with_formats_in_turn(card, specs.linear_fp8(form), [form], 0), card)
+    for turn, role in enumerate(specs.moe_roles("silu", True, "fp8")):
         assert_clean(with_formats_in_turn(card, role, FP8_FORMATS, turn), card)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_cuda_core_kernels(card):
-    dtype = architectures.architecture(card.arch).dtypes[-1]
+    dtype = cards.architecture(card.arch).dtypes[-1]
     forms = [replace(form, dtype=dtype) for form in FP8_FORMATS]
     tiles = CudaCoreTile.all()[CARDS.index(card) % 3 :: 3]
-    packed = [kernels.gemm(forms[tile.tokens % 2], tile, kernels.LINEAR, card) for tile in tiles]
-    assert_clean([*packed, *(kernels.plain_fp8(tile, dtype) for tile in tiles)], card)
+    packed = [specs.gemm(forms[tile.tokens % 2], tile, specs.LINEAR, card) for tile in tiles]
+    assert_clean([*packed, *(specs.plain_fp8(tile, dtype) for tile in tiles)], card)

@@ -8,17 +8,17 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from host import H100
-from moe_quant_plugin import architectures, dispatch
-from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType, ceil_div
-from moe_quant_plugin.quantized import WeightType
+from moe_quant_plugin.formats.layout import Format, Layout, ScaleType, ceil_div
+from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.kernels import cards, dispatch
+from moe_quant_plugin.kernels.tiles import MAX_UNSORTED_SLOTS
 from moe_quant_plugin.runtime.kernel import Card
-from moe_quant_plugin.tiles import MAX_UNSORTED_SLOTS
 
 INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 BULKIEST = Format(WeightType.INT8, torch.float16, ScaleType.FLOAT, 16, True)
 AWQ = Format(WeightType.INT4, torch.float16, ScaleType.FLOAT, 32, True)
-cards = st.sampled_from([row.card for row in architectures.ARCHITECTURES.values()])
+any_card = st.sampled_from([row.card for row in cards.ARCHITECTURES.values()])
 formats = st.sampled_from([INT4, MXFP4, AWQ, BULKIEST])
 sizes = st.integers(0, 15).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 
@@ -29,7 +29,7 @@ def layout(form, rows, columns, gated=False):
 
 
 @settings(max_examples=100)
-@given(cards, formats, sizes, sizes, sizes)
+@given(any_card, formats, sizes, sizes, sizes)
 def test_linear_plans(card, form, rows, columns, tokens):
     assume(card.arch > 75 or form.dtype is torch.float16)
     weights = layout(form, rows, columns)
@@ -46,7 +46,7 @@ def test_long_rows_are_split_unless_the_sums_must_keep_their_order():
 
 
 @settings(max_examples=100)
-@given(cards, formats, sizes, sizes, sizes, st.integers(1, 64), st.integers(1, 512), st.integers(1, 8))
+@given(any_card, formats, sizes, sizes, sizes, st.integers(1, 64), st.integers(1, 512), st.integers(1, 8))
 def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
     assume(card.arch > 75 or form.dtype is torch.float16)
     w13, w2 = layout(form, 2 * width, hidden, gated=True), layout(form, hidden, width)
@@ -63,7 +63,7 @@ def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])
 def test_int8_activations_serve_many_rows_and_16_bits_serve_few(arch):
     weights = replace(layout(Format(WeightType.INT4, torch.float16, ScaleType.NONE, 128, False), 6144, 6144), records=0)
-    key, card = replace(weights, rounds_to_int8=True).key, architectures.ARCHITECTURES[arch].card
+    key, card = replace(weights, rounds_to_int8=True).key, cards.ARCHITECTURES[arch].card
     assert dispatch.linear_plan(key, card, 2).role.activations == "16bit"
     assert dispatch.linear_plan(key, card, 3000).role.activations == "int8"
     assert dispatch.linear_plan(weights.key, card, 3000).role.activations == "16bit"
@@ -71,7 +71,7 @@ def test_int8_activations_serve_many_rows_and_16_bits_serve_few(arch):
 
 def test_only_turing_has_short_sums_and_only_if_allowed():
     weights = layout(AWQ, 4096, 4096)
-    for arch, row in architectures.ARCHITECTURES.items():
+    for arch, row in cards.ARCHITECTURES.items():
         for fp32_sums in (False, True):
             found = dispatch.linear_kernels(replace(weights, fp32_sums=fp32_sums), row.card)
             assert any("short" in kernel.name for kernel in found) == (arch == 75 and not fp32_sums)

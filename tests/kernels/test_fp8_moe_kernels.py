@@ -7,7 +7,7 @@ import torch
 
 from kernel_runs import FP8_MOE_TILES, Layer, randn, route, route_to_each_width
 from matrices import BF16, FP16, Scheme
-from moe_quant_plugin.layouts import marlin
+from moe_quant_plugin.formats import marlin
 from moe_quant_plugin.ops import Activation
 from rounded_runs import check_moe
 

@@ -9,7 +9,7 @@ from grouped_runs import LARGE, check_contiguous, check_masked, run
 from kernel_runs import GROUPED_TILES
 from matrices import fp8_rows, random_fp4
 from moe_quant_plugin import ops
-from moe_quant_plugin.layouts.layout import ScaleType
+from moe_quant_plugin.formats.layout import ScaleType
 
 each_scale = pytest.mark.parametrize("scale", ["fp32", "e8m0"])
 each_tile = pytest.mark.parametrize("tile", GROUPED_TILES, ids=str)

@@ -29,10 +29,11 @@ from kernel_runs import (
     run_linear,
 )
 from matrices import BF16, FP16, FP32, Scheme
-from moe_quant_plugin import kernels, ops
-from moe_quant_plugin.layouts import marlin
+from moe_quant_plugin import ops
+from moe_quant_plugin.formats import marlin
+from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile, WgmmaTile
 from moe_quant_plugin.ops import launches
-from moe_quant_plugin.tiles import DirectTile, MarlinTile, WgmmaTile
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
 DIRECT = DirectTile(2, 1, 2, 128, 2)
@@ -79,7 +80,7 @@ def repack(device):
 
 
 def router(device):
-    device.load([kernels.route(70)])
+    device.load([specs.route(70)])
     assert launches.top_k(device, device.copy(randn(5, 70, dtype=BF16)), 3, True, None)[0].isfinite().all()
 
 

@@ -10,9 +10,11 @@ import grouped_runs
 from host import H100, HostDevice
 from kernel_runs import GROUPED_TILES, SMALL, WGMMA, Layer, assert_within, multiply, plan_gemm, randn, route
 from matrices import BF16, FP16, Scheme, fp8_rows, random_fp4
-from moe_quant_plugin import architectures, dispatch, kernels, limits, ops
-from moe_quant_plugin.activation import SWIGLU
-from moe_quant_plugin.layouts.layout import Format, Layout, ScaleType, ceil_div
+from moe_quant_plugin import ops
+from moe_quant_plugin.formats import limits
+from moe_quant_plugin.formats.layout import Format, Layout, ScaleType, ceil_div
+from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.kernels.activation import SWIGLU
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.inputs import Input
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
@@ -82,7 +84,7 @@ def tally_moe(card, tokens, hidden, width, experts, top_k, **options):
 )
 def test_work_memory_and_blocks_grow_linearly_from_8192_to_81920_tokens(arch, options):
     """With DeepSeek-V3's sizes."""
-    card, counts, (hidden, width, top_k) = architectures.ARCHITECTURES[arch].card, (8192, 20000, 81920), (7168, 2048, 8)
+    card, counts, (hidden, width, top_k) = cards.ARCHITECTURES[arch].card, (8192, 20000, 81920), (7168, 2048, 8)
     routed = [tally_moe(card, tokens, hidden, width, 256, top_k, **options) for tokens in counts]
     dense = [tally_linear(card, tokens, width, hidden, **options) for tokens in counts]
     for first, *larger in (routed, dense):
@@ -95,7 +97,7 @@ def test_work_memory_and_blocks_grow_linearly_from_8192_to_81920_tokens(arch, op
         assert dense[-1].bytes / counts[-1] == 2 * width
 
 
-@pytest.mark.parametrize("card", [architectures.ARCHITECTURES[75].card, H100], ids=["turing", "hopper"])
+@pytest.mark.parametrize("card", [cards.ARCHITECTURES[75].card, H100], ids=["turing", "hopper"])
 @pytest.mark.parametrize("slots", [64, limits.MAX_RESULTS // limits.MAX_ROWS, limits.MAX_SLOTS])
 def test_calls_at_the_limits_fit_their_grids_and_parameters(card, slots):
     rows, top_k = min(limits.MAX_ROWS, limits.MAX_RESULTS // slots), limits.MAX_TOP_K
@@ -262,7 +264,7 @@ def far_apart(x):
 def test_experts_and_tokens_over_4_gib_apart_on_the_marlin_loop():
     device, layer, (weights, ids) = HostDevice(), Layer.random(GPTQ, 1, 576, 256), route(3, 1, 1)
     (w13, w2), x = map(last_of_many, layer.pack()), far_apart(randn(3, 576, dtype=FP16))
-    roles = kernels.moe_roles("silu", True)
+    roles = specs.moe_roles("silu", True)
     gemms = [plan_gemm(device, w.layout, SMALL, role) for w, role in zip((w13, w2), roles, strict=True)]
     device.load([gemm.kernel for gemm in gemms])
     routing = Routing(weights, ids + len(w13.codes) - 1, None, False)  # only the sort needs fewer experts
@@ -273,13 +275,13 @@ def test_experts_and_tokens_over_4_gib_apart_on_the_marlin_loop():
 def test_groups_and_tokens_over_4_gib_apart_on_the_wgmma_loop():
     device, (matrix, weights), x = HostDevice(), GPTQ.random(1, 8, 128), far_apart(randn(3, 128, dtype=FP16))
     packed = ops.pack(matrix, FP16)
-    gemm = plan_gemm(device, packed.layout, WGMMA, kernels.LINEAR)
+    gemm = plan_gemm(device, packed.layout, WGMMA, specs.LINEAR)
     device.load([gemm.kernel])
     assert_within(launches.linear(device, x, packed, None, gemm), *multiply(x, weights[0], 1, FP16))
 
     (codes, scales, weights), (a, a_scales, x) = random_fp4(1, 264, 512, "e8m0"), fp8_rows(3, 512)
     packed, out = last_of_many(ops.pack_fp8_fp4(codes, scales)._packed), device.empty((3, 264), BF16)
-    gemm = plan_gemm(device, packed.layout, GROUPED_TILES[0], kernels.CONTIGUOUS)
+    gemm = plan_gemm(device, packed.layout, GROUPED_TILES[0], specs.CONTIGUOUS)
     device.load([gemm.kernel])
     ids = torch.zeros(3, dtype=torch.int32)
     launches.grouped(device, a, a_scales, packed, ids + len(packed.codes) - 1, out, gemm)

@@ -19,8 +19,9 @@ from kernel_runs import (
     run_linear,
 )
 from matrices import BF16, FP16, FP32, Scheme, build
-from moe_quant_plugin import kernels, ops, tile_lists
-from moe_quant_plugin.tiles import WgmmaTile
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import specs, tile_lists
+from moe_quant_plugin.kernels.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", FP16, 128)
 SCHEMES = [
@@ -58,7 +59,7 @@ def stage_columns(tile):
 
 def is_offered(scheme, tile):
     form = ops.pack(scheme.random(1, 128, 256)[0], scheme.dtype).layout.format
-    return any(tile in tile_lists.tiles_for(form, kernels.LINEAR, card) for card in (A100, H100))
+    return any(tile in tile_lists.tiles_for(form, specs.LINEAR, card) for card in (A100, H100))
 
 
 @both_loops

@@ -7,8 +7,8 @@ import torch
 
 from kernel_runs import MOE_TILES, SMALL, WGMMA, Layer, route, route_to_each_width
 from matrices import BF16, FP16, FP32, Scheme
+from moe_quant_plugin.kernels.tiles import WgmmaTile
 from moe_quant_plugin.ops import Activation
-from moe_quant_plugin.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", FP16, 128)
 AWQ = Scheme("int4", FP16, 64, zeros=True)

@@ -17,9 +17,10 @@ from kernel_runs import (
     sum_error,
 )
 from matrices import FP16, FP32, Scheme
-from moe_quant_plugin import dispatch, kernels, ops, tile_lists
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import dispatch, specs, tile_lists
+from moe_quant_plugin.kernels.tiles import MarlinTile
 from moe_quant_plugin.ops import launches
-from moe_quant_plugin.tiles import MarlinTile
 
 GPTQ, BLOCKS = Scheme("int4", FP16, 128), Scheme("fp8", FP16, 128, scale_dtype=FP32, block_rows=128)
 SHUFFLED = Scheme("int4", FP16, 32, zeros=True, shuffled=True)
@@ -35,7 +36,7 @@ def test_batched_experts_compute_only_the_rows_in_use(device, scheme, tile):
     used = torch.arange(rows) < counts[:, None]
     x = randn(5, rows, 200, dtype=FP16).masked_fill(~used[..., None], torch.nan)
     experts, out = layer.on(device), device.copy(torch.full((5, rows, 200), 7, dtype=FP16))
-    pairs = zip(experts[:2], kernels.batched_roles("silu", True), strict=True)
+    pairs = zip(experts[:2], specs.batched_roles("silu", True), strict=True)
     if tile:
         gemms = [plan_gemm(device, packed.layout, tile, role) for packed, role in pairs]
     else:
@@ -77,7 +78,7 @@ def test_with_batch_invariance_every_tile_and_batch_gives_a_token_the_same_bits(
     packed = ops.pack(scheme.random(1, 70, 1000)[0], FP16, batch_invariant=True)
     layer = Layer.random(scheme, 3, 328, 264, has_bias=True, batch_invariant=True)
     require(device, packed.layout)
-    tiles = tile_lists.tiles_for(packed.layout.format, kernels.LINEAR, device.card, True, True)
+    tiles = tile_lists.tiles_for(packed.layout.format, specs.LINEAR, device.card, True, True)
     assert len(tiles) > 1
     x, (weights, ids), found = randn(257, 1000, dtype=FP16), route(257, 3, 2), []
     for tokens, tile in [(1, None), (4, None), (16, None), (64, None), (257, None), *((40, tile) for tile in tiles)]:

@@ -20,21 +20,22 @@ from kernel_runs import (
     run_linear,
 )
 from matrices import BF16, FP16, FP32, Scheme, build
-from moe_quant_plugin import kernels, ops, tile_lists
-from moe_quant_plugin.tiles import DirectTile, MarlinTile
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import specs, tile_lists
+from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile
 
 BLOCKS, CHANNEL = Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), Scheme("fp8", BF16, scale_dtype=FP32)
 TENSOR = Scheme("fp8", FP16, scale_dtype=FP32, block_rows=2**20)
 FORMS = {
     scheme: ops.pack(scheme.random(1, 8, 256)[0], BF16, activations="fp8").layout.format for scheme in (BLOCKS, CHANNEL)
 }
-UP = kernels.moe_roles("silu", True, "fp8")[0]
+UP = specs.moe_roles("silu", True, "fp8")[0]
 MARLIN, DIRECT = MarlinTile(2, 1, 2, 2, 4, 2, 3), DirectTile(2, 1, 2, 128, 2)
 
 
 def tiles(scheme, role=None, cards=(RTX_4090, H100)):
     form = FORMS[scheme]
-    return [tile for card in cards for tile in tile_lists.tiles_for(form, role or kernels.linear_fp8(form), card)]
+    return [tile for card in cards for tile in tile_lists.tiles_for(form, role or specs.linear_fp8(form), card)]
 
 
 both_loops = pytest.mark.parametrize("tile", [MARLIN, WGMMA], ids=["marlin", "wgmma"])

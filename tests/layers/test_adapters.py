@@ -10,7 +10,7 @@ from vllm.lora.utils import from_layer_logits_processor
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from dialects.stored_forms import FORMS, named, write_folder
+from loading.stored_forms import FORMS, named, write_folder
 from moe_quant_plugin.ops.adapted import adapted_moe
 from moe_quant_plugin.ops.operands import Routing
 from moe_quant_plugin.runtime import gpu

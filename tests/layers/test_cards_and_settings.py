@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from dialects.stored_forms import FORMS, FP8_BLOCKS, Form, gptq_form, mxfp4, named, write_folder
+from loading.stored_forms import FORMS, FP8_BLOCKS, Form, gptq_form, mxfp4, named, write_folder
 from moe_quant_plugin import ops
 from moe_quant_plugin.layers.config import MoeQuantConfig
 from moe_quant_plugin.layers.summary import abridge

@@ -5,11 +5,11 @@ import torch
 from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from dialects.stored_forms import FORMS, named, write_folder
+from loading.stored_forms import FORMS, named, write_folder
 from moe_quant_plugin import ops
-from moe_quant_plugin.dialects.checkpoint import Checkpoint
-from moe_quant_plugin.inspection.forecast import Forecast
+from moe_quant_plugin.cli.inspect.forecast import Forecast
 from moe_quant_plugin.layers.policy import Policy
+from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.settings import Settings
 from vllm_layers import (
     LINEAR,

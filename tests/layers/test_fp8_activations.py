@@ -4,8 +4,9 @@ import pytest
 import torch
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from dialects.stored_forms import FORMS, compressed, named, write_folder
-from moe_quant_plugin import dispatch, ops
+from loading.stored_forms import FORMS, compressed, named, write_folder
+from moe_quant_plugin import ops
+from moe_quant_plugin.kernels import dispatch
 from vllm_layers import (
     DEVICE,
     ON_THIS_DEVICE,

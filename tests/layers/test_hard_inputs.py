@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
-from dialects.stored_forms import E4M3, FORMS, named, write_folder
+from loading.stored_forms import E4M3, FORMS, named, write_folder
 from matrices import minifloat
 from vllm_layers import (
     DEVICE,

@@ -6,7 +6,7 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from dialects.stored_forms import FORMS, named, write_folder
+from loading.stored_forms import FORMS, named, write_folder
 from vllm_layers import DEVICE, ON_THIS_DEVICE, as_rank, assert_close, engine_config, load_linear, quant_config
 
 pytestmark = ON_THIS_DEVICE

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
-from dialects.stored_forms import FORMS, FP8_BLOCKS, Form, mxfp4, named, write_folder
+from loading.stored_forms import FORMS, FP8_BLOCKS, Form, mxfp4, named, write_folder
 from moe_quant_plugin.runtime import gpu
 from vllm_layers import (
     DEVICE,

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import gelu
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-from dialects.stored_forms import E8M0, FORMS, FP8_BLOCKS, Form, mxfp4, write_folder
+from loading.stored_forms import E8M0, FORMS, FP8_BLOCKS, Form, mxfp4, write_folder
 from vllm_layers import (
     EXPERTS,
     ON_THIS_DEVICE,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dialects.stored_forms import FORMS, write_folder
+from loading.stored_forms import FORMS, write_folder
 from moe_quant_plugin.layers import balancing
 from vllm_layers import (
     EXPERTS,

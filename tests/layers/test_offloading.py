@@ -11,7 +11,7 @@ from vllm.model_executor import offloader
 from vllm.model_executor.model_loader.reload import initialize_layerwise_reload, record_metadata_for_reloading
 from vllm.model_executor.model_loader.utils import device_loading_context
 
-from dialects.stored_forms import FORMS, named, write_folder
+from loading.stored_forms import FORMS, named, write_folder
 from vllm_layers import (
     DEVICE,
     LINEAR,

@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.reload import (
 )
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 
-from dialects.stored_forms import FORMS, named, write_folder
+from loading.stored_forms import FORMS, named, write_folder
 from vllm_layers import (
     DEVICE,
     EXPERTS,

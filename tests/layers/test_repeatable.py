@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dialects.stored_forms import FORMS
+from loading.stored_forms import FORMS
 from moe_quant_plugin import ops
 from vllm_layers import (
     DEVICE,

@@ -5,7 +5,7 @@ import torch
 from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from dialects.stored_forms import FORMS, FP8_BLOCKS, fp8, named, write_folder
+from loading.stored_forms import FORMS, FP8_BLOCKS, fp8, named, write_folder
 from vllm_layers import DEVICE, ON_THIS_DEVICE, as_rank, assert_close, load_linear, quant_config
 
 pytestmark = ON_THIS_DEVICE

@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.forward_context import get_forward_context, set_forward_context
 
-from dialects.stored_forms import FORMS, write_folder
+from loading.stored_forms import FORMS, write_folder
 from moe_quant_plugin.layers.router import SoftmaxRouter
 from vllm_layers import DEVICE, ON_THIS_DEVICE, as_rank, build_runner, load_experts, quant_config, random_experts
 

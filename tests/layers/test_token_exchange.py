@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.prepare_finalize import BatchedPrepareAndFinalize
 
 import fake_deep_ep
-from dialects.stored_forms import FORMS, write_folder
+from loading.stored_forms import FORMS, write_folder
 from moe_quant_plugin.ops.batched import batched_moe
 from moe_quant_plugin.runtime import gpu
 from vllm_layers import (

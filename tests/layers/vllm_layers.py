@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.linear import RowParallelLinear
 
-from dialects.stored_forms import named, write_folder
+from loading.stored_forms import named, write_folder
 from moe_quant_plugin.layers.config import MoeQuantConfig
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

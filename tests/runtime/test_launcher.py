@@ -14,7 +14,7 @@ import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from host import H100
-from moe_quant_plugin import architectures
+from moe_quant_plugin.kernels import cards
 from moe_quant_plugin.runtime import emulation
 from moe_quant_plugin.runtime import gpu as launcher
 from moe_quant_plugin.runtime.driver import Driver, DriverError
@@ -124,7 +124,7 @@ def test_a_missing_driver_says_what_to_do(tmp_path: Path) -> None:
 @pytest.mark.parametrize("arch", emulation.SHARED_BYTES)
 def test_an_emulated_card_has_its_own_limits_and_never_starts_early(cuda: Driver, arch: int) -> None:
     device = open_gpu(cuda, emulate=arch)
-    assert (device.card, device.real_card) == (replace(architectures.ARCHITECTURES[arch].card, sms=H100.sms), H100)
+    assert (device.card, device.real_card) == (replace(cards.ARCHITECTURES[arch].card, sms=H100.sms), H100)
     assert not launch(cuda, device)["starts_early"]
     with pytest.raises(ValueError, match=f"needs 200000 bytes.*sm{arch}"):
         device.load([probe("Reverse<200000>", 128, 200000)])

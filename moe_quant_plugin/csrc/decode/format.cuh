@@ -41,7 +41,7 @@ struct Format {
     BytePairs<kGroups> zeros;
   };
 
-  // Where a lane's parts of a tile and of its record lie. layouts/marlin.py draws both orders.
+  // Where a lane's parts of a tile and of its record lie. formats/marlin.py draws both orders.
   static MQ_DEVICE u32 direct_codes(u32 g, u32 piece) { return (g % 4 * 2 + g / 4) * 64 + (piece ^ g % 4) * 16; }
   static MQ_DEVICE u32 codes_of(u32 lane) { return kIsDirect ? direct_codes(lane / 4, lane % 4) : 16 * lane; }
   static MQ_DEVICE u32 zeros_of(u32 lane) { return kScaleBytes + lane / 4 * kGroups * 2; }

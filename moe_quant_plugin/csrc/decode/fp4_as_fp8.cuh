@@ -5,7 +5,7 @@
 //
 // The bytes are those of the Marlin layout, in which a lane's columns are not the ones that an 8-bit MMA gives it.
 // Either operand may make up for that: see Fp4Order. Signs are cheapest in the signs order of
-// layouts/marlin.py, which is what kSignsPlaced means.
+// formats/marlin.py, which is what kSignsPlaced means.
 #pragma once
 #include "decode/format.cuh"
 

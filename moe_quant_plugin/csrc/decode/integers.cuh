@@ -1,6 +1,6 @@
 // Integer codes to pairs of 16-bit floats, exactly.
 //
-// A struct of codes has `pair`, which decodes pair `index` of a word that layouts/marlin.py draws. The result is the
+// A struct of codes has `pair`, which decodes pair `index` of a word that formats/marlin.py draws. The result is the
 // value times 2^-kShift. `zero` is what prepare_zeros made of the row's zero point, in both halves.
 #pragma once
 #include "ptx/arithmetic.cuh"

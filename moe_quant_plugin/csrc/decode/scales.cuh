@@ -1,4 +1,4 @@
-// Group scales, as layouts/scales.py stores them.
+// Group scales, as formats/scales.py stores them.
 //
 // `Stored` is a lane's part of a record, and `prepare` makes it the scales of the lane's two rows for each group. Those
 // that multiply the weights come as a pair of 16-bit floats, times 2^kShift to undo most of the codes' shift. FP32 ones

@@ -1,6 +1,6 @@
 // What the epilogues have in common.
 //
-// Rows are numbered as layouts/marlin.py does before it deals them to tiles: in a gated matrix, each gate row is
+// Rows are numbered as formats/marlin.py does before it deals them to tiles: in a gated matrix, each gate row is
 // followed by its up row. A main loop offers its results through `each_piece`, and an epilogue's `put` takes a piece.
 #pragma once
 #include "mainloop/operands.cuh"

@@ -1,4 +1,4 @@
-// Rows of codes to a packed order, as pack_codes in layouts/marlin.py does. A block takes one chunk of one panel,
+// Rows of codes to a packed order, as pack_codes in formats/marlin.py does. A block takes one chunk of one panel,
 // and a thread makes 16 bytes.
 #pragma once
 #include "ptx/arithmetic.cuh"

@@ -12,7 +12,7 @@ MQ_DEVICE u32 stored_order(u32 row, u32 rows) {
   return kGated ? row / 2 + row % 2 * (rows / 2) : row;
 }
 
-// Packed matrices, one an expert; layouts/marlin.py draws them.
+// Packed matrices, one an expert; formats/marlin.py draws them.
 struct Weights {
   const u8* codes;
   const u8* records;

@@ -1,0 +1,62 @@
+"""The cards that kernels can be compiled for in their absence. Builds import this before they have torch."""
+
+import os
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moe_quant_plugin.runtime.kernel import Card
+
+VARIABLE = "TORCH_CUDA_ARCH_LIST"
+
+# A card's kernels depend on its compute capability and on its shared memory, which that fixes. For each capability,
+# this is the row of cards.ARCHITECTURES with as much shared memory, going by the toolkit's cuda_occupancy.h.
+SHARED_MEMORY_AS = {75: 75, 80: 80, 86: 86, 87: 80, 88: 86, 89: 89, 90: 90}
+SHARED_MEMORY_AS |= {100: 100, 103: 100, 110: 100, 120: 120, 121: 120}
+
+# The words that torch takes in place of numbers, with those of their capabilities that we run on.
+_WORDS: dict[str, tuple[int, ...]] = {
+    "Turing": (75,),
+    "Ampere": (80, 86),
+    "Ampere+Tegra": (87,),
+    "Ada": (89,),
+    "Hopper": (90,),
+    "Blackwell": (100, 103, 120, 121),
+    "Blackwell+Tegra": (110,),
+    **dict.fromkeys(("Kepler", "Kepler+Tesla", "Maxwell", "Maxwell+Tegra", "Pascal", "Volta", "Volta+Tegra"), ()),
+    **dict.fromkeys(("Rubin", "native", "Auto", "Common", "All"), ()),
+}
+
+
+def requested() -> tuple[list[int], list[str]]:
+    """The architectures in TORCH_CUDA_ARCH_LIST that can be bundled, and its entries that name none."""
+    found: set[int] = set()
+    skipped = []
+    for entry in re.findall(r"""[^\s;,"']+""", os.environ.get(VARIABLE, "")):
+        word = entry.removesuffix("+PTX")
+        if number := re.fullmatch(r"([0-9]{1,2})\.([0-9])[af]?", word):
+            known = {int(number[1] + number[2])} & SHARED_MEMORY_AS.keys()
+        elif word in _WORDS:
+            known = set(_WORDS[word])
+        else:
+            raise ValueError(
+                f'{VARIABLE} has {entry!r}, which is no compute capability. Write a list such as "8.0;9.0a+PTX", '
+                "or make the variable empty to bundle no kernels."
+            )
+        found |= known
+        skipped += [entry] * (not known)
+    return sorted(found), skipped
+
+
+def card_of(arch: int) -> "Card":
+    """A card that loads the same kernels as every real one of this compute capability."""
+    from moe_quant_plugin.kernels import cards
+
+    cards.architecture(arch)  # refuses older cards
+    if arch not in SHARED_MEMORY_AS:
+        raise ValueError(
+            f"the shared memory of sm{arch} is not known, and its kernels depend on that. Choose among "
+            f"{', '.join(f'sm{known}' for known in SHARED_MEMORY_AS)}, or build on such a card with no --arch"
+        )
+    return replace(cards.ARCHITECTURES[SHARED_MEMORY_AS[arch]].card, arch=arch)

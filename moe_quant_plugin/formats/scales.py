@@ -1,0 +1,112 @@
+"""How group scales are stored: in the compact form that is exact for them, else as FP32."""
+
+import torch
+from torch import Tensor
+
+from moe_quant_plugin.formats.layout import Format, ScaleType
+from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType, scale_values, split_codes
+
+# The exponent field that a row's largest E8M0 scale is given, and how far below it every FP4 code stays exact.
+_TOP_EXPONENT = {torch.float16: 30, torch.bfloat16: 254}
+EXPONENT_SPAN = {torch.float16: 24, torch.bfloat16: 126}
+FP8_SPAN = 26  # the same in E5M2; see csrc/decode/fp4_as_fp8.cuh
+_E8M0_ONE = 127
+
+COMPACT = {
+    WeightType.INT4: ScaleType.HALF,
+    WeightType.INT8: ScaleType.HALF,
+    WeightType.FP8: ScaleType.FLOAT_BLOCK,
+    WeightType.NVFP4: ScaleType.E4M3,
+    WeightType.MXFP4: ScaleType.EXPONENT,
+}
+_WHY_NOT_COMPACT = {
+    ScaleType.HALF: "its scales or scaled weights do not fit {dtype}",
+    ScaleType.FLOAT_BLOCK: "its scales differ from row to row",
+    ScaleType.E4M3: "some of its block scales are negative",
+    ScaleType.EXPONENT: "the exponents in a row span more than {dtype} holds",
+}
+
+
+def why_not_compact(form: Format) -> str:
+    reason = _WHY_NOT_COMPACT[COMPACT[form.weight_type]].format(dtype=form.dtype_name)
+    return f"{reason}, so it keeps an FP32 scale for each row and group"
+
+
+def misfits_compact(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -> Tensor:
+    """Whether a scale needs more than the compact form, judged without the codes. `rows` is the packed order."""
+    scales = matrix.scales
+    assert scales is not None
+    compact = COMPACT[matrix.weight_type]
+    if compact is ScaleType.E4M3:
+        return scales.view(torch.uint8).amax() > 0x80  # 0x80 is -0
+    if compact is ScaleType.EXPONENT:
+        return exponent_span(scales) > EXPONENT_SPAN[dtype]
+    if compact is ScaleType.FLOAT_BLOCK:
+        eights = scales[:, rows].unflatten(1, (-1, 8))
+        return (eights != eights[:, :, :1]).any()
+    overflows = scales.abs().amax().float() * 2**matrix.weight_type.bits > torch.finfo(dtype).max
+    # Weights are rounded to the activation type once scaled, so an FP16 scale may be rounded to BF16 too.
+    return (
+        overflows | (scales.to(dtype).to(scales.dtype) != scales).any() if _must_be_exact(scales, dtype) else overflows
+    )
+
+
+def are_immodest(scales: Tensor) -> Tensor:
+    """Whether a scale is outside the range of ScaleType.MODEST."""
+    sizes = scales.float().abs()
+    return ((sizes > 2.0**7) | (sizes < 2.0**-100) & (sizes > 0)).any()
+
+
+def vary_in_a_panel(scales: Tensor, rows: Tensor) -> Tensor:
+    """Whether a panel has more than two scales a group, one for each r. `rows` is the packed order."""
+    panels = scales[:, rows].unflatten(1, (-1, 4, 2, 8))
+    return (panels != panels[:, :, :1, :, :1]).any()
+
+
+def _must_be_exact(scales: Tensor, dtype: torch.dtype) -> bool:
+    return scales.dtype not in (dtype, torch.float16)
+
+
+def exponent_span(scales: Tensor) -> Tensor:
+    return (scales.amax(-1) - scales.amin(-1)).amax()
+
+
+def spans_at_most(matrix: QuantizedMatrix, span: int) -> bool:
+    """Whether each E8M0 scale is that near its row's largest or, as tools often write, is for a block of zeros."""
+    assert matrix.scales is not None
+    for expert, scales in enumerate(matrix.scales):
+        too_small = scales.amax(-1, keepdim=True) - scales > span
+        if too_small.any():
+            one = matrix.select(slice(expert, expert + 1))
+            magnitudes = split_codes(one.codes[0] & 0x77, 4)[:, : matrix.columns]
+            if (magnitudes * too_small[:, one.column_groups()[0]]).any():
+                return False
+    return True
+
+
+def encode_scales(scales: Tensor, form: Format) -> tuple[Tensor, Tensor | None]:
+    """Scales [E, N, G] as they are stored, and the power of two that this moves into each row's scale."""
+    if form.scale_type in (ScaleType.HALF, ScaleType.MODEST):
+        return scales.to(form.dtype), None
+    if form.scale_type is ScaleType.E4M3:
+        return scales.view(torch.uint8) & 0x7F, None
+    if form.scale_type is ScaleType.EXPONENT:
+        largest = scales.amax(-1, keepdim=True)
+        below = (largest - scales).clamp_(max=EXPONENT_SPAN[form.dtype])  # only blocks of zeros lie further
+        return _TOP_EXPONENT[form.dtype] - below, scale_values(largest[..., 0])
+    return scale_values(scales), None
+
+
+def stored_dtype(form: Format) -> torch.dtype:
+    return {1: torch.uint8, 2: form.dtype, 4: torch.float32}[form.scale_type.itemsize]
+
+
+def decode_scales(stored: Tensor, form: Format) -> Tensor:
+    """Stored scales in the dtype that a QuantizedMatrix takes."""
+    if form.scale_type is ScaleType.EXPONENT:
+        return _E8M0_ONE - (_TOP_EXPONENT[form.dtype] - stored)
+    if form.scale_type is ScaleType.E4M3:
+        return stored.view(torch.float8_e4m3fn)
+    if form.weight_type is WeightType.MXFP4:
+        return (stored.view(torch.int32) >> 23).to(torch.uint8)
+    return stored.to(torch.float8_e4m3fn) if form.weight_type is WeightType.NVFP4 else stored

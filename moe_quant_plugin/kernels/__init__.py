@@ -1,0 +1,1 @@
+"""What to launch: cards, tiles, the cost model and the kernels' specifications."""

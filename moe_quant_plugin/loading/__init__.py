@@ -1,0 +1,1 @@
+"""From a checkpoint's stored tensors to a QuantizedMatrix. Nothing here imports vLLM."""
