@@ -79,6 +79,8 @@ def write_checkpoint(
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     if scheme:
         config["quantization_config"] = _quantization_config(model, scheme, quantized)
+        if kv_cache_scales and scheme.config["quant_method"] == "modelopt":  # vLLM reads its scales only if told.
+            config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "dynamic": False}
 
     folder.mkdir(parents=True, exist_ok=True)
     _write_json(folder / "config.json", config)

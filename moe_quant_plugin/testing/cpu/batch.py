@@ -63,10 +63,14 @@ def post_update_cpu(
     sampled: Tensor,
     sampled_counts: Tensor,
     rejected_counts: Tensor,
-    starts: Tensor,
+    starts: Tensor | None,
     history: Tensor,
     totals: Tensor,
 ) -> None:
+    """An early pipeline stage learns the sampled tokens some steps later. It has counted the batch's tokens by then,
+    and gives no `starts`."""
+    if starts is None:
+        starts = torch.zeros(len(slots) + 1, dtype=torch.long)
     for row, slot, _, count in _requests(slots, starts):
         done[slot] += count
         if sampled_counts[row]:
