@@ -1,4 +1,4 @@
-"""Settings for the whole suite: the `gpu` marker, Hypothesis, and threads under pytest-xdist."""
+"""Settings for the whole suite: the `gpu` marker, `--zoo-all`, Hypothesis, and threads under pytest-xdist."""
 
 import os
 
@@ -20,6 +20,10 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--zoo-all", action="store_true", help="run every case of tests/zoo, and not only CI's share")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -98,9 +98,10 @@ def _quantize_fp8_tensor(weight: Tensor) -> Quantized:
     return {"weight": codes, "weight_scale": scale}, codes.float() * scale
 
 
-def _quantize_nvfp4(weight: Tensor) -> Quantized:
+def _quantize_nvfp4(weight: Tensor, largest: float | None = None) -> Quantized:
+    """`largest` sets the global scale, where several matrices share one."""
     groups = _groups(weight, 16)
-    global_scale = weight.abs().max() / (6 * _E4M3_MAX)
+    global_scale = (weight.abs().max() if largest is None else torch.tensor(largest)) / (6 * _E4M3_MAX)
     scales = _round_to_e4m3(groups.abs().amax(2) / (6 * global_scale))
     step = scales.float()[..., None] * global_scale
     codes, values = _round_to_e2m1(groups / step)

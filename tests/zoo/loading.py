@@ -1,0 +1,69 @@
+"""Load one rank's model as vLLM's worker does, with no engine around it."""
+
+import contextlib
+import pkgutil
+from unittest import mock
+
+import torch
+from vllm import EngineArgs, ModelRegistry
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_ep_group, get_tp_group
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from moe_quant_plugin.settings import NAME
+
+PLUGIN = {"quantization": NAME, "additional_config": {NAME: {"activations": "16bit", "fallback": "never"}}}
+_ENGINE = {
+    "skip_tokenizer_init": True,
+    "trust_remote_code": True,  # The only such code is remote_config.py.
+    "max_model_len": 64,
+    "enforce_eager": True,
+    "enable_prefix_caching": False,
+}
+
+
+@contextlib.contextmanager
+def _as_rank(architecture, folder, *, rank, ranks, **options):
+    # Given the class itself, vLLM need not start another interpreter to inspect it.
+    if architecture.vllm_class:
+        model_class = pkgutil.resolve_name(architecture.vllm_class)
+    else:
+        model_class = ModelRegistry.models[architecture.name].load_model_cls()
+    if not model_class.__name__.startswith("Transformers"):
+        ModelRegistry.register_model(architecture.name, model_class)
+    options = _ENGINE | architecture.engine | options
+    config = EngineArgs(model=str(folder), tensor_parallel_size=ranks, **options).create_engine_config()
+    with set_current_vllm_config(config), contextlib.ExitStack() as patches:
+        for group in (get_tp_group(), get_ep_group()):
+            patches.enter_context(mock.patch.multiple(group, rank_in_group=rank, world_size=ranks))
+        for target, stand_in in architecture.stand_ins.items():
+            patches.enter_context(mock.patch(target, stand_in))
+        yield config, get_model_loader(config.load_config)
+
+
+def load(architecture, folder, *, rank, ranks, **options):
+    with _as_rank(architecture, folder, rank=rank, ranks=ranks, **options) as (config, loader):
+        return loader.load_model(config, config.model_config)
+
+
+def build_empty(architecture, folder):
+    """The whole model, with its weights not loaded."""
+    with _as_rank(architecture, folder, rank=0, ranks=1) as (config, loader), set_default_torch_dtype(torch.bfloat16):
+        return loader.create_model(config, config.model_config)
+
+
+def stock_refusal(architecture, folder, *, rank, ranks):
+    """What vLLM without the plugin raises while it reads a quantized checkpoint, or None. It chooses no kernels."""
+    from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+
+    try:
+        with (
+            _as_rank(architecture, folder, rank=rank, ranks=ranks) as (config, loader),
+            set_default_torch_dtype(torch.bfloat16),
+            skip_checkpoint_backend_selection(),
+        ):
+            loader.load_weights(loader.create_model(config, config.model_config), config.model_config)
+    except Exception as error:
+        return error
+    return None
