@@ -89,6 +89,10 @@ KIMI_LINEAR = TEXT | MLA | {"num_experts_per_token": 2, "mla_use_nope": True, "l
 
 # MiniMax
 MINIMAX_M3 = DENSE_THEN_SPARSE | {"layer_types": ["full_attention", "minimax_m3_sparse"], "index_n_heads": 2}
+MINIMAX_M3_STORAGE = {
+    "fp8": schemes.CT_FP8_BLOCK,  # The model renames `weight_scale_inv` to this scheme's `weight_scale`.
+    "fp4": replace(schemes.NVFP4, plain=r"layers\.1\.self_attn"),  # vLLM has no global scale for the indexer's rows.
+}
 
 # Llama 4, Gemma 4 and Nemotron-H
 LLAMA4 = {"intermediate_size_mlp": EXPERT_WIDTH, "interleave_moe_layer_step": 2, "num_experts_per_tok": 1}
@@ -105,7 +109,11 @@ BAILING_V3_STORAGE = plain_outside_fp8(rf"{KDA_LAYER}\.[qkv]_proj")
 HY_V4 = TEXT | MLA | DENSE_THEN_SPARSE | {"index_n_heads": 4}
 HY_V4_FLASH = HY_V4 | {"routed_expert_hidden_size": 128}
 HY_V4_FLASH |= {"layer_types": ["sliding_attention", "deepseek_sparse_attention"]}
-HY_V4_FLASH_STORAGE = {"stand_ins": {"vllm.models.hy_v4_flash.nvidia.model.validate_platform": lambda: None}}
+HY_V4_FLASH_STORAGE = {
+    # Of an expert's tensors, the model's loader knows only codes and block scales.
+    "int4": replace(schemes.CT_INT4, store=layouts.without_shapes),
+    "fp4": schemes.CT_MXFP4,
+"stand_ins": {"vllm.models.hy_v4_flash.nvidia.model.validate_platform": lambda: None}}
 
 # MiMo
 MIMO = {

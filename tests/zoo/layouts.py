@@ -89,9 +89,14 @@ def zaya(tensors):
 
 def inkling(tensors):
     """Stacks of [experts, outputs, inputs], whose gate and up rows alternate. One global scale serves both."""
-    stored, fused = _fuse_gate_up(tensors, _interleave)
+    stored, fused = _fuse_gate_up(without_shapes(tensors), _interleave)
     suffixes = {"weight": "", "weight_scale": ".scale", "weight_scale_2": ".scale2", "input_scale": ".input_amax"}
     for name, suffix, stack in fused:
         name = name.replace("gate_up_proj", "w13_weight").replace("down_proj", "w2_weight")
         stored[name + suffixes.get(suffix, f".{suffix}")] = stack
     return stored
+
+
+def without_shapes(tensors):
+    """For the models whose loader refuses compressed-tensors' `weight_shape`."""
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(".weight_shape")}

@@ -77,13 +77,19 @@ def _quantize_signed_mxfp4(weight):
     return {"weight": codes, "weight_scale": scales}, values
 
 
+def _quantize_ct_fp8_block(weight):
+    tensors, values = FORMATS["fp8-block"].quantizer(weight)
+    return {"weight": tensors["weight"], "weight_scale": tensors["weight_scale_inv"]}, values
+
+
 def _quantize_ct_mxfp4(weight):
     tensors, values = FORMATS["mxfp4"].quantizer(weight)
     return {"weight_packed": tensors["weight"], "weight_scale": tensors["weight_scale"]}, values
 
 
-def _compressed_tensors(storage, **weights):
-    group = {"targets": ["Linear"], "weights": {"strategy": "group", "symmetric": True, **weights}}
+def _compressed_tensors(storage, inputs=None, **weights):
+    weights = {"strategy": "group", "symmetric": True} | weights
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "format": storage, "config_groups": {"group_0": group}}
 
 
@@ -94,6 +100,19 @@ CT_INT4 = Scheme(
     "ct-int4",
     quantize=_quantize_ct_int4,
     config=_compressed_tensors("pack-quantized", type="int", num_bits=4, group_size=32),
+    skip_key="ignore",
+)
+CT_FP8_BLOCK = Scheme(
+    "ct-fp8-block",
+    quantize=_quantize_ct_fp8_block,
+    config=_compressed_tensors(
+        "float-quantized",
+        inputs={"type": "float", "num_bits": 8, "strategy": "group", "group_size": 128, "dynamic": True},
+        type="float",
+        num_bits=8,
+        strategy="block",
+        block_structure=[128, 128],
+    ),
     skip_key="ignore",
 )
 NVFP4 = Scheme(
