@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from moe_quant_plugin.settings import NAME
 
-TESTED_VLLM = ("0.34", "0.35")  # pyproject.toml has the same bounds
+TESTED_VLLM = ("0.35",)  # pyproject.toml has the same bounds
 OVERRIDE = "MOE_QUANT_ALLOW_UNTESTED_VLLM"
 VLLM_REQUIREMENT = f"vllm=={TESTED_VLLM[-1]}.*"
 
@@ -36,8 +36,10 @@ def register() -> None:
     refusal = None if os.environ.get(OVERRIDE) == "1" else why_untested(version)
     if refusal is None:
         try:
+            from moe_quant_plugin.layers import compat
             from moe_quant_plugin.layers.config import MoeQuantConfig
 
+            compat.hook_config(_build_config)
             return _register(MoeQuantConfig)
         except Exception as error:
             refusal = f"{NAME} does not work with vLLM {version} ({error!r}). Run pip install '{VLLM_REQUIREMENT}'."
@@ -46,6 +48,12 @@ def register() -> None:
     except Exception:  # vLLM will call the name unknown, so this is the only place to say why
         has_flag = any(argument.rpartition("=")[2] == NAME for argument in sys.argv)
         _logger.log(logging.ERROR if has_flag else logging.DEBUG, "%s", refusal)
+
+
+def _build_config(*arguments: Any) -> Any:
+    from moe_quant_plugin.layers.startup import build_config
+
+    return build_config(*arguments)
 
 
 def _register(config: type) -> None:

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from moe_quant_plugin.plain_text import plain
@@ -50,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("inspect", _inspect, "say whether and how a checkpoint runs on a card, from its config and headers")
     add("--arch", type=_arch, help=f"such as sm75 (default: this machine's GPU, or sm{_ARCH_WITHOUT_GPU} without one)")
     add("--tp", type=_ranks, default=1, metavar="N", help="the tensor-parallel size (default: 1)")
-    add_model(add, "activations")
+    add_model(add, "activations", "fallback")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command("build", _build, "compile a checkpoint's kernels into the cache, with no GPU and no weights")
@@ -84,13 +85,14 @@ def _inspect(arguments: argparse.Namespace) -> int:
     from moe_quant_plugin.cli.inspect.forecast import Forecast
     from moe_quant_plugin.cli.inspect.source import open_checkpoint
     from moe_quant_plugin.layers.policy import current_arch
+    from moe_quant_plugin.loading.files import weight_files
 
     arch = arguments.arch
     if arch is None:
         arch = current_arch("cuda" if torch.cuda.is_available() else "cpu") or _ARCH_WITHOUT_GPU
     checkpoint = open_checkpoint(arguments.model)
-    policy = _policy(checkpoint, arch, arguments.dtype, Settings(arguments.activations))
-    forecast = Forecast(checkpoint, policy, arguments.tp)
+    policy = _policy(checkpoint, arch, arguments.dtype, Settings(arguments.activations, fallback=arguments.fallback))
+    forecast = Forecast(checkpoint, policy, arguments.tp, weight_files(Path(arguments.model)).paths)
     if arguments.json:
         print(json.dumps(report.as_object(forecast), indent=2))
     else:

@@ -1,106 +1,325 @@
-"""Which method each of a model's layers gets."""
+"""Which method each of a model's layers gets: ours on vLLM's loader, ours on our own loader, or vLLM's."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from moe_quant_plugin.layers import features
-from moe_quant_plugin.layers.ledger import Ledger
+from moe_quant_plugin.formats.limits import check_matrix, check_routing
+from moe_quant_plugin.layers import compat
+from moe_quant_plugin.layers.activations import activation_of
+from moe_quant_plugin.layers.config import MoeQuantConfig
+from moe_quant_plugin.layers.context import Choice, LoadContext, building
+from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.linear import MoeQuantLinearMethod
 from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
-from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, is_read_by_attention
+from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, MERGED, OWN_METHOD, is_read_by_attention
+from moe_quant_plugin.layers.probe import Probe, linear_sizes
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.dialects import mimo
-from moe_quant_plugin.loading.lookup import Lookup
-from moe_quant_plugin.loading.rewrite import Rewriter, Weights, within_range
-from moe_quant_plugin.plain_text import plain_error
+from moe_quant_plugin.loading.errors import Unsupported
+from moe_quant_plugin.loading.files import weight_files
+from moe_quant_plugin.loading.lookup import Lookup, parts_of
+from moe_quant_plugin.loading.scheme import Scheme
+from moe_quant_plugin.loading.slices import is_refined_exactly
+from moe_quant_plugin.plain_text import naming, plain_error
 
 
 class Chooser:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.lookup = Lookup(checkpoint)
-        self._checkpoint, self._rewriter = checkpoint, Rewriter(checkpoint)
-        self._served: set[str] = set()
-        self._has_kv_scales = checkpoint.has_kv_scales
+    """One for each checkpoint, shared by every copy of its config.
+
+    Attributes:
+        has_left_layers: Some quantized layer runs on vLLM's kernels.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: str, revision: str | None, vllm_refusal: str | None) -> None:
+        """`model` is the folder or the hub name. `vllm_refusal` says why vLLM's kernels refuse the whole config."""
+        self.lookup, self.has_left_layers = Lookup(checkpoint), False
+        self.checkpoint, self.vllm_refusal = checkpoint, vllm_refusal
+        self._model, self._revision, self._has_kv_scales = model, revision, checkpoint.has_kv_scales
+        self._loose_contexts: dict[Lookup, LoadContext] = {}
+
+    def __deepcopy__(self, memo: Any) -> "Chooser":
+        return self  # vLLM's GPTQ config copies itself for every layer
 
     def __getstate__(self) -> dict[str, Any]:
-        """vLLM copies its config, and sends it to workers. Each copy keeps a ledger of its own load."""
-        return {key: value for key, value in vars(self).items() if key != "_ledger"}
+        return vars(self) | {"_loose_contexts": {}}
 
-    @cached_property
-    def _ledger(self) -> Ledger:
-        """Building the first layer is our first sight of the engine's settings and card, before any weight is read."""
-        config = get_current_vllm_config()
-        features.check_engine(config)
-        return Ledger(config, self._checkpoint)
+    def _files(self, load_config: Any) -> list[Path]:
+        if (folder := Path(self._model)).is_dir():
+            return weight_files(folder, load_config.load_format).paths
+        return compat.download_weights(self._model, self._revision, load_config)
+
+    def _context(self) -> LoadContext:
+        """That of the model being built. Layers that no model loader builds share one."""
+        contexts, engine = building.get(), get_current_vllm_config()
+        contexts = self._loose_contexts if contexts is None else contexts
+        if self.lookup not in contexts:
+            contexts[self.lookup] = LoadContext(engine, self.lookup, partial(self._files, engine.load_config))
+        return contexts[self.lookup]
 
     def choose(self, config: Any, layer: Any, name: str) -> Any:
         """None leaves the layer to vLLM, unquantized."""
-        ledger = self._ledger
-        if isinstance(layer, LinearBase):
-            return self._linear(config, layer, name) or UnquantizedLinearMethod()
-        if isinstance(layer, ParallelLMHead):
-            return None if self._checkpoint.model.get("tie_word_embeddings") else self._linear(config, layer, name)
+        context = self._context()
+        context.fused = config.packed_modules_mapping
         if isinstance(layer, RoutedExperts):
-            return self._experts(layer, name)
-        if isinstance(layer, Attention | MLAAttention) and (self._has_kv_scales or not ledger.is_dummy):
-            return self._kv_cache(config)  # after dummy weights, a reload may bring the scales
-        return None
+            return _ExpertsChoice(self, context, config, layer, name).method()
+        if isinstance(layer, LinearBase):
+            return _LinearChoice(self, context, config, layer, name).method() or UnquantizedLinearMethod()
+        if isinstance(layer, ParallelLMHead):
+            is_tied = self.checkpoint.model.get("tie_word_embeddings")
+            return None if is_tied else _LinearChoice(self, context, config, layer, name).method()
+        if isinstance(layer, VocabParallelEmbedding):
+            return self._embedding(context, config, layer, name)
+        if isinstance(layer, Attention | MLAAttention):
+            return self._kv_cache(context, config, layer, name)
+        return config.vllm_method(layer, name)
 
-    def _linear(self, config: Any, layer: Any, name: str) -> Any:
-        scheme = self.lookup.linear(name, config.packed_modules_mapping, head=isinstance(layer, ParallelLMHead))
-        if scheme is None:
+    def _embedding(self, context: LoadContext, config: Any, layer: Any, name: str) -> Any:
+        """We have no such kernel. Where vLLM's does not serve, a quantized embedding is dequantized as it loads."""
+        modules = self.lookup.modules(name, {})
+        is_plain = modules and not set(modules) & set(self.lookup.quantized_dense())
+        can_keep = context.policy.arch and context.policy.settings.fallback == "auto" and not self.vllm_refusal
+        if is_plain or (modules and (self.checkpoint.model.get("tie_word_embeddings") or not can_keep)):
             return None
-        modules = self.lookup.modules(name, config.packed_modules_mapping)
+        method = config.vllm_method(layer, name)
+        if compat.is_unquantized(method):
+            return None
+        context.chose(layer, Choice(name, "embedding", modules, reason="moe_quant has no embedding kernel"))
+        return method
+
+    def _kv_cache(self, context: LoadContext, config: Any, layer: Any, name: str) -> Any:
+        method = config.vllm_method(layer, name)
+        if self._has_kv_scales or getattr(config, "kv_cache_scheme", None):
+            return method or BaseKVCacheMethod(config)
+        # With a method, vLLM would refuse an E5M2 cache, and would keep dummy scales through a reload.
+        if context.is_dummy or layer.kv_cache_dtype == "fp8_e5m2":
+            return None
+        return method or (None if self.checkpoint.modules else BaseKVCacheMethod(config))
+
+
+class _LayerChoice:
+    """The steps that linear layers and experts share.
+
+    Attributes:
+        modules: The layer's modules on disk, in groups that are computed as one matrix. Empty if they were not found.
+    """
+
+    kind: str
+    modules: list[list[str]]
+
+    def __init__(self, chooser: Chooser, context: LoadContext, config: Any, layer: Any, name: str) -> None:
+        self.chooser, self.context, self.config, self.layer, self.name = chooser, context, config, layer, name
+        self.lookup, self.checkpoint, self.policy = chooser.lookup, chooser.checkpoint, context.policy
+        self.is_gpt_oss = self.checkpoint.model.get("model_type") == "gpt_oss"
+        self.probe = Probe(config.vllm_method, layer, name, gpt_oss=self.is_gpt_oss)
+
+    def schemes(self) -> Sequence[Scheme] | None:
+        """One for each of the layer's matrices, or None if it is not quantized. Raises Unsupported."""
+        raise NotImplementedError
+
+    def conflict(self, engine: Any) -> Unsupported | None:
+        """A feature that needs vLLM's kernel for this layer."""
+        raise NotImplementedError
+
+    def check_limits(self) -> None:
+        raise NotImplementedError
+
+    def ours(self, schemes: Sequence[Scheme]) -> Any:
+        raise NotImplementedError
+
+    def method(self) -> Any:
+        engine, schemes = get_current_vllm_config(), None
+        try:
+            schemes = self.schemes()
+        except Unsupported as unsupported:
+            refusal: ValueError | None = unsupported
+        else:
+            if schemes is None:
+                return self._chose(None)
+            schemes = [self._with_true_order(scheme) for scheme in schemes]
+            refusal = conflicts.of_all_layers(engine, engine.model_config) or self.conflict(engine)
+            try:
+                self.check_limits()
+            except ValueError as limit:
+                refusal = refusal or limit
+        schemes = schemes or ()
+        with naming(self.name):
+            reason = self.policy.why_vllm(schemes, refusal, partial(self._is_exact_in_vllm, schemes))
+        is_free = self.policy.settings.fallback == "auto" and not self._why_not_vllm(schemes)
+        if reason is None and is_free and self.probe.is_a_models_own and self.probe.has_kernel():
+            reason = OWN_METHOD
+        return self._leave_to_vllm(schemes, reason) if reason else self.ours(schemes)
+
+    def _chose(self, method: Any, schemes: Sequence[Scheme] = (), reason: str | None = None) -> Any:
+        modules = list(itertools.chain(*self.modules)) if method and self.kind == "linear" else []
+        ours = None if reason else method
+        self.context.chose(self.layer, Choice(self.name, self.kind, modules, schemes, ours, reason))
+        return method
+
+    def _with_true_order(self, scheme: Scheme) -> Scheme:
+        """Some GPTQ configs deny an activation order that their tensors have."""
+        if scheme.reordered or not self.modules or not self.context.read_ahead.is_reordered(self.modules[0][0], scheme):
+            return scheme
+        return replace(scheme, reordered=True)
+
+    def _from_config(self, declared: Any, part: str, *, expert: bool) -> Sequence[Scheme] | None:
+        """For a layer that is not found on disk and not in the skip list. `declared()` gives our reading of the config.
+
+        vLLM reads the config with the model's renames applied, so where it has a say its parameters tell the scheme.
+        """
+        if self.probe.is_plain and not isinstance(self.config, MoeQuantConfig):
+            return None
+        schemes = declared()
+        if (schemes and self.probe.fits(schemes)) or not self.lookup.has_renames:
+            return schemes
+        candidates = [[scheme] * (1 + expert) for scheme in self.checkpoint.dialect.candidates(part, expert)]
+        first = None if isinstance(self.config, MoeQuantConfig) else next(iter(candidates), None)
+        return next(filter(self.probe.fits, candidates), schemes or first)
+
+    def _why_not_vllm(self, schemes: Sequence[Scheme]) -> str | None:
+        """Why vLLM's kernels would refuse the layer, or compute with other weights than the stored ones."""
+        if self.chooser.vllm_refusal:
+            return self.chooser.vllm_refusal
+        if any(scheme.reordered for scheme in schemes):
+            return "they ignore its activation order"
+        return "vLLM reads the config as leaving this layer unquantized" if self.probe.is_plain else None
+
+    def _shares_scales(self, scheme: Scheme) -> bool:
+        """Whether vLLM, which keeps one scalar scale for a fused matrix, loses nothing by that."""
+        if not scheme.has_scalar_scale or self.context.is_dummy:
+            return True
+        return bool(self.modules) and self.context.read_ahead.share_scales(self.modules, scheme, self.checkpoint)
+
+    def _is_exact_in_vllm(self, schemes: Sequence[Scheme]) -> bool:
+        if self._why_not_vllm(schemes) or not self._shares_scales(schemes[0]):
+            return False
+        fits = self.probe.fits(schemes)
+        for fit, scheme in zip(fits or (), schemes, strict=False):
+            for kind, suffix in fit.suffixes.items():
+                stored, modules = scheme.suffixes[kind], self.modules
+                if stored != suffix and modules and not self.lookup.renames_suffix(modules[0][0], stored, suffix):
+                    return False
+        return bool(fits or self._is_refined(schemes[0])) and self.probe.has_kernel()
+
+    def _is_refined(self, scheme: Scheme) -> bool:
+        return False
+
+    def _leave_to_vllm(self, schemes: Sequence[Scheme], reason: str) -> Any:
+        try:
+            if obstacle := self._why_not_vllm(schemes):
+                raise ValueError(obstacle)
+            method = self.config.vllm_method(self.layer, self.name)
+        except Exception as error:
+            raise plain_error(f"{self.name}: {reason}, and vLLM's own kernels cannot serve it: {error}") from error
+        if schemes and self.modules and not self._shares_scales(schemes[0]):
+            self.context.summary.note(self.name, MERGED)
+        self.chooser.has_left_layers = True
+        return self._chose(method, schemes, reason)
+
+
+class _LinearChoice(_LayerChoice):
+    kind = "linear"
+
+    def schemes(self) -> Sequence[Scheme] | None:
+        name, fused, is_head = self.name, self.context.fused, isinstance(self.layer, ParallelLMHead)
+        found, parts = self.lookup.modules(name, fused), parts_of(name, fused)
+        self.modules = [found] if found else []
+
+        def declared() -> list[Scheme] | None:
+            return [scheme] if (scheme := self.lookup.linear(name, fused, head=is_head)) else None
+
+        if found or self.lookup.is_skipped(name, parts, head=is_head):
+            return declared()
+        return self._from_config(declared, parts[0], expert=False)
+
+    def conflict(self, engine: Any) -> Unsupported | None:
+        return conflicts.of_linear_layers(engine)
+
+    def check_limits(self) -> None:
+        sizes = linear_sizes(self.layer)
+        check_matrix(1, sum(sizes["output_partition_sizes"]), sizes["input_size_per_partition"])
+
+    def _shares_scales(self, scheme: Scheme) -> bool:
+        return len(linear_sizes(self.layer)["output_partition_sizes"]) == 1 or super()._shares_scales(scheme)
+
+    def _slabs(self, scheme: Scheme) -> int:
+        return mimo.count_slabs(self.checkpoint.model, self.modules[0][0], scheme) if self.modules else 0
+
+    def _is_exact_in_vllm(self, schemes: Sequence[Scheme]) -> bool:
+        return not self._slabs(schemes[0]) and super()._is_exact_in_vllm(schemes)
+
+    def ours(self, schemes: Sequence[Scheme]) -> Any:
+        (scheme,), layer, name, context = schemes, self.layer, self.name, self.context
+        modules, dtype = self.modules[0] if self.modules else [], getattr(layer, "params_dtype", self.policy.dtype)
         reads_weight = is_read_by_attention(name)
-        if reads_weight and self._ledger.policy.settings.activations != "16bit" and hasattr(config, "native_method"):
-            self._ledger.summary.note(name, IN_ATTENTION)
-            return config.native_method(layer, name)
-        dtype = getattr(layer, "params_dtype", self._ledger.policy.dtype)
+        is_fp8_config = isinstance(self.config, Fp8Config)
+        if reads_weight and is_fp8_config and self.policy.settings.activations != "16bit":
+            return self._chose(self.config.vllm_method(layer, name), schemes, IN_ATTENTION)
         if reads_weight or dtype == torch.float32:
-            if not modules and not self._ledger.is_dummy:
+            if not modules and not context.is_dummy:
                 raise plain_error(f"{name} must be dequantized, which needs safetensors; convert the checkpoint")
             for module in modules:
-                self._rewriter.expand(module, dtype)
-            self._ledger.summary.note(name, EXPANDED)
+                context.rewriter.expand(module, dtype)
+            context.summary.note(name, EXPANDED)
             return None
-        self._served.update(modules)
-        if modules and (slabs := mimo.count_slabs(self._checkpoint.model, modules[0], scheme)):
+        if slabs := self._slabs(scheme):
             widths = [layer.total_num_heads * layer.head_size]
             widths += [layer.total_num_kv_heads * size for size in (layer.head_size, layer.v_head_size)]
-            self._rewriter.add(modules[0], partial(mimo.split_qkv, modules[0], scheme, slabs, widths))
+            context.rewriter.add(modules[0], partial(mimo.split_qkv, modules[0], scheme, slabs, widths))
             scheme = replace(scheme, block_rows=1)
-        stored = self._checkpoint.modules[modules[0]] if modules and not self._ledger.is_dummy else {}
-        return MoeQuantLinearMethod(name, scheme, self._ledger, stored)
+        stored = self.checkpoint.modules[modules[0]] if modules and not context.is_dummy else {}
+        method = MoeQuantLinearMethod(name, scheme, context, self.probe.take_over([scheme]), stored)
+        return self._chose(method, [scheme])
 
-    def _experts(self, layer: Any, name: str) -> MoeQuantMoEMethod | None:
-        first = [part for part in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if part]
-        schemes = self.lookup.experts(name, first, layer.ckpt_down_proj_name)
-        if schemes is None:
-            return None
-        features.check_experts(layer.moe_config)
-        gpt_oss = self._checkpoint.model.get("model_type") == "gpt_oss"
-        return MoeQuantMoEMethod(layer.moe_config, name, schemes, self._ledger, gpt_oss=gpt_oss)
 
-    def _kv_cache(self, config: Any) -> BaseKVCacheMethod | None:
-        if config.kv_cache_scheme is not None:
-            from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+class _ExpertsChoice(_LayerChoice):
+    kind = "MoE"
 
-            return compressed_tensors.CompressedTensorsKVCacheMethod(config)
-        return BaseKVCacheMethod(config) if self._has_kv_scales or not self._checkpoint.modules else None
+    def schemes(self) -> Sequence[Scheme] | None:
+        layer, name, lookup = self.layer, self.name, self.lookup
+        first, second = (
+            [part for part in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if part],
+            layer.ckpt_down_proj_name,
+        )
+        self.modules = lookup.first_projections(name, first, second)
+        declared = partial(lookup.experts, name, first, second)
+        is_plain = lookup.has_plain_experts(name)
+        if self.modules or is_plain or lookup.is_skipped(name, [f"{name}.0.{part}" for part in (*first, second)]):
+            return declared()
+        return self._from_config(declared, f"{name}.0.{second}", expert=True)
 
-    def rewrite(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        """The checkpoint's tensors as the layers, all built by now, can take them."""
-        for module in self._rewriter.expand_unserved(self._served, self._ledger.policy.dtype):
-            self._ledger.summary.note(module, EXPANDED)
-        return within_range(self._rewriter(weights), self._ledger.policy.dtype)
+    def conflict(self, engine: Any) -> Unsupported | None:
+        return conflicts.of_experts(engine, self.layer.moe_config)
+
+    def check_limits(self) -> None:
+        moe = self.layer.moe_config
+        check_routing(max(moe.num_local_experts, 1), moe.experts_per_token)
+        activation_of(moe)
+
+    def _shares_scales(self, scheme: Scheme) -> bool:
+        return not self.layer.moe_config.is_act_and_mul or super()._shares_scales(scheme)
+
+    def _is_refined(self, scheme: Scheme) -> bool:
+        moe = self.layer.moe_config
+        return is_refined_exactly(scheme, moe.hidden_dim, moe.intermediate_size_per_partition)
+
+    def ours(self, schemes: Sequence[Scheme]) -> Any:
+        moe = self.layer.moe_config
+        if not moe.num_local_experts:
+            raise ValueError(f"{self.name}: this rank has no expert; use no more ranks than there are experts")
+        takeover = self.probe.take_over(schemes)
+        return self._chose(
+            MoeQuantMoEMethod(moe, self.name, schemes, self.context, takeover, gpt_oss=self.is_gpt_oss), schemes
+        )

@@ -1,6 +1,12 @@
-"""The quantization config that vLLM builds for `--quantization moe_quant`."""
+"""The quantization config of `--quantization moe_quant`: vLLM's own config for the checkpoint, with our methods.
 
-from pathlib import Path
+Models test the config's class and read its fields, so they must see vLLM's own. Every vLLM process imports this
+module, so it imports the rest of the plugin only once the flag is used.
+"""
+
+import copy
+import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,16 +19,7 @@ if TYPE_CHECKING:
 
 
 class MoeQuantConfig(QuantizationConfig):
-    """Every vLLM process imports this class, so it imports the rest of the plugin only once it is used."""
-
-    def __init__(self, config: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self._config = dict(config or {})
-        self._chooser: Chooser | None = None
-        # vLLM's attention layers read these from a compressed-tensors config.
-        self.kv_cache_scheme = self._config.get("kv_cache_scheme") if "total_num_heads" in self._config else None
-        self.total_num_heads = self._config.get("total_num_heads")
-        self.total_num_kv_heads = self._config.get("total_num_kv_heads")
+    """The class that the flag's name stands for. It also stands in where vLLM can make no config of its own."""
 
     @classmethod
     def get_name(cls) -> Any:
@@ -34,13 +31,11 @@ class MoeQuantConfig(QuantizationConfig):
 
     @classmethod
     def get_min_capability(cls) -> int:
-        from moe_quant_plugin.kernels.cards import ARCHITECTURES
-
-        return min(ARCHITECTURES)
+        return 75
 
     @staticmethod
     def get_config_filenames() -> list[str]:
-        return []  # side files are read in maybe_update_config
+        return []
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None) -> Any:
@@ -48,41 +43,10 @@ class MoeQuantConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MoeQuantConfig":
-        from moe_quant_plugin.layers.fp8_config import MoeQuantFp8Config
-        from moe_quant_plugin.loading.dialects.fp8 import Fp8
-
-        return (MoeQuantFp8Config if config.get("quant_method") in Fp8.methods else MoeQuantConfig)(config)
-
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        """vLLM calls this right after `from_config`, and only now says which model it is."""
-        from vllm.transformers_utils.config import get_safetensors_params_metadata
-        from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-
-        from moe_quant_plugin.layers.chooser import Chooser
-        from moe_quant_plugin.loading.checkpoint import Checkpoint
-        from moe_quant_plugin.loading.headers import parse_headers, read_headers, read_json
-
-        folder = Path(model_name)
-        model = {**(hf_config.to_dict() if hf_config else {}), "quantization_config": self._config}
-        if folder.is_dir():
-            checkpoint = Checkpoint(model, lambda name: read_json(folder / name), read_headers(folder))
-        else:
-            headers = parse_headers(get_safetensors_params_metadata(model_name, revision=revision))
-            checkpoint = Checkpoint(model, lambda name: get_hf_file_to_dict(name, model_name, revision), headers)
-        self._chooser = Chooser(checkpoint)
-
-    @property
-    def chooser(self) -> "Chooser":
-        if self._chooser is None:
-            raise ValueError(f"{NAME} has not seen the checkpoint; call maybe_update_config(model) on its config")
-        return self._chooser
-
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        super().apply_vllm_mapper(hf_to_vllm_mapper)
-        self.chooser.lookup.rename(hf_to_vllm_mapper.map_name)
+        raise ValueError(f"{NAME} needs the whole model's config; get its own by VllmConfig.get_quantization_config")
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        return self.chooser.choose(self, layer, prefix)
+        return None
 
     @staticmethod
     def get_cache_scale_mapper() -> Any:
@@ -90,8 +54,56 @@ class MoeQuantConfig(QuantizationConfig):
 
         return Fp8Config.get_cache_scale_mapper()  # knows every dialect's names for KV-cache scales
 
-    def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
-        """Unlike vLLM's own, this keeps `g_idx`."""
-        from vllm.model_executor.models.utils import WeightsMapper
 
-        return WeightsMapper(weights_transforms=[self.chooser.rewrite])
+class WithOurMethods(QuantizationConfig):
+    """Goes before the class of vLLM's config, in a subclass that `with_our_methods` makes."""
+
+    chooser: "Chooser"
+    # Fields that the model must not see as they are, with the values that vLLM's own methods need.
+    hidden_fields: dict[str, Any]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Workers get the config by pickle, which cannot find a class that is made at run time."""
+        return _blank_config, (type(self).__bases__[1],), vars(self)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return self.chooser.choose(self, layer, prefix)
+
+    def vllm_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        """The method that vLLM would give the layer without the flag."""
+        config = copy.copy(self) if self.hidden_fields else self
+        vars(config).update(self.hidden_fields)
+        return super(WithOurMethods, config).get_quant_method(layer, prefix)  # type: ignore[safe-super]
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        self.chooser.lookup.rename(hf_to_vllm_mapper.map_name)
+
+    def get_cache_scale_mapper(self) -> Any:  # type: ignore[override]
+        return MoeQuantConfig.get_cache_scale_mapper() | super().get_cache_scale_mapper()
+
+    def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
+        """vLLM's drops every `g_idx`. Our layers read or check it, but vLLM's have no parameter for it."""
+        mapper = super().get_checkpoint_weight_mapper()
+        if self.chooser.has_left_layers:
+            return mapper
+        kept = {old: new for old, new in mapper.orig_to_new_suffix.items() if old != ".g_idx"}
+        return replace(mapper, orig_to_new_suffix=kept)
+
+
+@functools.cache
+def _subclass(native: type) -> type:
+    return type(native.__name__, (WithOurMethods, native), {"__module__": __name__})
+
+
+def _blank_config(native: type) -> WithOurMethods:
+    from moe_quant_plugin.layers import compat, context
+
+    compat.hook_model_creation(context.create_model)  # this may be a worker's first sight of the flag
+    return object.__new__(_subclass(native))
+
+
+def with_our_methods(native: QuantizationConfig, chooser: "Chooser") -> WithOurMethods:
+    config = _blank_config(type(native))
+    vars(config).update(vars(native), chooser=chooser, hidden_fields={})
+    return config

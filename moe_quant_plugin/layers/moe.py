@@ -1,6 +1,7 @@
 """The method of vLLM's routed experts."""
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,33 +10,47 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from moe_quant_plugin import ops
-from moe_quant_plugin.formats.limits import check_routing
+from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.activations import activation_of
-from moe_quant_plugin.layers.ledger import Ledger
-from moe_quant_plugin.layers.parameters import Matrix, naming
+from moe_quant_plugin.layers.context import LoadContext
+from moe_quant_plugin.layers.features.reloading import ReloadCounter
+from moe_quant_plugin.layers.own_loader import StagedMatrix
+from moe_quant_plugin.layers.probe import Takeover, expert_sizes
 from moe_quant_plugin.layers.projection import Projection
-from moe_quant_plugin.layers.reloading import Arrivals
 from moe_quant_plugin.layers.router import take_over
-from moe_quant_plugin.layers.slices import expert_share
+from moe_quant_plugin.layers.takeover import TakenMatrix
 from moe_quant_plugin.loading.scheme import Scheme
-from moe_quant_plugin.loading.staging import Span, Staging
+from moe_quant_plugin.loading.slices import Span, expert_share, split_evenly
+from moe_quant_plugin.loading.staging import Staging
 from moe_quant_plugin.ops.operands import Experts
+from moe_quant_plugin.plain_text import naming
 
 
 class MoeQuantMoEMethod(FusedMoEMethodBase):
     w13: ops.PackedMatrix  # once loaded
     w2: ops.PackedMatrix
 
-    def __init__(self, moe: Any, name: str, schemes: tuple[Scheme, Scheme], ledger: Ledger, *, gpt_oss: bool) -> None:
-        """gpt-oss keeps gate and up in one tensor, and its loader cuts that itself."""
+    def __init__(
+        self,
+        moe: Any,
+        name: str,
+        schemes: Sequence[Scheme],
+        context: LoadContext,
+        takeover: Takeover | None,
+        *,
+        gpt_oss: bool,
+    ) -> None:
+        """Without `takeover` our own loader fills the layer. gpt-oss keeps gate and up in one tensor."""
         super().__init__(moe)
-        self._name, self._schemes, self._ledger, self._gpt_oss = name, schemes, ledger, gpt_oss
-        self._hidden_size = moe.hidden_dim  # before an all-to-all back end pads it
-        self._arrivals = Arrivals()
-        with naming(name):
-            ledger.policy.admit(*schemes)
-            self._activation = activation_of(moe)
-        ledger.expect(self)
+        self._name, self._schemes, self._context, self._gpt_oss = name, schemes, context, gpt_oss
+        self._takeover, self._counter, self._activation = takeover, ReloadCounter(), activation_of(moe)
+        # These are the stored sizes. An all-to-all back end may pad the first, and a model may have padded the second.
+        self._hidden_size, self._width = moe.hidden_dim, moe.intermediate_size
+        if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size_per_partition:
+            self._width = moe.intermediate_size_per_partition_unpadded * moe.tp_size
+        self._is_interleaved = moe.activation.value == "swigluoai"
+        if takeover:
+            compat.pose_as(self, takeover.method)
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
@@ -50,7 +65,11 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         return None
 
     def _share(self, rank: int) -> tuple[Span, Span]:
-        return expert_share(self._schemes[0], self.moe.intermediate_size, rank, self.moe.tp_size, gpt_oss=self._gpt_oss)
+        """A rank's share of the experts' width, and what it packs. vLLM's loader splits evenly, but for gpt-oss."""
+        if self._takeover and not self._gpt_oss:
+            share = split_evenly(self._width, rank, self.moe.tp_size, unit=1)
+            return share, share
+        return expert_share(self._schemes[0], self._width, rank, self.moe.tp_size, gpt_oss=self._gpt_oss)
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
@@ -69,61 +88,72 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        if not num_experts:
-            raise ValueError(f"{self._name}: this rank has no expert; use no more ranks than there are experts")
-        moe, hidden = self.moe, Span(0, self._hidden_size, self._hidden_size)
+        moe, context, hidden = self.moe, self._context, Span(0, self._hidden_size, self._hidden_size)
         share, width = self._share(moe.tp_rank)
         names = [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if name]
         rows, parts = share, [width.length] * len(names)
         if self._gpt_oss:
             names, rows, parts = ["gate_up_proj"], Span(*(2 * size for size in share)), [2 * width.length]
-        gating = {"gated": moe.is_act_and_mul, "interleaved": moe.activation.value == "swigluoai"}
-        first = partial(
-            Staging, self._schemes[0], num_experts, parts, hidden, params_dtype, first_row=rows.start, **gating
-        )
-        second = partial(Staging, self._schemes[1], num_experts, [hidden.length], width, params_dtype)
-        offloaded = self._ledger.is_offloaded
-        matrix = partial(Matrix, offloaded=offloaded, keeps_names=offloaded or moe.is_lora_enabled)
-        projection = partial(Projection, self._name, self._arrivals, idle=not share.length, gpt_oss=self._gpt_oss)
-        with naming(self._name):
-            check_routing(num_experts, moe.experts_per_token)
-            self._projections = (
-                projection(matrix(first, "w13_"), rows, names),
-                projection(matrix(second, "w2_"), hidden, [layer.ckpt_down_proj_name]),
-            )
-        for one in self._projections:
-            one.register(layer, self._ledger.may_come)
+        projection = partial(Projection, self._name, self._counter, gpt_oss=self._gpt_oss)
+        first = projection(names, rows=rows, columns=hidden)
+        second = projection([layer.ckpt_down_proj_name], rows=hidden, columns=share)
+        self._projections = first, second
+        if self._takeover:
+            native, fits = self._takeover
+            with compat.skipping_kernel_selection(), compat.quietly():
+                native.create_weights(layer=layer, **extra_weight_attrs | expert_sizes(layer, fits[1].shape))
+            for one, scheme, fit, prefix in zip(self._projections, self._schemes, fits, ("w13_", "w2_"), strict=True):
+                matrix = TakenMatrix(scheme, fit, native, context, prefix, offloaded=context.is_offloaded)
+                matrix.is_gated = one is first and moe.is_act_and_mul
+                one.take_over(layer, matrix)
+        else:
+            order = {"first_row": rows.start, "gated": moe.is_act_and_mul, "interleaved": self._is_interleaved}
+            w13 = partial(Staging, self._schemes[0], num_experts, parts, hidden, params_dtype, **order)
+            w2 = partial(Staging, self._schemes[1], num_experts, [hidden.length], width, params_dtype)
+            with naming(self._name):
+                first.stage(layer, StagedMatrix(w13, context, "w13_", offloaded=context.is_offloaded))
+                second.stage(layer, StagedMatrix(w2, context, "w2_", offloaded=context.is_offloaded))
+        for one in self._projections if context.is_offloaded or moe.is_lora_enabled else ():
+            one.matrix.keep_names(*one.matrix.loaded_names)
+
+    def after_construction(self, layer: Any) -> None:
+        """The model is built. If it padded the experts, it may have zeroed their parameters, and our marks."""
+        for one in self._projections if self._width != self.moe.intermediate_size else ():
+            if isinstance(one.matrix, TakenMatrix):
+                one.matrix.mark_unloaded(layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._projections[0].matrix.is_serving(layer):
             return
         is_reload = self._projections[0].matrix.packed is not None
         self.w13, self.w2 = (self._pack(layer, projection, is_reload) for projection in self._projections)
-        self._arrivals.finish()
+        self._counter.finish()
         if is_reload:
             return
+        compat.stop_posing(self)
         self._experts = self._with_biases(layer, self.w13, self.w2)
         expert_map = layer.expert_map
         self._expert_map = None if expert_map is None else expert_map.to(self.w13.codes.device, torch.int32)
         self._weight_on_input = bool(layer.apply_router_weight_on_input)
         with naming(self._name):
             self._prepare(layer)
-        take_over(self._ledger.router_of(layer.layer_name), self.w13.codes.device)
-        self._ledger.record(self, self._name, "MoE", self._schemes, self.w13, self.w2)
+        take_over(compat.router_of(self._context.compilation, layer), self.w13.codes.device)
+        notes = {note for projection in self._projections for note in projection.matrix.notes}
+        self._context.record(layer, sorted(notes), self.w13, self.w2)
 
     def _pack(self, layer: Any, projection: Projection, is_reload: bool) -> ops.PackedMatrix:
-        matrix, ledger = projection.matrix, self._ledger
+        matrix, context = projection.matrix, self._context
         with naming(self._name):
             if is_reload:
-                ledger.check_reload()
-            matrix.reopen(layer)
-        if is_reload or not ledger.is_dummy:
+                context.check_reload()
+            matrix.open(layer)
+        if not matrix.is_dummy:
             projection.check_complete(layer)
         with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
-            packed = matrix.pack(layer, ledger.policy.options("MoE", self._schemes))
+            packed = matrix.pack(layer, context.policy.options("MoE", self._schemes))
             if self.moe.moe_parallel_config.enable_eplb and not is_reload:  # a reload keeps the layout
-                packed = ledger.balancer.agree(self._name, matrix.prefix, packed)
-        projection.finish_bias(layer)
+                packed = context.balancer.agree(self._name, matrix.prefix, packed)
+        projection.finish_bias(layer, interleaved=self._is_interleaved and projection is self._projections[0])
         return matrix.install(layer, packed)
 
     def _prepare(self, layer: Any) -> None:
@@ -131,7 +161,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         moe = self.moe
         if not (moe.is_lora_enabled or moe.dp_size > 1 or moe.moe_parallel_config.use_all2all_kernels):
             return ops.prepare_moe(self.w13, self.w2, self._activation)
-        from moe_quant_plugin.layers.exchange import modular_kernel
+        from moe_quant_plugin.layers.features.exchange import modular_kernel
 
         self.moe_kernel = modular_kernel(layer, partial(self._operands, weakref.proxy(layer)))
         for name in ("w13_weight", "w2_weight") if moe.is_lora_enabled else ():
@@ -144,7 +174,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         return Experts(w13, w2, first, second, self._activation)
 
     def _operands(self, layer: Any) -> Experts:
-        if self._ledger.is_offloaded:
+        if self._context.is_offloaded:
             return self._with_biases(layer, *(projection.matrix.current(layer) for projection in self._projections))
         return self._experts
 

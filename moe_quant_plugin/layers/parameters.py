@@ -1,19 +1,17 @@
-"""A layer's parameters: first those that vLLM's loaders fill, then the packed ones that replace them."""
+"""One matrix of a layer as parameters: first those that loaders fill, then the packed ones that replace them."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import abc
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_quant_plugin.formats.options import Options
-from moe_quant_plugin.layers.conform import fit_in_place
-from moe_quant_plugin.loading.headers import Module
-from moe_quant_plugin.loading.scheme import Role
-from moe_quant_plugin.loading.staging import Staging
+from moe_quant_plugin.layers.context import LoadContext
+from moe_quant_plugin.layers.features.conform import fit_in_place
+from moe_quant_plugin.loading.scheme import Scheme, TensorKind
 from moe_quant_plugin.ops import PackedMatrix
-from moe_quant_plugin.plain_text import plain_error
 
 # MLA looks for the codes by name, and would cast activations to the dtype of one called `weight`.
 _PACKED_NAMES = {
@@ -25,18 +23,10 @@ _PACKED_NAMES = {
 }
 
 
-@contextlib.contextmanager
-def naming(layer: str) -> Iterator[None]:
-    """Say which layer a refusal is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise plain_error(f"{layer}: {error}") from None
-
-
 def add_parameter(layer: nn.Module, name: str, data: Tensor, **attributes: Any) -> nn.Parameter:
     parameter = nn.Parameter(data, requires_grad=False)
     vars(parameter).update(attributes)
+    vars(layer).pop(name, None)  # vLLM's methods set the scales that they lack to None
     layer.register_parameter(name, parameter)
     return parameter
 
@@ -47,101 +37,94 @@ def remove_parameter(layer: nn.Module, name: str) -> None:
     parameter.data = parameter.data.new_empty(0)  # frees the memory even if a loader still holds the parameter
 
 
-def _bytes_as(data: Tensor, like: Tensor) -> Tensor:
-    return data.flatten().view(torch.uint8)[: like.nbytes].view(like.dtype).view(like.shape)
-
-
-class Matrix:
-    """A staged matrix as parameters of a layer, named `prefix` and the checkpoint's suffixes.
+class Matrix(abc.ABC):
+    """The parameters are named `prefix` and a suffix. Subclasses say how loaders fill them.
 
     vLLM's offloaders move a parameter's data as soon as the layer is built, and find the parameter again by name once
-    it is packed. So an `offloaded` matrix leaves its staged tensors to the parameters alone, and needs `keeps_names`,
-    which gives the packed codes and scales the names of the staged ones.
+    it is packed. LoRA looks for the experts by name too. For those, `keep_names` gives the packed codes and scales the
+    names of the loaded ones.
 
     Attributes:
-        roles: The role of each parameter that loaders fill, by name.
+        kinds: What each parameter that loaders fill holds, by name. None for one that we do not use.
         packed: The parameters that serve. A reload fills these same ones.
+        notes: What the summary should say of the stored tensors.
     """
 
-    def __init__(
-        self, stage: Callable[[], Staging], prefix: str = "", *, offloaded: bool = False, keeps_names: bool = False
-    ) -> None:
-        self.staging, self._stage, self.prefix, self._offloaded = stage(), stage, prefix, offloaded
-        self._device, scheme = self.staging.device, self.staging.scheme
-        names = _PACKED_NAMES | ({"codes": scheme.codes, "scales": scheme.scales} if keeps_names else {})
-        self._packed_names = {key: prefix + name for key, name in names.items()}
-        self._lent: dict[Role, nn.Parameter] = {}
-        self.roles: dict[str, Role | None] = {}
+    def __init__(self, scheme: Scheme, context: LoadContext, prefix: str, *, offloaded: bool) -> None:
+        self.scheme, self.prefix, self.is_offloaded, self._context = scheme, prefix, offloaded, context
+        self.kinds: dict[str, TensorKind | None] = {}
         self.packed: PackedMatrix | None = None
+        self.notes: set[str] = set()
+        self._device = torch.get_default_device()
+        self._packed_names = {key: prefix + name for key, name in _PACKED_NAMES.items()}
+        self._input_scales: list[Tensor] = []
+        self._is_loading = True
 
-    def register(self, layer: nn.Module, loader: Callable[[str, Role | None], Callable], stored: Module) -> None:
-        """A tensor that is only checked, or that has no role, gets an empty parameter, for loaders to find.
+    @abc.abstractmethod
+    def _begin_reload(self, layer: nn.Module) -> None:
+        """vLLM has put the loaders' parameters back, filled with zeros."""
 
-        So does one whose dtype in `stored` is not the staged one, since vLLM would warn of that.
-        """
-        scheme, empty = self.staging.scheme, int(self._offloaded)  # there is no pinning an empty tensor
-        roles: dict[str, Role | None] = dict.fromkeys(scheme.optional)
-        roles |= {suffix: role for role, suffix in scheme.suffixes.items()}
-        if scheme.input_scale:
-            roles[scheme.input_scale] = Role.INPUT_SCALE
-        for suffix, role in roles.items():
-            name, staged = self.prefix + suffix, self.staging.tensors.get(role) if role else None
-            if staged is None:
-                data = torch.zeros(empty, dtype=torch.float32 if role in (None, Role.INPUT_SCALE) else torch.int32)
-            else:
-                data = staged if self.prefix else staged[0]
-            if suffix in stored and isinstance(dtype := stored[suffix].dtype, torch.dtype) and dtype != data.dtype:
-                if self._offloaded and role is Role.CODES:
-                    data = data.new_empty(0, dtype=dtype).set_(data.untyped_storage())
-                else:
-                    data, staged = torch.zeros(empty, dtype=dtype), None
-            attributes: dict[str, Any] = {"weight_loader": loader(name, role)}
-            if role is Role.SCALES and data.dtype == torch.float8_e4m3fn:
-                attributes["dummy_weight_value"] = 1.0  # random ones may be negative, and take a slower layout
-            if role is Role.SCALES and scheme.group_size:
-                attributes["quant_method"] = "block"  # vLLM then transposes stacked scales along with their codes
-            self.roles[name], parameter = role, add_parameter(layer, name, data, **attributes)
-            if self._offloaded and role and staged is not None:
-                self._lent[role], self.staging.tensors[role] = parameter, staged.to("meta")
+    @abc.abstractmethod
+    def missing(self, layer: nn.Module) -> list[tuple[str, int, int]]:
+        """The suffix, local expert and part of each tensor that has not arrived."""
+
+    @abc.abstractmethod
+    def _pack(self, layer: nn.Module, options: Options) -> PackedMatrix:
+        """Pack what has arrived, in place where it can."""
+
+    @property
+    def is_dummy(self) -> bool:
+        """Whether this is a first load of dummy weights, in which nothing arrives."""
+        return self._context.is_dummy and self.packed is None
+
+    def keep_names(self, codes: str, scales: str) -> None:
+        self._packed_names |= {"codes": self.prefix + codes, "scales": self.prefix + scales}
+
+    def placeholder(self, dtype: torch.dtype) -> Tensor:
+        """The data of a parameter that only has to be found. There is no pinning an empty tensor."""
+        return torch.zeros(int(self.is_offloaded), dtype=dtype)
+
+    def is_expected(self, name: str) -> bool:
+        """Whether a parameter's tensors will come, as far as the checkpoint's headers tell."""
+        is_optional = self.kinds[name] in (None, TensorKind.INPUT_SCALE, TensorKind.GROUP_INDEX)
+        return not is_optional or self._context.is_on_disk(name.removeprefix(self.prefix))
 
     def is_serving(self, layer: nn.Module) -> bool:
         """False before the first load has ended, and during a reload."""
         return self.packed is not None and getattr(layer, self._packed_names["codes"], None) is self.packed.codes
 
-    def reopen(self, layer: nn.Module) -> None:
-        """Stage anew if a reload has begun."""
-        if self.staging.tensors:
+    def open(self, layer: nn.Module) -> None:
+        """Get ready for tensors. That is needed only when a reload has begun."""
+        if self._is_loading:
             return
         if self.is_serving(layer):
             raise ValueError("the weights are already packed; load others with reload_weights or a weight transfer")
-        for name in self.roles:  # vLLM has allocated these, without the room to pack in place
-            getattr(layer, name).data = getattr(layer, name).data.new_empty(0)
+        self._is_loading = True
         with self._device:
-            self.staging = self._stage()
+            self._begin_reload(layer)
 
-    @contextlib.contextmanager
-    def opened(self, layer: nn.Module) -> Iterator[Staging]:
-        """The staging, with its tensors wherever an offloader has put them."""
-        self.reopen(layer)
-        staging = self.staging
-        lent = {role: _bytes_as(parameter.data, staging.tensors[role]) for role, parameter in self._lent.items()}
-        staging.tensors |= lent
-        staging.device = staging.tensors[Role.CODES].device
-        yield staging
-        for role, tensor in lent.items():
-            if staging.tensors.get(role) is tensor:
-                staging.tensors[role] = tensor.to("meta")
-            else:  # it was widened, or packed
-                del self._lent[role]
+    def load_input_scale(self, tensor: Tensor) -> None:
+        """Tokens are quantized once for all parts and experts, with the largest of their static scales."""
+        if tensor.numel():
+            self._input_scales.append(tensor.float().amax().cpu())
+
+    def _input_scale(self, layer: nn.Module) -> float | None:
+        if self.is_dummy:
+            return 1.0  # so that it gets the layout of a real load
+        return float(torch.stack(self._input_scales).amax()) if self._input_scales else None
 
     def pack(self, layer: nn.Module, options: Options, *, static: bool = True) -> PackedMatrix:
-        with self.opened(layer) as staging:
-            if self._lent:  # host memory may pose as the GPU's, so this copies whatever the device says
-                staging.tensors = {role: t.to(self._device, copy=True) for role, t in staging.tensors.items()}
-                staging.device = self._device
-            packed = staging.pack(options, static=static)
-        for name in self.roles:
+        """Pack, and remove the loaders' parameters. Without `static`, FP8 activations get dynamic scales."""
+        static = static and self.scheme.input_scale is not None
+        if static and options.activations == "fp8":
+            options = replace(options, input_scale=self._input_scale(layer))
+        packed = self._pack(layer, options)
+        if static and packed.layout.rounds_to_fp8 and packed.input_scale is None:
+            note = "it has no input_scale, so its FP8 activations get dynamic scales"
+            packed = replace(packed, layout=replace(packed.layout, notes=(*packed.layout.notes, note)))
+        for name in self.kinds:
             remove_parameter(layer, name)
+        self._input_scales, self._is_loading = [], False
         return packed if self.packed is None else fit_in_place(packed, self.packed)
 
     def install(self, layer: nn.Module, packed: PackedMatrix) -> PackedMatrix:

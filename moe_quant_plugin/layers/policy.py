@@ -1,6 +1,6 @@
 """What a card and the settings decide for each layer. Loading and `moe-quant inspect` both ask here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +9,17 @@ from moe_quant_plugin.formats.layout import Layout
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import cards, costs
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.settings import Settings
 
 EXPANDED = "vLLM computes this module itself, so it is dequantized as it loads"
+# Why a quantized layer runs on vLLM's kernels, where that is not for a lack of ours.
 IN_ATTENTION = "it is part of vLLM's attention kernel, which rounds its activations to FP8"
+OWN_METHOD = "the model runs it by a method of its own"
+TCGEN05 = "they use this card's FP8 and FP4 tensor cores, which ours do not"
+MERGED = "its parts have unequal scales, which vLLM merges into one, so its weights are not exactly as stored"
 
 
 def current_arch(device_type: str) -> int | None:
@@ -42,13 +47,39 @@ class Policy:
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        if self.arch is not None:
+        if self.arch is not None and self.dtype != torch.float32:
             cards.require_support(self.arch, WeightType.INT4, self.dtype)  # a type that every card takes
 
     def admit(self, *schemes: Scheme) -> None:
-        if self.arch is not None:
+        """Refuse weights that the card cannot run, whoever's kernels would. float32 is left to vLLM's."""
+        if self.arch is not None and self.dtype != torch.float32:
             for scheme in schemes:
                 cards.require_support(self.arch, scheme.weight_type, self.dtype)
+
+    def prefers_vllm(self, schemes: Sequence[Scheme]) -> bool:
+        """Whether vLLM's kernels are the faster ones for such weights, and the settings allow them."""
+        is_allowed = self.settings.fallback == "auto" and self.settings.activations != "16bit"
+        has_tcgen05 = self.arch is not None and cards.architecture(self.arch).has_tcgen05
+        return is_allowed and has_tcgen05 and not any(scheme.weight_type.is_integer for scheme in schemes)
+
+    def why_vllm(
+        self, schemes: Sequence[Scheme], refusal: ValueError | None, is_exact_in_vllm: Callable[[], bool]
+    ) -> str | None:
+        """Who serves a quantized layer: None for our kernels, or else why vLLM's do. Raises if neither may.
+
+        `refusal` says why ours cannot, if so: a scheme that we lack (`schemes` is then empty), a feature or a limit.
+        `is_exact_in_vllm` says whether vLLM would take the layer and keep its weights as they are stored.
+        """
+        self.admit(*schemes)
+        if refusal is None:
+            return TCGEN05 if self.prefers_vllm(schemes) and is_exact_in_vllm() else None
+        if self.settings.fallback == "never":
+            raise refusal
+        return refusal.reason if isinstance(refusal, Unsupported) else str(refusal).split(". ")[0]
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def _has_wgmma(self) -> bool:
@@ -66,6 +97,8 @@ class Policy:
         if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
             return "fp8", []
         reason = "only MXFP4 experts on sm90, and FP8 weights from sm89 on, can use FP8"
+        if self.arch is not None and cards.architecture(self.arch).has_tcgen05:
+            reason = "this card only emulates the FP8 instruction that our kernels use"
         return "16bit", [f"it keeps 16-bit activations, since {reason}"]
 
     def options(self, kind: str, schemes: Sequence[Scheme]) -> Options:

@@ -10,17 +10,21 @@ from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.plain_text import plain
+from moe_quant_plugin.settings import Settings
+
+VLLM = "vLLM"  # the `kernel` of the layers that are not ours
 
 _NUMBERED = re.compile(r"(.*?\.)(0|[1-9][0-9]{0,8})(\..*)")
 
 
 class Group(NamedTuple):
-    """What layers that are served alike have in common."""
+    """What layers that are served alike have in common. `reason` says why quantized ones run on vLLM's kernels."""
 
     kind: str
     weights: str
     kernel: str
-    rounding: str | None
+    rounding: str | None = None
+    reason: str | None = None
 
 
 class Summary:
@@ -35,23 +39,40 @@ class Summary:
         self.notes.setdefault(note, []).append(layer)
 
     def add(self, layer: str, kind: str, schemes: Sequence[Scheme], layouts: Sequence[Layout]) -> None:
-        policy, weights = self._policy, ", then ".join(dict.fromkeys(map(str, schemes)))
+        policy, weights = self._policy, _describe(schemes)
         self.groups.setdefault(Group(kind, weights, policy.kernel, policy.rounding(layouts)), []).append(layer)
         self._has_fp8_linear |= kind == "linear" and schemes[0].weight_type is WeightType.FP8
         _, declined = policy.activations(kind, schemes)
         for note in dict.fromkeys(itertools.chain(*(layout.notes for layout in layouts), declined)):
             self.note(layer, note)
 
+    def add_vllm(self, layer: str, kind: str, schemes: Sequence[Scheme], reason: str | None) -> None:
+        """A layer on vLLM's kernels: for this reason or, without one, because it is not quantized."""
+        weights = _describe(schemes) or ("quantized" if reason else "not quantized")
+        self.groups.setdefault(Group(kind, weights, VLLM, reason=reason), []).append(layer)
+
     @property
     def remarks(self) -> list[str]:
-        return self._policy.remarks + self._policy.cuda_core_remarks * self._has_fp8_linear
+        remarks = self._policy.remarks + self._policy.cuda_core_remarks * self._has_fp8_linear
+        remarks *= any(group.kernel != VLLM for group in self.groups)
+        if any(group.reason for group in self.groups) and self._policy.settings != Settings():
+            remarks.append("The moe_quant settings do not reach the layers on vLLM's kernels")
+        return remarks
 
     def lines(self) -> list[str]:
-        lines = []
-        for (kind, weights, kernel, rounding), layers in self.groups.items():
-            rounds = f", with {rounding} activations where they are faster" if rounding else ""
-            lines.append(f"{len(layers)} {kind} layer{'s' * (len(layers) > 1)}: {weights}, on {kernel}{rounds}")
-        return lines + self.remarks + [f"{abridge(layers)}: {note}" for note, layers in self.notes.items()]
+        ours, others = [], []
+        for (kind, weights, kernel, rounding, reason), layers in self.groups.items():
+            start = f"{len(layers)} {kind} layer{'s' * (len(layers) > 1)}: {weights}"
+            if kernel == VLLM:
+                others.append(f"{start}, on vLLM's kernels{f', since {reason}' if reason else ''} ({abridge(layers)})")
+            else:
+                rounds = f", with {rounding} activations where they are faster" if rounding else ""
+                ours.append(f"{start}, on {kernel}{rounds}")
+        return ours + self.remarks + [f"{abridge(layers)}: {note}" for note, layers in self.notes.items()] + others
+
+
+def _describe(schemes: Sequence[Scheme]) -> str:
+    return ", then ".join(dict.fromkeys(map(str, schemes)))
 
 
 def abridge(layers: Iterable[str]) -> str:

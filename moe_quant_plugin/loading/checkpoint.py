@@ -1,5 +1,7 @@
 """How each module of a checkpoint is stored. The tensors' headers decide, and the config where there are none."""
 
+import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,9 +12,12 @@ from typing import Any
 import torch
 
 from moe_quant_plugin.loading.dialects import mimo
-from moe_quant_plugin.loading.dialects.detect import SideFiles, detect_dialect
-from moe_quant_plugin.loading.headers import DAMAGED, PLAIN_DTYPES, Header, Module, read_headers, read_json, split_name
-from moe_quant_plugin.loading.scheme import KV_SCALES, Scheme
+from moe_quant_plugin.loading.dialects.detect import SideFiles, detect_dialect, find_config
+from moe_quant_plugin.loading.dialects.dialect import Foreign
+from moe_quant_plugin.loading.errors import DAMAGED, NOT_UNDERSTOOD, NotQuantized, Unsupported
+from moe_quant_plugin.loading.files import read_json, weight_files
+from moe_quant_plugin.loading.headers import PLAIN_DTYPES, Header, Module, read_headers, split_name
+from moe_quant_plugin.loading.scheme import KV_SCALES, SELF_EVIDENT, Scheme, TensorKind
 from moe_quant_plugin.plain_text import plain_error
 
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -20,6 +25,8 @@ ROUTERS = ("gate", "router", "shared_expert_gate")
 _EXPERT = re.compile(r"(.*\bexperts)\.(?:\d+\.)?(\w+)")
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 _SIGNS_OF_CODES = ("qweight", "qzeros", "weight_packed", "blocks", *_WEIGHT_SCALES)
+_CODES = ("weight", "packed")  # suffixes that mean codes unless the tensor is of a plain dtype
+_BLOCK = re.compile(r"\blayers\.(\d{1,9})\.")
 
 
 def loaded_suffix(suffix: str, module: Module) -> str:
@@ -29,8 +36,8 @@ def loaded_suffix(suffix: str, module: Module) -> str:
     return "weight_scale_inv" if module["weight"].dtype == torch.float8_e4m3fn else "weight_scale"
 
 
-def _is_quantized(module: Module) -> bool:
-    has_codes = "weight" in module and module["weight"].dtype not in PLAIN_DTYPES
+def is_quantized(module: Module) -> bool:
+    has_codes = any(suffix in module and module[suffix].dtype not in PLAIN_DTYPES for suffix in _CODES)
     return has_codes or any(suffix in module for suffix in _SIGNS_OF_CODES)
 
 
@@ -42,9 +49,27 @@ def common_scheme(layer: str, parts: Mapping[str, Scheme | None]) -> Scheme | No
             raise plain_error(
                 f"{layer} computes {first} and {name} as one matrix, but they are stored differently "
                 f"({scheme or 'not quantized'}; {other or 'not quantized'}). "
-                "Download the checkpoint again if it is damaged, or quantize these modules alike"
+                "Quantize these modules alike"
             )
     return scheme
+
+
+def _despite_faults(name: str, module: Module, scheme: Scheme, faults: list[str]) -> Scheme:
+    """Settle a module that fits no scheme, given the nearest one and its `misfits`."""
+    missing, unknown = scheme.missing(module), scheme.unknown(module)
+    if len(faults) == len(missing) + len(unknown):
+        if not unknown:
+            raise plain_error(f"{name}.{faults[0]}; {DAMAGED}")
+        if missing and scheme.codes in module:
+            return scheme  # the model may rename these tensors as it loads, and the load proves that they arrived
+        # vLLM drops these two without a word, and would then compute with other weights.
+        if not any("zero" in suffix or "g_idx" in suffix for suffix in unknown):
+            raise Unsupported(f"{scheme} with a tensor called {unknown[0]}")
+    if scales := module.get(scheme.scales):
+        usual = scales._replace(dtype=scheme.dtypes(TensorKind.SCALES)[0])
+        if scales.dtype in PLAIN_DTYPES and not scheme.misfits(module | {scheme.scales: usual}):
+            raise Unsupported(f"{scheme} with scales of {scales.dtype}")
+    raise plain_error(f"{name}.{faults[0]}; {NOT_UNDERSTOOD}")
 
 
 class Checkpoint:
@@ -52,12 +77,14 @@ class Checkpoint:
 
     Attributes:
         model: The content of config.json.
+        config: Its quantization config, completed from the tool's side file.
         modules: Each module's tensors. Empty for a bare config, or for files other than safetensors.
         experts: The modules of each layer of routed experts, by the layer's name and the projection's.
     """
 
     def __init__(self, model: Mapping[str, Any], side_files: SideFiles, headers: Mapping[str, Header]) -> None:
-        self.model, self.dialect = model, detect_dialect(model, side_files)
+        self.model, self.config = model, find_config(model, side_files)
+        self.dialect = detect_dialect(self.config, model)
         self.modules: dict[str, Module] = {}
         self.experts: dict[str, dict[str, list[str]]] = {}
         grouped: dict[str, Module] = defaultdict(dict)
@@ -68,18 +95,52 @@ class Checkpoint:
             self.modules[module] = {loaded_suffix(suffix, tensors): header for suffix, header in tensors.items()}
             if expert := _EXPERT.fullmatch(module):
                 self.experts.setdefault(expert[1], {}).setdefault(expert[2], []).append(module)
-        if self.modules and not any(map(_is_quantized, self.modules.values())):
-            raise plain_error(
-                f"the config says {self.dialect.name}, but the checkpoint's tensors are not quantized; "
-                "remove quantization_config from config.json and serve it without --quantization moe_quant"
-            )
+        self.is_plain = bool(self.modules) and not any(map(is_quantized, self.modules.values()))
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Checkpoint":
+        if folder.is_file():
+            raise plain_error(f"{folder} is a file; name the checkpoint's folder, {folder.parent}")
         model = read_json(folder / "config.json")
         if model is None:
             raise plain_error(f"{folder} has no config.json; name the folder of a checkpoint")
-        return cls(model, lambda name: read_json(folder / name), read_headers(folder))
+        return cls(model, lambda name: read_json(folder / name), read_headers(weight_files(folder)))
+
+    @property
+    def unsupported(self) -> Unsupported | None:
+        """Why our kernels can serve no layer at all, if so."""
+        if isinstance(self.dialect, Foreign):
+            return self.dialect.lacking
+        if self.is_plain:
+            return NotQuantized(f"the config says {self.dialect.name}, but its tensors are not quantized")
+        return None
+
+    def require_support(self) -> None:
+        """Raise Unsupported if a module that the main model loads has a scheme that our kernels lack."""
+        if self.unsupported:
+            raise self.unsupported
+        if self.dialect.lacking:
+            for name, module in self.modules.items():
+                if is_quantized(module) and not self.is_draft(name):
+                    self.dialect.scheme(name, _EXPERT.fullmatch(name) is not None)
+
+    def sample_schemes(self) -> list[Scheme]:
+        """What the config says of a typical linear layer and a typical expert, as far as we support it."""
+        schemes: list[Scheme] = []
+        for name, expert in (
+            ("model.layers.0.self_attn.o_proj", False),
+            ("model.layers.0.mlp.experts.0.down_proj", True),
+        ):
+            with contextlib.suppress(Unsupported):
+                schemes += itertools.islice(self.dialect.candidates(name, expert), 1)
+        return schemes
+
+    def is_draft(self, module: str) -> bool:
+        """Whether a module is for multi-token prediction, and so is loaded only for speculative decoding."""
+        text, block = self.model.get("text_config"), _BLOCK.search(module)
+        blocks = (text if isinstance(text, dict) else self.model).get("num_hidden_layers")
+        is_past_the_end = block is not None and type(blocks) is int and 0 < blocks <= int(block[1])
+        return "mtp" in module.split(".") or (is_past_the_end and not re.search("vis|audio", module))
 
     @property
     def has_kv_scales(self) -> bool:
@@ -88,31 +149,35 @@ class Checkpoint:
             for name, module in self.modules.items()
         )
 
+    def is_left_plain(self, module: str, *, head: bool = False) -> bool:
+        """Whether the config skips a module. Tools leave routers and the head plain without listing them."""
+        is_unlisted = module.rpartition(".")[2] in ROUTERS or (head and not self.dialect.quantizes_head(module))
+        return self.is_plain or is_unlisted or module in self.dialect.skipped
+
     def declared(self, module: str, *, expert: bool = False, head: bool = False) -> Scheme | None:
-        """What the config says of a module. Tools leave routers and the head plain without listing them."""
-        if module in self.dialect.skipped or module.rpartition(".")[2] in ROUTERS:
-            return None
-        return None if head and not self.dialect.quantizes_head(module) else self.dialect.scheme(module, expert)
+        """What the config says of a module."""
+        return None if self.is_left_plain(module, head=head) else self.dialect.scheme(module, expert)
 
     def stored(self, name: str) -> Scheme | None:
         """The scheme that one of `modules` has on disk; None if it is not quantized."""
         module, expert = self.modules[name], _EXPERT.fullmatch(name)
-        if not _is_quantized(module):
+        if not is_quantized(module):
             return None
-        candidates = iter(self.dialect.candidates(name, expert is not None))
+        candidates = itertools.chain(self.dialect.candidates(name, expert is not None), SELF_EVIDENT)
         if expert and name == f"{expert[1]}.{expert[2]}":
             # Each model's loader takes stacked experts apart in its own way. They are checked as they arrive.
-            return next(candidates, None)
-        nearest: list[str] = []
+            return next(candidates)
+        misfits = []
         for scheme in candidates:
             faults = scheme.misfits(mimo.as_one_grid(self.model, name, scheme, module))
             if not faults:
                 dtype = module[scheme.scales].dtype
                 return replace(scheme, scale_dtype=dtype if isinstance(dtype, torch.dtype) else None)
-            if not nearest or len(faults) < len(nearest):
-                nearest = faults
-        cause = nearest[0] if nearest else "weight is quantized, but the config gives no scheme"
-        raise plain_error(f"{name}.{cause}; {DAMAGED}")
+            misfits.append((scheme, faults))
+        if self.dialect.lacking and not self.dialect.scheme(name, expert is not None):
+            raise self.dialect.lacking
+        nearest = min(misfits, key=lambda misfit: (misfit[0].codes not in module, len(misfit[1])))
+        return _despite_faults(name, module, *nearest)
 
     def stored_experts(self, layer: str, projections: list[str]) -> Scheme | None:
         """The one scheme that these projections have in all of a layer's experts."""
@@ -121,5 +186,5 @@ class Checkpoint:
             for name in self.experts[layer].get(projection, ()):
                 unlike.setdefault(frozenset(self.modules[name].items()), name)
         if not unlike:
-            raise plain_error(f"{layer} has no tensors for {' or '.join(projections)}; {DAMAGED}")
+            raise plain_error(f"{layer} has no tensors for {' or '.join(projections)}; {NOT_UNDERSTOOD}")
         return common_scheme(layer, {name: self.stored(name) for name in unlike.values()})

@@ -1,22 +1,21 @@
 """The names, dtypes and shapes of a checkpoint's tensors, read without their data."""
 
-import contextlib
-import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 
+from moe_quant_plugin.loading.errors import DAMAGED
+from moe_quant_plugin.loading.files import WeightFiles, parse_json, reading, refuse_lfs_pointer
 from moe_quant_plugin.plain_text import plain_error
 
 PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-DAMAGED = "the checkpoint is damaged or mislabelled, so download or quantize it again"
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
-_MAX_JSON_BYTES = 2**28  # the index of the largest models has a fifth of that
 _MAX_NAME, _MAX_NAME_PARTS, _MAX_AXES = 1024, 64, 64  # so that matching a name and multiplying a shape stay quick
 _DTYPES = {
     "F64": torch.float64,
@@ -78,36 +77,8 @@ def parse_headers(entries: Mapping[str, Any]) -> dict[str, Header]:
     return headers
 
 
-def _parse_json(text: bytes, source: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        raise plain_error(f"{source} does not hold the JSON object that it should; {DAMAGED}")
-    return content
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise plain_error(f"{path} cannot be read ({error.strerror}); check it, or download it again") from None
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    """None if there is no such file."""
-    with _reading(path):
-        if not path.is_file():
-            return None
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise plain_error(f"{path} is larger than the {_MAX_JSON_BYTES:,} bytes that it may have; {DAMAGED}")
-        return _parse_json(path.read_bytes(), path)
-
-
 def _read_file(path: Path) -> dict[str, Header]:
-    with _reading(path):
+    with reading(path):
         if not path.is_file():
             raise plain_error(f"{path} is missing; download the checkpoint again")
         return _read_table(path)
@@ -115,10 +86,11 @@ def _read_file(path: Path) -> dict[str, Header]:
 
 def _read_table(path: Path) -> dict[str, Header]:
     with path.open("rb") as file:
+        refuse_lfs_pointer(path, file.peek())
         length = int.from_bytes(file.read(8), "little")
         if length > min(_MAX_HEADER_BYTES, path.stat().st_size - 8):
             raise plain_error(f"{path} is cut short, or is not a safetensors file; download it again")
-        entries = _parse_json(file.read(length), path)
+        entries = parse_json(file.read(length), path, DAMAGED)
     headers = parse_headers(entries)
     _check_extents(path, entries, headers, path.stat().st_size - 8 - length)
     return headers
@@ -143,18 +115,25 @@ def _check_extents(path: Path, entries: Mapping[str, Any], headers: Mapping[str,
         raise plain_error(f"{path} {fault}: its tensors take {end:,} bytes, and it has {size:,}; download it again")
 
 
-def read_headers(folder: Path) -> dict[str, Header]:
-    """The headers of the files that the index names, or else of all. Empty if the folder has no safetensors."""
-    # Mistral's `consolidated` files repeat the model under other names.
-    files = {path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")}
-    index = folder / "model.safetensors.index.json"
-    if files and (table := read_json(index)) is not None:
-        places = table.get("weight_map")
-        if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
-            raise plain_error(f"{index} has no weight_map from tensors to files; {DAMAGED}")
-        names = sorted(set(places.values()))
-        for name in names:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise plain_error(f"{index} names the file {name}, which is outside its folder; {DAMAGED}")
-        files = {folder / name for name in names}
-    return {name: header for path in sorted(files) for name, header in _read_file(path).items()}
+def read_headers(files: WeightFiles) -> dict[str, Header]:
+    """The headers of all these files' tensors."""
+    headers: dict[str, Header] = {}
+    places: dict[str, Path] = {}
+    for path in files.paths:
+        found = _read_file(path)
+        for name in sorted(found.keys() & places.keys()):
+            if not (files.is_indexed and _have_same_data(name, places[name], path)):
+                raise plain_error(
+                    f"{name} is in both {places[name]} and {path}, and vLLM would keep whichever it reads last; "
+                    "move the file that does not belong out of the folder"
+                )
+        headers |= found
+        places |= dict.fromkeys(found, path)
+    return headers
+
+
+def _have_same_data(name: str, first: Path, second: Path) -> bool:
+    """Some releases repeat a tensor, such as the embedding in the file of their draft layer."""
+    with safe_open(first, "pt") as one, safe_open(second, "pt") as other:
+        a, b = one.get_tensor(name), other.get_tensor(name)
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (a, b)))

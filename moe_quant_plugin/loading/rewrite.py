@@ -1,4 +1,4 @@
-"""Changes to the stream of tensors, for the few modules that no layer of ours can take as they are stored."""
+"""Changes to the stream of tensors, for the few modules that no layer can take as they are stored."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.layers.parameters import naming
 from moe_quant_plugin.loading.checkpoint import ROUTERS, Checkpoint, loaded_suffix
-from moe_quant_plugin.loading.headers import DAMAGED, PLAIN_DTYPES, split_name
+from moe_quant_plugin.loading.errors import DAMAGED, NOT_LOADED, NOT_UNDERSTOOD
+from moe_quant_plugin.loading.headers import PLAIN_DTYPES, split_name
 from moe_quant_plugin.loading.scheme import KV_SCALES, Scheme
-from moe_quant_plugin.loading.staging import Span, Staging
-from moe_quant_plugin.plain_text import plain_error
+from moe_quant_plugin.loading.slices import Span
+from moe_quant_plugin.loading.staging import Staging
+from moe_quant_plugin.plain_text import naming, plain_error
 
 Weights = Iterable[tuple[str, Tensor]]
 Rule = Callable[[dict[str, Tensor]], Weights]  # from a module's tensors, by suffix, to what vLLM should see
@@ -23,6 +24,8 @@ _ROWS_AT_ONCE = 4096
 
 def expand(module: str, scheme: Scheme, dtype: torch.dtype, tensors: dict[str, Tensor]) -> Weights:
     """The module as one plain `weight`."""
+    if missing := [suffix for suffix in scheme.suffixes.values() if suffix not in tensors]:
+        raise plain_error(f"{module} must be dequantized, but has no {missing[0]}; {NOT_UNDERSTOOD}")
     rows, columns = scheme.size(*tensors[scheme.codes].shape)
     weight = torch.empty(rows, columns, dtype=dtype, device="cpu")
     for first in range(0, rows, _ROWS_AT_ONCE):
@@ -62,28 +65,30 @@ class Rewriter:
     def add(self, module: str, rule: Rule) -> None:
         self._rules[module] = rule
 
+    def __contains__(self, module: str) -> bool:
+        return module in self._rules
+
     def expand(self, module: str, dtype: torch.dtype) -> bool:
         """Dequantize a module, if it is quantized."""
         if scheme := self._checkpoint.stored(module):
             self.add(module, partial(expand, module, scheme, dtype))
         return scheme is not None
 
-    def expand_unserved(self, served: set[str], dtype: torch.dtype) -> list[str]:
-        """Most models build their routers and embedding plain without asking, and would drop the scales."""
-        unserved = (name for name in self._checkpoint.modules if name not in served and name not in self._rules)
-        return [
-            name for name in unserved if name.rpartition(".")[2] in OFTEN_PLAIN_IN_VLLM and self.expand(name, dtype)
-        ]
-
     def __call__(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """`weights` have their names on disk. A weight transfer may send a plain `weight`, which needs no rule."""
         for name, tensor in weights:
             module, suffix = split_name(name)
-            # A nested loader shows us our own results again.
-            is_result = suffix == "weight" and tensor.dtype in PLAIN_DTYPES
-            if module not in self._rules or is_result or suffix in ("bias", *KV_SCALES):
+            is_plain = suffix == "weight" and tensor.dtype in PLAIN_DTYPES
+            if module not in self._rules or is_plain or suffix in ("bias", *KV_SCALES):
                 yield name, tensor
                 continue
             stored, held = self._checkpoint.modules[module], self._held.setdefault(module, {})
             held[loaded_suffix(suffix, stored)] = tensor.clone()  # some loaders reuse their buffers
             if all(suffix in held or suffix in ("bias", *KV_SCALES) for suffix in stored):
                 yield from self._rules[module](self._held.pop(module))
+
+    def check_complete(self) -> None:
+        """A module that is still held never reached its layer."""
+        for module, held in self._held.items():
+            missing = next(suffix for suffix in self._checkpoint.modules[module] if suffix not in held)
+            raise plain_error(f"{module}.{missing} is missing; {NOT_LOADED}")

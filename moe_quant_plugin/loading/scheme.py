@@ -20,11 +20,12 @@ _SCALE_DTYPES = {
 }
 
 # Tensors beside a matrix that have no part in its product with 16-bit activations.
-UNUSED = ("input_scale", "input_global_scale", "activation_scale", "weight_shape")
+INPUT_SCALES = ("input_scale", "activation_scale")
+UNUSED = (*INPUT_SCALES, "input_global_scale", "weight_shape")
 KV_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "output_scale")
 
 
-class Role(enum.Enum):
+class TensorKind(enum.Enum):
     """What a tensor holds. Each value names the field of Scheme that gives its suffix."""
 
     CODES = "codes"
@@ -65,7 +66,8 @@ class Scheme:
     input_scale: str | None = field(default=None, compare=False)
     scale_dtype: torch.dtype | None = field(default=None, compare=False)
 
-    optional: ClassVar[tuple[str, ...]] = UNUSED  # suffixes that may come with no role
+    optional: ClassVar[tuple[str, ...]] = UNUSED  # suffixes that may come with no part in the matrix
+    is_transposed: ClassVar[bool] = False  # every tensor has N last
 
     def __str__(self) -> str:
         if self.block_rows is None:
@@ -78,9 +80,24 @@ class Scheme:
         return f"{self.weight_type.name} {grain}{''.join(extras)}"
 
     @property
-    def suffixes(self) -> dict[Role, str]:
+    def suffixes(self) -> dict[TensorKind, str]:
         """Of the tensors that make up the matrix."""
-        return {role: name for role in Role if role is not Role.INPUT_SCALE and (name := getattr(self, role.value))}
+        return {
+            kind: name
+            for kind in TensorKind
+            if kind is not TensorKind.INPUT_SCALE and (name := getattr(self, kind.value))
+        }
+
+    @property
+    def kinds(self) -> dict[str, TensorKind | None]:
+        """Every suffix that may come, with what its tensor holds, or None if nothing that we use."""
+        static = dict.fromkeys(INPUT_SCALES if self.input_scale else (), TensorKind.INPUT_SCALE)
+        return dict.fromkeys(self.optional) | static | {suffix: kind for kind, suffix in self.suffixes.items()}
+
+    @property
+    def has_scalar_scale(self) -> bool:
+        """Whether one number scales the whole matrix, so that each part of a fused layer has its own."""
+        return self.block_rows is None or self.global_scale is not None
 
     def with_fp8_activations(self, *, declared: bool = True, static: bool = False) -> "Scheme":
         is_static = declared and static and self.weight_type is WeightType.FP8
@@ -89,26 +106,26 @@ class Scheme:
     def groups(self, columns: int) -> int:
         return ceil_div(columns, self.group_size) if self.group_size else 1
 
-    def dtypes(self, role: Role) -> tuple[torch.dtype, ...]:
-        if role is Role.SCALES:
+    def dtypes(self, kind: TensorKind) -> tuple[torch.dtype, ...]:
+        if kind is TensorKind.SCALES:
             return _SCALE_DTYPES.get(self.weight_type, _FLOATS)
-        if role is Role.GLOBAL_SCALE:
+        if kind is TensorKind.GLOBAL_SCALE:
             return _FLOATS
-        if role is Role.GROUP_INDEX:
+        if kind is TensorKind.GROUP_INDEX:
             return (torch.int32, torch.int64)
         if self.weight_type.is_integer:
             return (torch.int32,)
         return (torch.float8_e4m3fn,) if self.weight_type is WeightType.FP8 else (torch.uint8, torch.int8)
 
-    def shape(self, role: Role, rows: int, columns: int) -> tuple[int, ...]:
+    def shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
         bits = self.weight_type.bits
         return {
-            Role.CODES: (rows, ceil_div(columns * bits, self._word_bits)),
-            Role.SCALES: (ceil_div(rows, self.block_rows) if self.block_rows else 1, self.groups(columns)),
-            Role.ZEROS: (ceil_div(rows * bits, 32), self.groups(columns)),
-            Role.GLOBAL_SCALE: (),
-            Role.GROUP_INDEX: (columns,),
-        }[role]
+            TensorKind.CODES: (rows, ceil_div(columns * bits, self._word_bits)),
+            TensorKind.SCALES: (ceil_div(rows, self.block_rows) if self.block_rows else 1, self.groups(columns)),
+            TensorKind.ZEROS: (ceil_div(rows * bits, 32), self.groups(columns)),
+            TensorKind.GLOBAL_SCALE: (),
+            TensorKind.GROUP_INDEX: (columns,),
+        }[kind]
 
     def size(self, first: int, second: int) -> tuple[int, int]:
         """Rows and columns, from the shape of the codes."""
@@ -118,27 +135,33 @@ class Scheme:
     def _word_bits(self) -> int:
         return 32 if self.weight_type.is_integer else 8
 
-    def misfit(self, role: Role, header: Header, rows: int, columns: int) -> str | None:
+    def misfit(self, kind: TensorKind, header: Header, rows: int, columns: int) -> str | None:
         """Why this is not that tensor of such a matrix. Tools differ in the axes of length 1 that scales have."""
-        shape, dtypes = self.shape(role, rows, columns), self.dtypes(role)
-        same = header.shape == shape if role is Role.CODES else _squeeze(header.shape) == _squeeze(shape)
+        shape, dtypes = self.shape(kind, rows, columns), self.dtypes(kind)
+        same = header.shape == shape if kind is TensorKind.CODES else _squeeze(header.shape) == _squeeze(shape)
         if same and header.dtype in dtypes:
             return None
         expected = Header(" or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes), shape)
-        return f"{self.suffixes[role]} is {header}, but {self} of {rows} rows and {columns} columns needs {expected}"
+        return f"{self.suffixes[kind]} is {header}, but {self} of {rows} rows and {columns} columns needs {expected}"
+
+    def missing(self, module: Module) -> list[str]:
+        return [suffix for suffix in self.suffixes.values() if suffix not in module]
+
+    def unknown(self, module: Module) -> list[str]:
+        known = {*self.kinds, *KV_SCALES, "bias"}
+        return [suffix for suffix in module if suffix not in known]
 
     def misfits(self, module: Module) -> list[str]:
         """Why a module's tensors are not of this scheme. Each reason starts with a suffix."""
         suffixes = self.suffixes
-        known = {*suffixes.values(), *self.optional, *KV_SCALES, "bias"}
-        faults = [f"{suffix} is missing" for suffix in suffixes.values() if suffix not in module]
-        faults += [f"{suffix} has no meaning in {self}" for suffix in module if suffix not in known]
+        faults = [f"{suffix} is missing" for suffix in self.missing(module)]
+        faults += [f"{suffix} has no meaning in {self}" for suffix in self.unknown(module)]
         if self.codes not in module:
             return faults
         if len(module[self.codes].shape) != 2 or 0 in module[self.codes].shape:
             return [f"{self.codes} is {module[self.codes]}, which is not a matrix", *faults]
         size = self.size(*module[self.codes].shape)
-        found = (self.misfit(role, module[suffix], *size) for role, suffix in suffixes.items() if suffix in module)
+        found = (self.misfit(kind, module[suffix], *size) for kind, suffix in suffixes.items() if suffix in module)
         return faults + [fault for fault in found if fault]
 
     def read_codes(self, tensor: Tensor, rows: slice, columns: slice, device: torch.device) -> Tensor:
@@ -166,9 +189,11 @@ class Scheme:
         """The float32 factor of every weight."""
         return tensor.float()
 
-    def confirms_symmetry(self, zeros: Tensor, rows: int) -> bool:
-        """Whether the stored zero points of a symmetric matrix are what they should be."""
-        return bool((self.read_zeros(zeros)[:rows] == 2 ** (self.weight_type.bits - 1)).all())
+    def check_symmetry(self, zeros: Tensor, rows: int) -> str | None:
+        """Refuse stored zero points that contradict a symmetric scheme. Returns a note for the summary, if any."""
+        if not bool((self.read_zeros(zeros)[:rows] == 2 ** (self.weight_type.bits - 1)).all()):
+            raise ValueError(f"{self.zeros} is not symmetric, though the config says so; correct the config")
+        return None
 
 
 def as_bytes(words: Tensor) -> Tensor:
@@ -191,3 +216,15 @@ FP8_PER_CHANNEL = Scheme(weight_type=WeightType.FP8)
 
 def fp8_blocks(rows: int, columns: int, scales: str = "weight_scale") -> Scheme:
     return Scheme(weight_type=WeightType.FP8, scales=scales, block_rows=rows, group_size=columns)
+
+
+# Tensors whose names, dtypes and shapes leave no doubt, whichever tool's config stands beside them.
+SELF_EVIDENT = (
+    *(
+        replace(scheme, scales=scales)
+        for scheme in (FP8_PER_TENSOR, FP8_PER_CHANNEL, fp8_blocks(128, 128))
+        for scales in ("weight_scale", "weight_scale_inv")
+    ),
+    *(replace(scheme, codes=codes) for scheme in (NVFP4, MXFP4) for codes in ("weight", "weight_packed")),
+    replace(MXFP4, scales="weight_scale_inv"),
+)

@@ -1,10 +1,8 @@
-"""One rank's slice of a matrix while it loads: checked, cut and made canonical tensor by tensor."""
+"""One rank's slice of a matrix while our own loader fills it: checked, cut and made canonical tensor by tensor."""
 
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,20 +12,10 @@ from moe_quant_plugin.formats.layout import ceil_div
 from moe_quant_plugin.formats.limits import check_matrix
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType, join_codes, split_codes
-from moe_quant_plugin.loading.headers import DAMAGED, Header
-from moe_quant_plugin.loading.scheme import Role, Scheme
-
-
-class Span(NamedTuple):
-    """`length` of a stored tensor's `total` rows or columns."""
-
-    start: int
-    length: int
-    total: int
-
-    @property
-    def indices(self) -> slice:
-        return slice(self.start, self.start + self.length)
+from moe_quant_plugin.loading.errors import DAMAGED, NOT_UNDERSTOOD
+from moe_quant_plugin.loading.headers import Header
+from moe_quant_plugin.loading.scheme import Scheme, TensorKind
+from moe_quant_plugin.loading.slices import Span
 
 
 class Staging:
@@ -36,6 +24,7 @@ class Staging:
     Attributes:
         tensors: About as large as in the checkpoint, with experts first. Codes lie in a storage of the packed size,
             so that they can be packed in place.
+        notes: What the summary should say of the stored tensors.
     """
 
     def __init__(
@@ -59,16 +48,16 @@ class Staging:
         self.rows = sum(parts)
         check_matrix(experts, self.rows, columns.length)
         self._part_starts = [0, *itertools.accumulate(parts)]
-        self._loaded: set[tuple[Role, int, int]] = set()
-        self._input_scales: list[Tensor] = []
+        self._loaded: set[tuple[TensorKind, int, int]] = set()
+        self.notes: set[str] = set()
         # Scales are kept once for each step of rows. No step straddles two parts, or two stored blocks.
         self._steps = {
-            Role.SCALES: math.gcd(scheme.block_rows or 0, first_row, *parts),
-            Role.GLOBAL_SCALE: math.gcd(*parts),
+            TensorKind.SCALES: math.gcd(scheme.block_rows or 0, first_row, *parts),
+            TensorKind.GLOBAL_SCALE: math.gcd(*parts),
         }
         self._groups = slice(0, scheme.groups(columns.total)) if scheme.reordered else self._groups_in_order(columns)
         self.tensors = self._allocate(len(parts))
-        self.device = self.tensors[Role.CODES].device
+        self.device = self.tensors[TensorKind.CODES].device
 
     def _groups_in_order(self, columns: Span) -> slice:
         return slice(
@@ -83,83 +72,69 @@ class Staging:
     def _group_offset(self) -> int:
         return self.columns.start % (self.scheme.group_size or 1)
 
-    def _allocate(self, parts: int) -> dict[Role, Tensor]:
+    def _allocate(self, parts: int) -> dict[TensorKind, Tensor]:
         scheme, experts, rows, columns = self.scheme, self.experts, self.rows, self.columns.length
-        kind, groups = scheme.weight_type, self._groups.stop - self._groups.start
-        size = ops.code_bytes(kind, rows, columns, group_size=scheme.group_size, group_offset=self._group_offset)
+        weight_type, groups = scheme.weight_type, self._groups.stop - self._groups.start
+        size = ops.code_bytes(weight_type, rows, columns, group_size=scheme.group_size, group_offset=self._group_offset)
         storage = torch.zeros(experts * size, dtype=torch.uint8)
-        codes = storage[: experts * rows * ceil_div(columns * kind.bits, 8)].view(experts, rows, -1)
-        scale_dtype = (scheme.scale_dtype or self.dtype) if kind.is_integer else kind.scale_dtypes[-1]
+        codes = storage[: experts * rows * ceil_div(columns * weight_type.bits, 8)].view(experts, rows, -1)
+        scale_dtype = (scheme.scale_dtype or self.dtype) if weight_type.is_integer else weight_type.scale_dtypes[-1]
         tensors = {
-            Role.CODES: codes.view(torch.float8_e4m3fn) if kind is WeightType.FP8 else codes,
-            Role.SCALES: torch.zeros(experts, rows // self._steps[Role.SCALES], groups, dtype=scale_dtype),
+            TensorKind.CODES: codes.view(torch.float8_e4m3fn) if weight_type is WeightType.FP8 else codes,
+            TensorKind.SCALES: torch.zeros(experts, rows // self._steps[TensorKind.SCALES], groups, dtype=scale_dtype),
         }
         if not scheme.symmetric:
-            tensors[Role.ZEROS] = torch.zeros(experts, rows, ceil_div(groups * kind.bits, 8), dtype=torch.uint8)
+            tensors[TensorKind.ZEROS] = torch.zeros(
+                experts, rows, ceil_div(groups * weight_type.bits, 8), dtype=torch.uint8
+            )
         if scheme.global_scale:
-            tensors[Role.GLOBAL_SCALE] = torch.zeros(
-                experts, rows // self._steps[Role.GLOBAL_SCALE], dtype=torch.float32
+            tensors[TensorKind.GLOBAL_SCALE] = torch.zeros(
+                experts, rows // self._steps[TensorKind.GLOBAL_SCALE], dtype=torch.float32
             )
         if scheme.group_index:
             # A dummy load leaves this as it is, so it starts in the kind of order that the real one has.
             index = self._index_in_order(codes.device)
             if scheme.reordered:
                 index = torch.arange(columns, dtype=torch.int32) % groups
-            tensors[Role.GROUP_INDEX] = index.repeat(experts, parts, 1)
+            tensors[TensorKind.GROUP_INDEX] = index.repeat(experts, parts, 1)
         return tensors
 
-    def load(self, role: Role, tensor: Tensor, expert: int, part: int, rows: Span, *, cut: bool = False) -> None:
-        """Take a part from a stored tensor. `cut` says that the tensor holds only this rank's columns."""
-        scheme = self.scheme
-        if role is Role.INPUT_SCALE:
-            self.load_input_scale(tensor)
-            return
-        columns = Span(0, self.columns.length, self.columns.length) if cut else self.columns
-        if fault := scheme.misfit(role, Header(tensor.dtype, tuple(tensor.shape)), rows.total, columns.total):
-            raise ValueError(f"{fault}; {DAMAGED}")
-        self._loaded.add((role, expert, part))
+    def load(self, kind: TensorKind, tensor: Tensor, expert: int, part: int, rows: Span) -> None:
+        """Take a part from a stored tensor."""
+        scheme, columns = self.scheme, self.columns
+        if fault := scheme.misfit(kind, Header(tensor.dtype, tuple(tensor.shape)), rows.total, columns.total):
+            raise ValueError(f"{fault}; {NOT_UNDERSTOOD}")
+        self._loaded.add((kind, expert, part))
         if not rows.length:
             return
-        tensor = tensor.reshape(scheme.shape(role, rows.total, columns.total))
-        groups = self._groups_in_order(columns) if cut else self._groups
-        first, device = self._part_starts[part], self.device
-        if role is Role.GROUP_INDEX:
+        tensor = tensor.reshape(scheme.shape(kind, rows.total, columns.total))
+        groups, first, device = self._groups, self._part_starts[part], self.device
+        if kind is TensorKind.GROUP_INDEX:
             if int(tensor.min()) < 0 or int(tensor.max()) >= scheme.groups(columns.total):
                 raise ValueError(f"{scheme.group_index} names a group that has no scale; {DAMAGED}")
-            self.tensors[role][expert, part].copy_(tensor[columns.indices])
-        elif role is Role.CODES:
+            self.tensors[kind][expert, part].copy_(tensor[columns.indices])
+        elif kind is TensorKind.CODES:
             codes = scheme.read_codes(tensor, rows.indices, columns.indices, device)
-            self.tensors[role][expert, first : first + rows.length].view(torch.uint8).copy_(codes)
-        elif role is Role.ZEROS and scheme.symmetric:
-            if not scheme.confirms_symmetry(tensor, rows.total):
-                raise ValueError(
-                    f'{scheme.zeros} is not symmetric, though the config says so; set "sym" to false there'
-                )
-        elif role is Role.ZEROS:
+            self.tensors[kind][expert, first : first + rows.length].view(torch.uint8).copy_(codes)
+        elif kind is TensorKind.ZEROS and scheme.symmetric:
+            self.notes.update(filter(None, [scheme.check_symmetry(tensor, rows.total)]))
+        elif kind is TensorKind.ZEROS:
             zeros = scheme.read_zeros(tensor.to(device))[rows.indices, groups]
-            self.tensors[role][expert, first : first + rows.length].copy_(join_codes(zeros, scheme.weight_type.bits))
-        elif role is Role.SCALES:
-            self._store_scales(role, scheme.read_scales(tensor)[:, groups], scheme.block_rows, expert, first, rows)
+            self.tensors[kind][expert, first : first + rows.length].copy_(join_codes(zeros, scheme.weight_type.bits))
+        elif kind is TensorKind.SCALES:
+            self._store_scales(kind, scheme.read_scales(tensor)[:, groups], scheme.block_rows, expert, first, rows)
         else:
-            self._store_scales(role, scheme.read_global_scale(tensor)[None], None, expert, first, rows)
+            self._store_scales(kind, scheme.read_global_scale(tensor)[None], None, expert, first, rows)
 
-    def load_input_scale(self, tensor: Tensor) -> None:
-        """Tokens are rounded once for all parts and experts, with the largest of their static scales."""
-        if tensor.numel():
-            self._input_scales.append(tensor.float().amax().cpu())
-
-    def _input_scale(self) -> float | None:
-        if self._input_scales:
-            return float(torch.stack(self._input_scales).amax())
-        return 1.0 if self.scheme.input_scale and not self._loaded else None  # a dummy load gets the real layout
-
-    def _store_scales(self, role: Role, values: Tensor, block: int | None, expert: int, first: int, rows: Span) -> None:
+    def _store_scales(
+        self, kind: TensorKind, values: Tensor, block: int | None, expert: int, first: int, rows: Span
+    ) -> None:
         """`values` has an entry for each `block` stored rows, and the staged tensor one for each `step` of ours."""
-        step, staged = self._steps[role], self.tensors[role]
+        step, staged = self._steps[kind], self.tensors[kind]
         if block and rows.start % step:
             raise ValueError(f"{self.scheme.scales} cannot be cut at row {rows.start}; use another parallel size")
         if values.dtype != staged.dtype and staged.dtype != torch.float32:
-            staged = self.tensors[role] = staged.float()  # holds any mixture of scale dtypes exactly
+            staged = self.tensors[kind] = staged.float()  # holds any mixture of scale dtypes exactly
         count = ceil_div(rows.length, step)
         if block == step:
             values = values[rows.start // step :][:count]
@@ -170,23 +145,25 @@ class Staging:
     def missing(self, parts: Collection[int]) -> list[tuple[str, int, int]]:
         """The suffix, expert and part of each tensor that never came."""
         suffixes = self.scheme.suffixes
+        if not self.scheme.reordered:  # vLLM drops it when some layers are its own
+            suffixes.pop(TensorKind.GROUP_INDEX, None)
         wanted = itertools.product(suffixes, range(self.experts), parts)
         return [
-            (suffixes[role], expert, part) for role, expert, part in wanted if (role, expert, part) not in self._loaded
+            (suffixes[kind], expert, part) for kind, expert, part in wanted if (kind, expert, part) not in self._loaded
         ]
 
     def _settle_order(self) -> None:
         """Drop a group index that is in order. Otherwise check that one order serves all parts."""
-        index = self.tensors.get(Role.GROUP_INDEX)
+        index = self.tensors.get(TensorKind.GROUP_INDEX)
         if index is None:
             return
         name = self.scheme.group_index
         if bool((index == self._index_in_order(index.device)).all()):
-            del self.tensors[Role.GROUP_INDEX]
+            del self.tensors[TensorKind.GROUP_INDEX]
         elif not bool((index == index[:, :1]).all()):
             raise ValueError(f"{name} differs between parts that share an input; quantize them in one order")
         elif int(index.min()) < self._groups.start or int(index.max()) >= self._groups.stop:
-            raise ValueError(f'{name} is in activation order, which the config denies; set "desc_act" to true there')
+            raise denied_order(self.scheme)
 
     def _by_row(self, values: Tensor) -> Tensor:
         """Values [E, rows / step, ...] with an entry for each row, gate rows before up rows."""
@@ -195,15 +172,19 @@ class Staging:
         return separate_halves(values) if self.interleaved else values
 
     def read(self, experts: slice) -> QuantizedMatrix:
-        scheme, staged = self.scheme, {role: tensor[experts] for role, tensor in self.tensors.items()}
-        index, zeros, factors = staged.get(Role.GROUP_INDEX), staged.get(Role.ZEROS), staged.get(Role.GLOBAL_SCALE)
+        scheme, staged = self.scheme, {kind: tensor[experts] for kind, tensor in self.tensors.items()}
+        index, zeros, factors = (
+            staged.get(TensorKind.GROUP_INDEX),
+            staged.get(TensorKind.ZEROS),
+            staged.get(TensorKind.GLOBAL_SCALE),
+        )
         used = self._groups if index is not None else self._groups_in_order(self.columns)
         groups = slice(used.start - self._groups.start, used.stop - self._groups.start)
         return QuantizedMatrix(
             weight_type=scheme.weight_type,
             columns=self.columns.length,
-            codes=self._by_row(staged[Role.CODES].view(torch.uint8)),
-            scales=self._by_row(staged[Role.SCALES][..., groups]),
+            codes=self._by_row(staged[TensorKind.CODES].view(torch.uint8)),
+            scales=self._by_row(staged[TensorKind.SCALES][..., groups]),
             group_size=scheme.group_size,
             group_offset=self._group_offset if index is None else 0,
             group_index=None if index is None else index[:, 0] - self._groups.start,
@@ -211,26 +192,26 @@ class Staging:
             row_scales=None if factors is None else self._by_row(factors),
         )
 
-    def pack(self, options: Options, *, static: bool = True) -> ops.PackedMatrix:
-        """Pack in place, and let go of the staged tensors. Without `static`, FP8 activations get dynamic scales."""
+    def pack(self, options: Options) -> ops.PackedMatrix:
+        """Pack in place, and let go of the staged tensors."""
         self._settle_order()
-        if static and options.activations == "fp8":
-            options = replace(options, input_scale=self._input_scale())
-        codes, scales = self.tensors[Role.CODES], self.tensors[Role.SCALES]
         packed = ops.pack_experts(
             self.read,
             self.experts,
             self.dtype,
             gated=self.gated,
-            reuse_codes=codes,
-            reuse_scales=scales,
+            reuse_codes=self.tensors[TensorKind.CODES],
+            reuse_scales=self.tensors[TensorKind.SCALES],
             **vars(options),
         )
-        if static and self.scheme.input_scale and packed.layout.rounds_to_fp8 and packed.input_scale is None:
-            note = "it has no input_scale, so its FP8 activations get dynamic scales"
-            packed = replace(packed, layout=replace(packed.layout, notes=(*packed.layout.notes, note)))
-        self.tensors, self._loaded, self._input_scales = {}, set(), []
+        self.tensors, self._loaded = {}, set()
         return packed
+
+
+def denied_order(scheme: Scheme) -> ValueError:
+    return ValueError(
+        f'{scheme.group_index} is in activation order, which the config denies; set "desc_act" to true there'
+    )
 
 
 def separate_halves(values: Tensor) -> Tensor:

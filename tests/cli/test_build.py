@@ -67,7 +67,7 @@ def load(monkeypatch):
             asked.update(dispatch.moe_kernels(w13.layout, w2.layout, activation.function, card))
             asked.add(specs.repack(w13.layout.format))
 
-        monkeypatch.setattr("moe_quant_plugin.layers.ledger.current_arch", lambda _: card.arch)
+        monkeypatch.setattr("moe_quant_plugin.layers.context.current_arch", lambda _: card.arch)
         monkeypatch.setattr(ops, "prepare_linear", lambda w: asked.update(dispatch.linear_kernels(w.layout, card)))
         monkeypatch.setattr(ops, "prepare_moe", prepare_moe)
         own = {name.removeprefix(f"{LINEAR}."): tensor for name, tensor in tensors.items() if name.startswith(LINEAR)}

@@ -88,7 +88,7 @@ def _move_experts(model: Any) -> None:
     from vllm.distributed.eplb.eplb_communicator import TorchDistNcclEplbCommunicator
     from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
 
-    from moe_quant_plugin.layers.balancing import Balancer
+    from moe_quant_plugin.layers.features.balancing import Balancer
 
     blocks, group, balancer = [layer.mlp for layer in model.model.layers], get_ep_group().cpu_group, Balancer()
     for block in blocks:

@@ -25,7 +25,7 @@ def log(caplog):
 @pytest.fixture
 def card(monkeypatch):
     """`card(75)` makes the layers decide as on that card. Kernels, if any run, are still those of the real one."""
-    return lambda arch: monkeypatch.setattr("moe_quant_plugin.layers.ledger.current_arch", lambda device_type: arch)
+    return lambda arch: monkeypatch.setattr("moe_quant_plugin.layers.context.current_arch", lambda device_type: arch)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from vllm import envs
 
 from loading.stored_forms import E4M3, E8M0, FORMS, named, write_folder
-from moe_quant_plugin.layers import features
+from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.settings import read_settings
 from vllm_layers import (
     EXPERTS,

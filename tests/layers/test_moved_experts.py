@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loading.stored_forms import FORMS, write_folder
-from moe_quant_plugin.layers import balancing
+from moe_quant_plugin.layers.features import balancing
 from vllm_layers import (
     EXPERTS,
     ON_THIS_DEVICE,

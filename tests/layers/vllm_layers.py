@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 import torch
 from transformers import PreTrainedConfig
-from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.config import DeviceConfig, VllmConfig, get_current_vllm_config_or_none, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from loading.stored_forms import named, write_folder
-from moe_quant_plugin.layers.config import MoeQuantConfig
+from moe_quant_plugin.layers.startup import build_config
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_THIS_DEVICE = [pytest.mark.gpu] if DEVICE.type == "cuda" else []
@@ -25,18 +25,27 @@ PROJECTIONS = ("gate_proj", "down_proj", "up_proj")
 
 
 def quant_config(folder):
-    """As vLLM builds it."""
-    model = json.loads((folder / "config.json").read_text())
-    config = MoeQuantConfig.from_config(model["quantization_config"])
-    hf_config = SimpleNamespace(to_dict=lambda: model)
-    config.maybe_update_config(str(folder), hf_config=hf_config)
-    return config
+    """As vLLM builds it for the current engine. A real ModelConfig would need a real architecture."""
+    model, engine = json.loads((folder / "config.json").read_text()), get_current_vllm_config_or_none()
+    engine = engine or engine_config()
+    sizes = dict(total_num_attention_heads=1, total_num_kv_heads=1)
+    model_config = SimpleNamespace(
+        model=str(folder),
+        revision=None,
+        dtype=engine.model_config.dtype,
+        quantization="moe_quant",
+        quantization_config=engine.model_config.quantization_config,
+        hf_config=SimpleNamespace(**model, to_dict=lambda: model),
+        hf_overrides={},
+        model_arch_config=SimpleNamespace(quantization_config=model.get("quantization_config"), **sizes),
+    )
+    return build_config(model_config, engine.load_config, engine)
 
 
 def engine_config(dtype=torch.bfloat16, load_format="auto", **settings):
     config = VllmConfig(device_config=DeviceConfig(DEVICE.type))
     config.load_config.load_format = load_format
-    config.additional_config = {"moe_quant": {"activations": "16bit"} | settings}
+    config.additional_config = {"moe_quant": {"activations": "16bit", "fallback": "never"} | settings}
     config.model_config = SimpleNamespace(
         dtype=dtype,
         head_dtype=dtype,

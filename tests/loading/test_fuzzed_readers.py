@@ -21,6 +21,7 @@ from moe_quant_plugin.cli.inspect import report
 from moe_quant_plugin.cli.inspect.forecast import Forecast, default_dtype
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.files import weight_files
 from moe_quant_plugin.loading.headers import parse_headers, read_headers
 from moe_quant_plugin.loading.lookup import Lookup
 from moe_quant_plugin.settings import Settings
@@ -214,7 +215,7 @@ def test_any_safetensors_file_is_read_as_the_library_reads_it(folder, data):
         content[at : at + cut] = new
     (folder / "model.safetensors").write_bytes(content)
     with contained() as refusals:
-        shapes = {name: list(header.shape) for name, header in read_headers(folder).items()}
+        shapes = {name: list(header.shape) for name, header in read_headers(weight_files(folder)).items()}
     with contextlib.suppress(safetensors.SafetensorError):
         theirs = {name: tensor["shape"] for name, tensor in safetensors.deserialize(bytes(content))}
         assert not refusals and shapes == theirs
@@ -226,7 +227,7 @@ def test_any_index_gives_the_tensors_or_a_refusal(tmp_path_factory, weight_map):
     folder = write_folder(tmp_path_factory.getbasetemp() / "indexed", None, {"a": torch.zeros(1)})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with contained():
-        assert list(read_headers(folder)) == ["a"]
+        assert list(read_headers(weight_files(folder))) == ["a"]
 
 
 PIECES = [*"()[]{}|+*?^.a1, #\n\\", "(?x)", "(?fi)", "(?V1)", "(?P<n>", "(?&n)", "(?<=", "(?(1)", "{999}", "{e<=9}"]
@@ -295,4 +296,4 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path, name):
     inner = write_folder(write_folder(tmp_path, None, {"a": torch.zeros(1)}) / "inner", None, {"a": torch.zeros(1)})
     (inner / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name.format(tmp_path)}}))
     with pytest.raises(ValueError, match="which is outside its folder"):
-        read_headers(inner)
+        read_headers(weight_files(inner))

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from loading.stored_forms import FORMS, FP8_BLOCKS, checkpoint_of, fp8, named, words
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats.options import Options
-from moe_quant_plugin.layers.slices import split_evenly
+from moe_quant_plugin.loading.slices import Span, split_evenly
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.dialects import mimo
-from moe_quant_plugin.loading.staging import Span, Staging
+from moe_quant_plugin.loading.staging import Staging
 
 MODULE = "model.layers.0.mlp.experts.0.down_proj"
 

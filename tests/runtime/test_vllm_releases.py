@@ -47,12 +47,12 @@ def assert_refuses_only_the_flag(config, message):
             use()
 
 
-@pytest.mark.parametrize("version", ["0.34.0", "0.35.2+cu130"])
+@pytest.mark.parametrize("version", ["0.35.0", "0.35.2+cu130"])
 def test_a_tested_release_gets_the_plugin(register, version):
     assert register(version) is MoeQuantConfig
 
 
-@pytest.mark.parametrize("version", ["0.26.0", "0.36.0rc1", "0.350.0", "1.35.0", "dev"])
+@pytest.mark.parametrize("version", ["0.26.0", "0.34.0", "0.36.0rc1", "0.350.0", "1.35.0", "dev"])
 def test_an_untested_release_imports_no_layer_and_refuses_only_the_flag(register, monkeypatch, version):
     monkeypatch.delitem(sys.modules, CONFIG_MODULE)
     config = register(version)

@@ -8,9 +8,9 @@ import torch
 from tqdm import tqdm
 
 from moe_quant_plugin.cli.build.targets import card_of
+from moe_quant_plugin.cli.inspect.dry_pack import Slice, dry_pack
 from moe_quant_plugin.cli.inspect.forecast import Forecast
 from moe_quant_plugin.cli.inspect.model import TESTED
-from moe_quant_plugin.cli.inspect.rehearsal import Slice, rehearse
 from moe_quant_plugin.formats.layout import Layout, ScaleType
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.formats.scales import COMPACT
@@ -41,7 +41,7 @@ def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Layo
     scheme, columns, found = piece.scheme, piece.columns, set()
     for symmetric, reordered in itertools.product({scheme.symmetric, True}, {scheme.reordered, False}):
         variant = piece._replace(scheme=replace(scheme, symmetric=symmetric, reordered=reordered))
-        layout, _ = rehearse(variant, policy.dtype, activations)
+        layout, _ = dry_pack(variant, policy.dtype, activations)
         form = layout.format
         compact = COMPACT[form.weight_type]
         scale_types = {form.scale_type} | (set() if form.scale_type is ScaleType.NONE else {compact, ScaleType.FLOAT})
@@ -69,7 +69,7 @@ def model_kernels(checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Seq
         pieces |= {piece for piece in Forecast(checkpoint, policy, 1).pieces if len(piece[1]) == 2}
     # A model's class chooses its experts' function, and need not go by the config.
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
-    found = set(specs.ROUTE)
+    found = set(specs.ROUTE) if pieces else set()
     for activations, slices in pieces:
         for first, *rest in itertools.product(*(possible_layouts(piece, policy, activations) for piece in slices)):
             found.update(specs.repack(layout.format) for layout in (first, *rest))
@@ -88,7 +88,9 @@ def fill_cache(checkpoint: Checkpoint, policies: dict[Card, Policy], sizes: Sequ
     """Compiles the kernels, and yields lines that say so. A card that refuses the model stops it before any is."""
     wanted = {card: model_kernels(checkpoint, policy, card, sizes) for card, policy in policies.items()}
     place = cache.folder()
-    if not _is_tested(checkpoint):
+    if checkpoint.unsupported:
+        yield f"Every layer runs on vLLM's own kernels, since {checkpoint.unsupported.reason}."
+    elif not _is_tested(checkpoint):
         yield "This model type is not a tested one. Its layers are inferred from names, so a load may need others."
     for card, found in wanted.items():
         steps = precompile(found, card.arch, place)

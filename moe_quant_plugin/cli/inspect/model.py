@@ -1,13 +1,12 @@
 """What vLLM's model classes do with a checkpoint's modules, told from config.json and the modules' names."""
 
 import enum
-import re
 import reprlib
 from typing import Any
 
 from moe_quant_plugin.formats.layout import round_up
 from moe_quant_plugin.loading.checkpoint import ROUTERS, Checkpoint
-from moe_quant_plugin.loading.headers import DAMAGED
+from moe_quant_plugin.loading.errors import DAMAGED, NOT_UNDERSTOOD
 from moe_quant_plugin.loading.lookup import USUAL_PARTS
 from moe_quant_plugin.loading.rewrite import OFTEN_PLAIN_IN_VLLM
 from moe_quant_plugin.plain_text import plain_error
@@ -16,7 +15,6 @@ from moe_quant_plugin.plain_text import plain_error
 TESTED = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe")
 
 _VOCABULARY_UNIT = 64  # vLLM pads to this
-_BLOCK = re.compile(r"\blayers\.(\d{1,9})\.")
 _FUSED = {part: fused for fused, parts in USUAL_PARTS.items() for part in parts} | {"w1": "w13", "w3": "w13"}
 
 
@@ -69,9 +67,7 @@ class Model:
 
     def is_loaded(self, module: str) -> bool:
         """Layers for multi-token prediction are not, nor a head that is tied to the embedding."""
-        block = _BLOCK.search(module)
-        is_extra = block and self._blocks and int(block[1]) >= self._blocks and not re.search("vis|audio", module)
-        return not (is_extra or "mtp" in module.split(".") or (self._is_tied and leaf(module) == "lm_head"))
+        return not (self.checkpoint.is_draft(module) or (self._is_tied and leaf(module) == "lm_head"))
 
     def layer_of(self, module: str) -> str:
         """The linear layer that a module is a part of, with others or alone."""
@@ -154,4 +150,6 @@ class Model:
         sizes |= dict.fromkeys(("down_proj", "w2"), (self.hidden, width))
         wanted = [size or found for size, found in zip(sizes.get(name, (None, None)), (rows, columns), strict=True)]
         if self.type in TESTED and wanted != [rows, columns]:
-            raise plain_error(f"{module} is {rows}x{columns}, but config.json needs {wanted[0]}x{wanted[1]}; {DAMAGED}")
+            raise plain_error(
+                f"{module} is {rows}x{columns}, but config.json needs {wanted[0]}x{wanted[1]}; {NOT_UNDERSTOOD}"
+            )

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_quant_plugin.loading.checkpoint import Checkpoint
-from moe_quant_plugin.loading.headers import parse_headers, read_json
+from moe_quant_plugin.loading.files import read_json
+from moe_quant_plugin.loading.headers import parse_headers
 
 
 def open_checkpoint(model: str) -> Checkpoint:

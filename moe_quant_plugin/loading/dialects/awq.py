@@ -14,7 +14,8 @@ from moe_quant_plugin.loading.dialects.dialect import Dialect
 from moe_quant_plugin.loading.dialects.gptq import GptqScheme, variants
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import NameList
-from moe_quant_plugin.loading.scheme import Role, Scheme, as_bytes
+from moe_quant_plugin.loading.errors import Unsupported
+from moe_quant_plugin.loading.scheme import Scheme, TensorKind, as_bytes
 
 
 def _unpack(words: Tensor) -> Tensor:
@@ -30,8 +31,8 @@ class AwqScheme(GptqScheme):
     weight_type: WeightType = WeightType.INT4
     symmetric: bool = False
 
-    def shape(self, role: Role, rows: int, columns: int) -> tuple[int, ...]:
-        return (columns, ceil_div(rows, 8)) if role is Role.CODES else super().shape(role, rows, columns)
+    def shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
+        return (columns, ceil_div(rows, 8)) if kind is TensorKind.CODES else super().shape(kind, rows, columns)
 
     def size(self, first: int, second: int) -> tuple[int, int]:
         return second * 8, first
@@ -47,7 +48,7 @@ class AwqScheme(GptqScheme):
 
 def awq_scheme(bits: int, group_size: int | None) -> AwqScheme:
     if bits != 4:
-        options.refuse(f"{bits}-bit AWQ weights")
+        raise Unsupported(f"{bits}-bit AWQ weights")
     return AwqScheme(group_size=group_size, scale_dtype=torch.float16)
 
 
@@ -58,9 +59,9 @@ class Awq(Dialect):
 
     def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         version = option(config, "version", str, None) or option(config, "format", str, "gemm")
-        if version.lower() != "gemm":
+        if version != "gemm":
             options.refuse(f"AWQ version {version!r}")
-        if option(config, "backend", str, "").lower() == "llm-awq":
+        if option(config, "backend", str, "") == "llm-awq":
             options.refuse("the AWQ backend 'llm-awq'")
         bits = option(config, "w_bit" if "w_bit" in config else "bits", int)
         group_size = options.group_size(config, "q_group_size" if "q_group_size" in config else "group_size")

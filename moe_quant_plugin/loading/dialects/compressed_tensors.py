@@ -8,12 +8,15 @@ from torch import Tensor
 
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.loading.dialects import options
-from moe_quant_plugin.loading.dialects.dialect import Dialect
+from moe_quant_plugin.loading.dialects.dialect import Dialect, supported
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import Expressions
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.scheme import FP8_PER_CHANNEL, FP8_PER_TENSOR, MXFP4, Scheme, fp8_blocks
 
 _EXPERT_CLASSES = ("FusedMoE", "RoutedExperts")
+_TYPES = ("int", "float")
+_STRATEGIES = ("tensor", "channel", "group", "block", "token", "tensor_group", "attn_head")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +35,14 @@ _NVFP4 = _DividingScheme(
 
 def _integer_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Scheme:
     if strategy not in ("group", "channel", "tensor"):
-        options.refuse(f"integer weights with the strategy {strategy!r}")
+        raise Unsupported(f"integer weights with the strategy {strategy!r}")
     symmetric = option(weights, "symmetric", bool, True)
     if strategy == "tensor" and not symmetric:
-        options.refuse("integer weights with one zero point a tensor")
-    reordered = weights.get("actorder") in ("group", "dynamic", True) and strategy == "group"
+        raise Unsupported("integer weights with one zero point a tensor")
+    order = weights.get("actorder")
+    if not isinstance(order, bool):
+        order = options.word(weights, "actorder", ("group", "dynamic", "weight", "static"), None)
+    reordered = order in ("group", "dynamic", True) and strategy == "group"
     return Scheme(
         weight_type=options.integer_type(bits),
         codes="weight_packed",
@@ -51,7 +57,7 @@ def _integer_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Sch
 
 def _float_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Scheme:
     if not option(weights, "symmetric", bool, True):
-        options.refuse("floating-point weights with zero points")
+        raise Unsupported("floating-point weights with zero points")
     group = option(weights, "group_size", int, None)
     match bits, strategy, group:
         case 4, "tensor_group", 16:
@@ -65,22 +71,22 @@ def _float_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Schem
         case 8, "block", _:
             return fp8_blocks(*options.block_size(weights, "block_structure"))
         case 6 | 8, "group", 32:
-            options.refuse(f"MXFP{bits} weights")
-    options.refuse(f"{bits}-bit floating-point weights with the strategy {strategy!r} and group_size {group}")
+            raise Unsupported(f"MXFP{bits} weights")
+    raise Unsupported(f"{bits}-bit floating-point weights with the strategy {strategy!r} and group_size {group}")
 
 
 def _parse_group(group: Mapping[str, Any], default_format: str) -> Scheme:
     weights = option(group, "weights", dict)
     bits = option(weights, "num_bits", int, 8)
-    strategy = option(weights, "strategy", str, "group" if weights.get("group_size") else "tensor")
+    strategy = options.word(weights, "strategy", _STRATEGIES, "group" if weights.get("group_size") else "tensor")
     activations = option(group, "input_activations", dict, None)
-    if activations is not None and option(activations, "type", str, "int") == "int":
-        options.refuse("checkpoints that declare integer activations")
-    is_integer = option(weights, "type", str, "int") == "int"
+    if activations is not None and options.word(activations, "type", _TYPES, "int") == "int":
+        raise Unsupported("checkpoints that declare integer activations")
+    is_integer = options.word(weights, "type", _TYPES, "int") == "int"
     scheme = (_integer_scheme if is_integer else _float_scheme)(weights, bits, strategy)
     stored = option(group, "format", str, default_format)
     if stored == "dense" or "marlin" in stored or (is_integer and stored in ("int-quantized", "naive-quantized")):
-        options.refuse(f"{scheme} in the compressed-tensors format {stored!r}")
+        raise Unsupported(f"{scheme} in the compressed-tensors format {stored!r}")
     if activations is None or option(activations, "num_bits", int, 8) != 8:
         return scheme
     return scheme.with_fp8_activations(static=not activations.get("dynamic"))
@@ -92,20 +98,20 @@ class CompressedTensors(Dialect):
 
     def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         if config.get("transform_config"):
-            options.refuse("transforms (transform_config)")
+            raise Unsupported("transforms (transform_config)")
         # Older releases of llm-compressor note how many weights happen to be zero, and store them as usual.
         sparsity = option(config, "sparsity_config", dict, {})
         if sparsity and (sparsity.get("format") != "dense" or sparsity.get("targets")):
-            options.refuse("sparsity (sparsity_config)")
+            raise Unsupported("sparsity (sparsity_config)")
         self._ignored = options.names(config, "ignore")
-        self._targets: dict[str, Scheme] = {}
+        self._targets: dict[str, Scheme | Unsupported] = {}
         groups = option(config, "config_groups", dict, {})
         for group in (option(groups, key, dict) for key in groups):
             if group.get("weights") is not None:
-                scheme = _parse_group(group, option(config, "format", str, ""))
+                scheme = self._deferred(_parse_group, group, option(config, "format", str, ""))
                 self._targets |= dict.fromkeys(options.names(group, "targets"), scheme)
-        if not self._targets:
-            options.refuse("compressed-tensors checkpoints whose weights are not quantized")
+        if not any(isinstance(scheme, Scheme) for scheme in self._targets.values()):
+            raise self.lacking or Unsupported("compressed-tensors checkpoints whose weights are not quantized")
         self._expressions = Expressions()
         for entry in (*self._ignored, *self._targets):
             if entry.startswith("re:"):
@@ -114,20 +120,22 @@ class CompressedTensors(Dialect):
     def _matches(self, entry: str, module: str) -> bool:
         return self._expressions.matches(entry[3:], module) if entry.startswith("re:") else entry == module
 
-    def _named(self, module: str) -> Scheme | None:
+    def _named(self, module: str) -> Scheme | Unsupported | None:
         matching = (scheme for target, scheme in self._targets.items() if self._matches(target, module))
         return self._targets.get(module) or next(matching, None)
 
     def _targeted(self, module: str, expert: bool) -> Scheme | None:
         """A name outranks a pattern, and a pattern a class."""
         classes = (*_EXPERT_CLASSES, "Linear") if expert else ("Linear",)
-        return self._named(module) or next((self._targets[name] for name in classes if name in self._targets), None)
+        by_class = (self._targets[name] for name in classes if name in self._targets)
+        return supported(self._named(module) or next(by_class, None))
 
     def scheme(self, module: str, expert: bool) -> Scheme | None:
         return None if any(self._matches(entry, module) for entry in self._ignored) else self._targeted(module, expert)
 
     def candidates(self, module: str, expert: bool) -> Iterator[Scheme]:
-        for scheme in filter(None, (self._targeted(module, expert), *dict.fromkeys(self._targets.values()))):
+        others = dict.fromkeys(scheme for scheme in self._targets.values() if isinstance(scheme, Scheme))
+        for scheme in filter(None, (self._targeted(module, expert), *others)):
             yield scheme
             if scheme.weight_type.is_integer and scheme.group_size:
                 yield replace(scheme, group_index="weight_g_idx", reordered=True)

@@ -11,11 +11,12 @@ from torch import Tensor
 from moe_quant_plugin.formats.layout import ceil_div
 from moe_quant_plugin.formats.quantized import WeightType, split_codes
 from moe_quant_plugin.loading.dialects import options
-from moe_quant_plugin.loading.dialects.dialect import Dialect
+from moe_quant_plugin.loading.dialects.dialect import Dialect, supported
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import Expressions, NameList
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.headers import Module
-from moe_quant_plugin.loading.scheme import Role, Scheme, as_bytes
+from moe_quant_plugin.loading.scheme import Scheme, TensorKind, as_bytes
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 _COMMON_GROUPS = (16, 32, 64, 128, 256, 512, 1024)
@@ -32,9 +33,10 @@ class GptqScheme(Scheme):
     inferred: bool = field(default=False, compare=False)  # the group size is not the config's
 
     optional: ClassVar[tuple[str, ...]] = ()
+    is_transposed: ClassVar[bool] = True
 
-    def shape(self, role: Role, rows: int, columns: int) -> tuple[int, ...]:
-        return super().shape(role, rows, columns)[::-1]
+    def shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
+        return super().shape(kind, rows, columns)[::-1]
 
     def size(self, first: int, second: int) -> tuple[int, int]:
         return super().size(second, first)
@@ -60,15 +62,19 @@ class GptqScheme(Scheme):
         words = tensor + _ONE_IN_EACH_FIELD[self.weight_type.bits] if self.zeros_less_one else tensor
         return super().read_zeros(words.T)
 
-    def confirms_symmetry(self, zeros: Tensor, rows: int) -> bool:
-        # Either format's middle will do: symmetric files often carry the other format's label.
+    def check_symmetry(self, zeros: Tensor, rows: int) -> str | None:
         bits = self.weight_type.bits
         fields = split_codes(as_bytes(zeros), bits)[:, :rows]
         lowest, highest = int(fields.min()), int(fields.max())
-        return lowest == highest and 2 ** (bits - 1) - lowest in (0, 1)
+        # Either format's middle will do: symmetric files often carry the other format's label.
+        if lowest == highest and 2 ** (bits - 1) - lowest in (0, 1):
+            return None
+        if int(zeros.min()) != int(zeros.max()):
+            raise ValueError(f'{self.zeros} is not symmetric, though the config says so; set "sym" to false there')
+        return f"its {self.zeros} are placeholders, all of one value, so it is read as symmetric, as the config says"
 
 
-def variants(scheme: GptqScheme, weight_types: Iterable[WeightType]) -> Iterator[Scheme]:
+def variants(scheme: GptqScheme, weight_types: Iterable[WeightType]) -> Iterator[GptqScheme]:
     """The scheme, then others for a loose config. Scales and zero points must both agree with the one taken."""
     yield scheme
     for weight_type in (scheme.weight_type, *weight_types):
@@ -83,24 +89,27 @@ class Gptq(Dialect):
 
     def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         stored = option(config, "checkpoint_format", str, None) or option(config, "format", str, "gptq")
-        if stored.lower() not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
+        if stored not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
             options.refuse(f"the GPTQ checkpoint_format {'marlin' if config.get('is_marlin_format') else stored!r}")
         if option(config, "pack_dtype", str, "int32").removeprefix("torch.") != "int32":
             options.refuse(f"the GPTQ pack_dtype {config['pack_dtype']!r}")
         if config.get("rotation"):
             options.refuse("GPTQ with a rotation transform")
-        self._is_v1 = stored.lower() == "gptq"
+        self._is_v1 = stored == "gptq"
         self._default = self._parse(config)
         self._states_order = config.get("desc_act") is not None
         self._head = option(config, "lm_head", bool, False)
         self._only = NameList(options.names(config, "modules_in_block_to_quantize"))
         self._expressions = Expressions()
-        self._overrides: list[tuple[str, GptqScheme | None]] = []
+        self._overrides: list[tuple[str, GptqScheme | Unsupported | None]] = []
         dynamic, settings = option(config, "dynamic", dict, {}), dict(config)
         for key in dynamic:
             pattern = key[2:] if key.startswith(("+:", "-:")) else key
             self._expressions.add(pattern)
-            scheme = None if key.startswith("-:") else self._parse(ChainMap(option(dynamic, key, dict, {}), settings))
+            if key.startswith("-:"):
+                self._overrides.append((pattern, None))
+                continue
+            scheme = self._deferred(self._parse, ChainMap(option(dynamic, key, dict, {}), settings))
             self._overrides.append((pattern, scheme))
 
     def _parse(self, config: Mapping[str, Any]) -> GptqScheme:
@@ -117,7 +126,7 @@ class Gptq(Dialect):
 
     def _overridden(self, module: str) -> GptqScheme | None:
         matching = (scheme for pattern, scheme in self._overrides if self._expressions.matches(pattern, module))
-        return next(matching, self._default)
+        return supported(next(matching, self._default))
 
     def scheme(self, module: str, expert: bool) -> Scheme | None:
         listed = not self._only or module in self._only or module.endswith("lm_head")
@@ -128,6 +137,10 @@ class Gptq(Dialect):
             yield scheme
             if not (scheme.reordered and self._states_order):
                 yield replace(scheme, group_index=None, reordered=False)
+            if scheme.symmetric and not scheme.inferred:  # some tools leave out zero points that say nothing
+                yield replace(scheme, zeros=None)
+                if not scheme.reordered:
+                    yield replace(scheme, zeros=None, group_index=None)
 
     def quantizes_head(self, module: str) -> bool:
         return self._head

@@ -10,7 +10,8 @@ from torch import Tensor
 from moe_quant_plugin.formats.layout import ceil_div
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.loading.dialects.options import option
-from moe_quant_plugin.loading.headers import DAMAGED, Module
+from moe_quant_plugin.loading.errors import NOT_UNDERSTOOD
+from moe_quant_plugin.loading.headers import Module
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.plain_text import plain_error
 
@@ -49,7 +50,9 @@ def split_qkv(
     codes, scales = tensors[scheme.codes], scheme.read_scales(tensors[scheme.scales])
     block, slab_rows = scheme.block_rows or 1, sum(widths) // slabs
     if len(codes) != sum(widths) or any(width % slabs for width in widths):
-        raise plain_error(f"{module}.{scheme.codes} is not {slabs} slabs that add up to {widths} rows; {DAMAGED}")
+        raise plain_error(
+            f"{module}.{scheme.codes} is not {slabs} slabs that add up to {widths} rows; {NOT_UNDERSTOOD}"
+        )
     row = torch.arange(len(codes), device=codes.device).view(slabs, slab_rows)
     slab_blocks = ceil_div(slab_rows, block)
     has_own_grids = len(scales) == slabs * slab_blocks

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moe_quant_plugin.loading.dialects import options
-from moe_quant_plugin.loading.dialects.dialect import Dialect
+from moe_quant_plugin.loading.dialects.dialect import Dialect, supported
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import NameList
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.scheme import FP8_PER_CHANNEL, FP8_PER_TENSOR, NVFP4, Scheme, fp8_blocks
 
 _ALGORITHMS = {
@@ -15,17 +16,21 @@ _ALGORITHMS = {
     "FP8": FP8_PER_TENSOR,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8_PER_CHANNEL,
     "FP8_PB_WO": fp8_blocks(128, 128),
+    "FP8_BLOCK_SCALES": fp8_blocks(128, 128, "weight_scale_inv"),
 }
 
 
 def _parse(config: Mapping[str, Any]) -> Scheme:
-    algorithm = option(config, "quant_algo", str).upper()
+    algorithm = option(config, "quant_algo", str, "none").upper()
+    if encoding := config.get("weight_scale_encoding"):
+        raise Unsupported(f"ModelOpt's weight_scale_encoding {encoding!r}")
     if algorithm not in _ALGORITHMS:
-        options.refuse(f"ModelOpt's quant_algo {algorithm!r}")
-    if _ALGORITHMS[algorithm] is NVFP4 and option(config, "group_size", int, 16) != 16:
-        options.refuse(f"NVFP4 with a group_size of {config['group_size']}")
-    declared = algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    return _ALGORITHMS[algorithm].with_fp8_activations(declared=declared, static=algorithm == "FP8")
+        raise Unsupported(f"ModelOpt's quant_algo {algorithm!r}")
+    scheme = _ALGORITHMS[algorithm]
+    if scheme.group_size and option(config, "group_size", int, scheme.group_size) != scheme.group_size:
+        raise Unsupported(f"{algorithm} with a group_size of {config['group_size']}")
+    declared = algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES")
+    return scheme.with_fp8_activations(declared=declared, static=algorithm == "FP8")
 
 
 class ModelOpt(Dialect):
@@ -36,15 +41,15 @@ class ModelOpt(Dialect):
     def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         config = {**option(config, "quantization", dict, {}), **config}  # the side file nests its keys
         self.skipped = NameList(options.names(config, "exclude_modules", "ignore"))
-        mixed = option(config, "quant_algo", str).upper() == "MIXED_PRECISION"
+        mixed = option(config, "quant_algo", str, "").upper() == "MIXED_PRECISION"
         self._default = None if mixed else _parse(config)
         layers = option(config, "quantized_layers", dict) if mixed else {}
-        self._layers = {name: _parse(option(layers, name, dict)) for name in layers}
+        self._layers = {name: self._deferred(_parse, option(layers, name, dict)) for name in layers}
 
     def scheme(self, module: str, expert: bool) -> Scheme | None:
         while module and module not in self._layers:
             module = module.rpartition(".")[0]
-        return self._layers.get(module, self._default)
+        return supported(self._layers.get(module, self._default))
 
     def candidates(self, module: str, expert: bool) -> Iterator[Scheme]:
         return filter(None, (self.scheme(module, expert), *_ALGORITHMS.values()))

@@ -1,20 +1,39 @@
-"""Typed access to a quantization config, and the refusals that dialects share."""
+"""Typed access to a quantization config, and the checks that dialects share."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.plain_text import plain_error
 
 _MAX_SIZE = 2**24
 _KINDS = {int: "an integer", bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 
 
+# Keys whose value is one of a few words. Tools and people write those in either case.
+_WORDS = (
+    *("quant_method", "format", "checkpoint_format", "packing_format", "version", "backend", "pack_dtype", "fmt"),
+    *("scale_fmt", "activation_scheme", "type", "strategy", "actorder", "data_type", "act_data_type", "store_dtype"),
+    *("expert_dtype", "quantization_status"),
+)
+
+
+def lower_words(config: dict[str, Any]) -> None:
+    """Put the words of a config and of the objects within it in lower case, in place."""
+    pending = [config]
+    while pending:
+        holder = pending.pop()
+        holder.update({key: holder[key].lower() for key in _WORDS if isinstance(holder.get(key), str)})
+        pending += [value for value in holder.values() if isinstance(value, dict)]
+
+
 def refuse(what: str) -> NoReturn:
+    """For what vLLM cannot serve either. It would ignore the key that says so, and might compute nonsense."""
     raise plain_error(
-        f"moe_quant does not support {what}; serve this checkpoint without --quantization moe_quant, "
-        "or use one with INT4, INT8, FP8, NVFP4 or MXFP4 weights"
+        f"moe_quant does not support {what}, and vLLM would misread it; "
+        "use a checkpoint with plain INT4, INT8, FP8, NVFP4 or MXFP4 weights"
     )
 
 
@@ -33,6 +52,14 @@ def option(config: Mapping[str, Any], key: str, kind: type, default: Any = ...) 
         return bool(value)
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
         _malformed(key, _KINDS[kind], value)
+    return value
+
+
+def word(config: Mapping[str, Any], key: str, words: Sequence[str], default: str | None) -> Any:
+    """The value of a key that must be one of these words."""
+    value = option(config, key, str, default)
+    if value != default and value not in words:
+        _malformed(key, f"one of {', '.join(words)}", value)
     return value
 
 
@@ -65,5 +92,5 @@ def block_size(config: Mapping[str, Any], key: str) -> tuple[int, int]:
 
 def integer_type(bits: int) -> WeightType:
     if bits not in (4, 8):
-        refuse(f"{bits}-bit integer weights")
+        raise Unsupported(f"{bits}-bit integer weights")
     return WeightType.INT4 if bits == 4 else WeightType.INT8

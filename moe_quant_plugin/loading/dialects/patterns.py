@@ -54,6 +54,9 @@ class NameList:
             if len(glob) > _MAX_GLOB:
                 raise _unusable(glob, "it is too long")
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
     def __bool__(self) -> bool:
         return bool(self._names)
 

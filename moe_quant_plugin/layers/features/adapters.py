@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 
-from moe_quant_plugin.layers.modular import StandardExperts
+from moe_quant_plugin.layers.features.modular import StandardExperts
 from moe_quant_plugin.ops.adapted import adapted_moe
 from moe_quant_plugin.ops.operands import Experts, Routing
 

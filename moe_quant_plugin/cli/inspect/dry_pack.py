@@ -10,8 +10,9 @@ from moe_quant_plugin.formats.layout import PANEL_ROWS, Layout
 from moe_quant_plugin.formats.limits import check_matrix
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.loading.scheme import Role, Scheme
-from moe_quant_plugin.loading.staging import Span, Staging
+from moe_quant_plugin.loading.scheme import Scheme, TensorKind
+from moe_quant_plugin.loading.slices import Span
+from moe_quant_plugin.loading.staging import Staging
 
 _MAX_WEIGHTS = 2**26  # three times what the few rows of the widest models come to
 
@@ -26,7 +27,7 @@ class Slice(NamedTuple):
     gated: bool = False
 
 
-def rehearse(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[Layout, int]:
+def dry_pack(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[Layout, int]:
     """The layout, and the bytes of one packed matrix."""
     check_matrix(1, sum(piece.parts), piece.columns.total)
     # Dropping whole periods of rows keeps the way in which the parts meet blocks of scales.
@@ -46,9 +47,9 @@ def rehearse(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[Layout
 def _fill(staging: Staging) -> None:
     """Scales that differ, as real ones do, and are as precise as their dtype; and any activation order at random."""
     scheme, generator = staging.scheme, torch.Generator().manual_seed(0)
-    scales = staging.tensors[Role.SCALES]
+    scales = staging.tensors[TensorKind.SCALES]
     if scheme.weight_type is not WeightType.MXFP4:
         scales.copy_((1 + torch.rand(scales.shape, generator=generator)) / 32)
     if scheme.reordered and scheme.group_size:
         order = torch.randperm(staging.columns.total, generator=generator)
-        staging.tensors[Role.GROUP_INDEX][:] = order[staging.columns.indices] // scheme.group_size
+        staging.tensors[TensorKind.GROUP_INDEX][:] = order[staging.columns.indices] // scheme.group_size

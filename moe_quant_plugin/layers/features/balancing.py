@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.distributed import get_ep_group
 
-from moe_quant_plugin.layers.conform import conform, describe, form_of
+from moe_quant_plugin.layers.features.conform import conform, describe, form_of
 from moe_quant_plugin.ops import PackedMatrix
 
 _REMEDY = "turn off --enable-eplb or, if scales do not fit float16, serve with --dtype bfloat16"

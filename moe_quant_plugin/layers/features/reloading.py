@@ -10,13 +10,20 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import Tensor, nn
 
+from moe_quant_plugin.layers import compat
 
-class Arrivals:
+
+def has_our_loader(parameter: Tensor) -> bool:
+    """False once a model has given the parameter a loader of its own."""
+    return getattr(getattr(parameter, "weight_loader", None), "is_counted", False)
+
+
+class ReloadCounter:
     """Tells vLLM when a layer has all its tensors, so that it need not hold the whole model's until the end.
 
-    Staged tensors have other sizes than stored ones, so we count pieces, such as one expert's gate scales, and pass
-    each off as one element. Other ranks' experts count too, since their tensors must still find a parameter. A reload
-    is expected to fill the parameters that the last load filled. If it brings less, vLLM waits until the end.
+    Counting elements would not do: some parameters are padded or optional, and other ranks' experts must still find
+    a parameter when they come. So we count pieces, such as one expert's gate scales, and pass each off as one element.
+    A reload is expected to fill the parameters that the last load filled. If it brings less, vLLM waits until the end.
     """
 
     def __init__(self) -> None:
@@ -38,7 +45,8 @@ class Arrivals:
             return True
         if not self._announced:
             for other, count in self._pieces.items():
-                vars(getattr(layer, other))["weight_loader_numel"] = count * (other in self._expected)
+                if has_our_loader(getattr(layer, other)):
+                    compat.expect_in_reload(getattr(layer, other), count * (other in self._expected))
         announced = self._announced.setdefault(name, set())
         before = len(announced)
         announced.update(pieces)

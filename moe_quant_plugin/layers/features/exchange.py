@@ -8,8 +8,9 @@ from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEKernel
 
-from moe_quant_plugin.layers.adapters import AdaptedExperts
-from moe_quant_plugin.layers.modular import BatchedExperts, StandardExperts
+from moe_quant_plugin.layers import compat
+from moe_quant_plugin.layers.features.adapters import AdaptedExperts
+from moe_quant_plugin.layers.features.modular import BatchedExperts, StandardExperts
 from moe_quant_plugin.ops import prepare_moe
 from moe_quant_plugin.ops.adapted import prepare_adapted
 from moe_quant_plugin.ops.batched import prepare_batched
@@ -21,7 +22,7 @@ def _token_exchange(layer: Any) -> Any:
     moe = layer.moe_config
     more = {"input_dtype": moe.in_dtype} if moe.use_fi_nvl_one_sided_kernels and moe.in_dtype == torch.float16 else {}
     return all2all_utils.maybe_make_prepare_finalize(
-        moe, FUSED_MOE_UNQUANTIZED_CONFIG, layer._expert_routing_tables(), allow_new_interface=True, **more
+        moe, FUSED_MOE_UNQUANTIZED_CONFIG, compat.expert_routing_tables(layer), allow_new_interface=True, **more
     )
 
 

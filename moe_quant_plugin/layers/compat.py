@@ -1,0 +1,317 @@
+"""Every use that we make of vLLM's internals: its private names, its habits, and the three calls that we wrap.
+
+All of it is as in vLLM 0.35. Every vLLM process imports this module, so vLLM's layers are imported only on use.
+"""
+
+import contextlib
+import copy
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config_or_none
+
+from moe_quant_plugin.settings import NAME
+
+# The config
+
+_under_construction: ContextVar[Any] = ContextVar("the VllmConfig whose __init__ is running", default=None)
+
+
+def _has_flag(model_config: Any) -> bool:
+    return getattr(model_config, "quantization", None) == NAME
+
+
+def hook_config(build: Callable[[Any, Any, Any], Any]) -> None:
+    """With the flag, have `build(model_config, load_config, vllm_config)` make the quantization config.
+
+    vLLM's own extension point, `from_config`, sees neither the model nor the engine's settings, and cannot say
+    "not quantized". Without the flag both wrappers pass straight through.
+    """
+    if hasattr(VllmConfig._get_quantization_config, "__wrapped__"):
+        return
+    construct, get_config = VllmConfig.__init__, VllmConfig._get_quantization_config
+
+    @functools.wraps(construct)
+    def construct_in_view(self: Any, *arguments: Any, **named: Any) -> None:
+        if not _has_flag(named.get("model_config")):
+            return construct(self, *arguments, **named)
+        token = _under_construction.set(self)
+        try:
+            construct(self, *arguments, **named)
+        except ValidationError as error:  # pydantic would bury the cause under a dump of the config and a link
+            raise error.errors()[0].get("ctx", {}).get("error", error) from None
+        finally:
+            _under_construction.reset(token)
+
+    @functools.wraps(get_config)
+    def get_our_config(model_config: Any, load_config: Any) -> Any:
+        if not _has_flag(model_config):
+            return get_config(model_config, load_config)
+        return build(model_config, load_config, _under_construction.get() or get_current_vllm_config_or_none())
+
+    VllmConfig.__init__ = construct_in_view  # type: ignore[method-assign]
+    VllmConfig._get_quantization_config = staticmethod(get_our_config)  # type: ignore[method-assign]
+
+
+def without_flag(model_config: Any, quantization: dict[str, Any]) -> Any:
+    """A copy of a ModelConfig as vLLM would have made it without the flag, from this quantization config."""
+    stock = copy.copy(model_config)
+    if quantization:
+        stock.hf_config, stock.model_arch_config = copy.copy(stock.hf_config), copy.copy(stock.model_arch_config)
+        stock.hf_config.quantization_config = copy.deepcopy(quantization)
+        # vLLM has already found ModelOpt's method from its algorithm.
+        method = (model_config.model_arch_config.quantization_config or quantization).get("quant_method")
+        stock.model_arch_config.quantization_config = quantization | {"quant_method": method}
+    stock.quantization = None
+    ModelConfig._verify_quantization(stock)
+    return stock
+
+
+def checked_config(stock: Any, load_config: Any) -> Any:
+    """vLLM's quantization config for a ModelConfig without the flag. It raises if vLLM's kernels cannot serve it."""
+    return VllmConfig._get_quantization_config(stock, load_config)
+
+
+def unchecked_config(stock: Any, load_config: Any) -> Any:
+    """The same, whatever the card and the dtype: good for loading, but not for running."""
+    from vllm.model_executor.model_loader.weight_utils import get_quant_config
+
+    config = get_quant_config(stock, load_config)
+    config.maybe_update_config(stock.model, hf_config=stock.hf_config, revision=stock.revision)
+    return config
+
+
+def download_weights(model: str, revision: str | None, load_config: Any) -> list[Path]:
+    """The safetensors files of a hub model, fetched now rather than a moment later. Empty for other loaders."""
+    from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
+
+    loader = get_model_loader(load_config)
+    if type(loader) is not DefaultModelLoader:
+        return []
+    _, files, are_safetensors, _ = loader._prepare_weights(model, None, revision, True, None)
+    return [Path(file) for file in files] if are_safetensors else []
+
+
+# The model
+
+
+def hook_model_creation(create: Callable[[Callable[[], nn.Module]], nn.Module]) -> None:
+    """Have every model loader build its model by `create(build)`. vLLM has no hook for "all layers are built"."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    if hasattr(create_model := BaseModelLoader.create_model, "__wrapped__"):
+        return
+
+    @functools.wraps(create_model)
+    def create_in_view(*arguments: Any, **named: Any) -> nn.Module:
+        return create(functools.partial(create_model, *arguments, **named))
+
+    BaseModelLoader.create_model = create_in_view  # type: ignore[method-assign]
+
+
+def _method_of(model: nn.Module, name: str) -> Callable[..., Any]:
+    """A model's method, or a no-op if it has none, held so that storing it on the model makes no reference cycle."""
+    if name in vars(model) or not hasattr(model, name):
+        return vars(model).get(name, lambda: None)
+    method = weakref.WeakMethod(getattr(model, name))
+    return lambda *arguments, **named: method()(*arguments, **named)  # type: ignore[misc]
+
+
+def filter_weights(model: nn.Module, rewrite: Callable[[Any], Any]) -> None:
+    """Pass the tensors of every load and reload through `rewrite`, while they still have their names on disk."""
+    load_weights = _method_of(model, "load_weights")
+    vars(model)["load_weights"] = lambda weights, **named: load_weights(rewrite(weights), **named)
+
+
+def after_loading(model: nn.Module, callback: Callable[[], None]) -> None:
+    """vLLM ends a load or a reload by calling this hook of each module that has one, and the model's last."""
+    own_hook = _method_of(model, "process_weights_after_loading")
+
+    def hook() -> None:
+        own_hook()
+        callback()
+
+    vars(model)["process_weights_after_loading"] = hook
+
+
+def router_of(compilation_config: Any, layer: Any) -> Any:
+    """vLLM keeps the router in the experts' runner, which it files under their name."""
+    return getattr(compilation_config.static_forward_context.get(layer.layer_name), "router", None)
+
+
+# Quantization methods
+
+# The methods whose loaders copy stored tensors unchanged, so that their parameters can be read as the checkpoint.
+_FAITHFUL_METHODS = {
+    *("Fp8LinearMethod", "Fp8MoEMethod", "Mxfp4MoEMethod", "GptOssMxfp4MoEMethod"),
+    *("ModelOptLinearMethod", "ModelOptFp8MoEMethod", "ModelOptNvFp4FusedMoE"),
+    *("AutoGPTQLinearMethod", "AutoGPTQMoEMethod", "INCLinearMethod", "INCMxfp4MoEMethod"),
+    *("AutoAWQLinearMethod", "AutoAWQMarlinLinearMethod", "AutoAWQMoEMethod"),
+    *("CompressedTensorsLinearMethod", "CompressedTensorsWNA16MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"),
+    *("CompressedTensorsW4A4Nvfp4MoEMethod", "CompressedTensorsW4A4Mxfp4MoEMethod"),
+    "CompressedTensorsW4A8Mxfp4MoEMethod",
+}
+# What RoutedExperts.weight_loader and gpt-oss read from the layer's method, besides the name of its class.
+_LOADER_ATTRIBUTES = ("uses_weight_scale_2_pattern", "weight_scale_refine", "weight_dtype")
+
+
+def skipping_kernel_selection() -> contextlib.AbstractContextManager[None]:
+    """vLLM's methods then create their parameters on any card, and choose no kernel. 0.34 lacks this switch."""
+    from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+
+    return skip_checkpoint_backend_selection()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """vLLM's methods log the kernels that they would fall back to, which misleads when we only ask."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+def is_unquantized(method: Any) -> bool:
+    return method is None or type(method).__name__.startswith("Unquantized")
+
+
+def is_faithful(method: Any) -> bool:
+    return type(method).__name__ in _FAITHFUL_METHODS and not is_a_models_own(method)
+
+
+def is_a_models_own(method: Any) -> bool:
+    """A model that brings a method of its own also reaches into it while it runs."""
+    return method is not None and not type(method).__module__.startswith("vllm.model_executor.layers.")
+
+
+def is_dequantized_by_vllm(layer: nn.Module) -> bool:
+    """Whether the model has wrapped the layer's method in one that turns the FP8 weight into 16 bits."""
+    from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
+
+    return isinstance(getattr(layer, "quant_method", None), DequantLinearMethod)
+
+
+def transposes(method: Any, parameter: Tensor) -> bool:
+    """Whether the experts' loader transposes the stored tensors of this parameter."""
+    return type(method).__name__ == "CompressedTensorsWNA16MoEMethod" and getattr(parameter, "is_transposed", False)
+
+
+def repeats_block_scales(method: Any, scales: Tensor) -> bool:
+    """vLLM loads DeepSeek-V4.1's 32x32 blocks as MXFP8, by giving each row a copy of its block's scales."""
+    return type(method).__name__ == "ModelOptLinearMethod" and scales.dtype == torch.uint8
+
+
+@functools.cache
+def _renamed(ours: type, name: str) -> type:
+    return type(name, (ours,), {"__module__": ours.__module__, "unposed": ours})
+
+
+def pose_as(method: Any, native: Any) -> None:
+    """Make vLLM's loaders, which branch on the name of the method's class, treat our method as `native`."""
+    ours: type = type(method)
+    method.__class__ = _renamed(ours, type(native).__name__)
+    vars(method).update({name: getattr(native, name) for name in _LOADER_ATTRIBUTES if hasattr(native, name)})
+
+
+def stop_posing(method: Any) -> None:
+    """vLLM's log of each layer's back end then names our method, not its own."""
+    method.__class__ = getattr(method, "unposed", type(method))
+
+
+@contextlib.contextmanager
+def showing_method(layer: nn.Module, native: Any) -> Iterator[None]:
+    """Let the layer's own loader see vLLM's method, also in a reload, when LoRA may have replaced ours."""
+    attributes = vars(layer)
+    previous = attributes.get("quant_method")
+    attributes["quant_method"] = native
+    try:
+        yield
+    finally:
+        if previous is None:  # a method that is a module is kept among the layer's children
+            del attributes["quant_method"]
+        else:
+            attributes["quant_method"] = previous
+
+
+# Layers
+
+
+def blank_copy(layer: Any) -> Any:
+    """A layer that vLLM's methods may create parameters on, and change, without touching the real one."""
+    blank = object.__new__(type(layer))
+    vars(blank).update({key: copy.copy(value) if key[0] == "_" else value for key, value in vars(layer).items()})
+    if hasattr(layer, "moe_config"):
+        blank.moe_config = copy.copy(layer.moe_config)
+    return blank
+
+
+def forget_kernel(layer: nn.Module) -> None:
+    """Remove what vLLM's method told the rest of vLLM about a kernel that will not run."""
+    for name in ("scheme", "_input_quant_key"):
+        vars(layer).pop(name, None)
+
+
+def runs_experts_itself(layer: Any) -> bool:
+    """Whether a model's own subclass of RoutedExperts replaces the method, or the call to it."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    names = ("_get_quant_method", "forward_modular")
+    return any(getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in names)
+
+
+def local_expert(layer: Any, expert: int) -> int:
+    """-1 for another rank's expert."""
+    return layer._map_global_expert_id_to_local_expert_id(expert)
+
+
+def expert_routing_tables(layer: Any) -> Any:
+    return layer._expert_routing_tables()
+
+
+def expect_in_reload(parameter: Tensor, count: int) -> None:
+    """A layerwise reload processes a layer once its loaders have copied so many elements for each parameter."""
+    vars(parameter)["weight_loader_numel"] = count
+
+
+def _rows_taken(layer: Any, shard: Any, first: int, length: int) -> tuple[int, int]:
+    """Let the layer load a bias that counts the rows. Returns the first and the end of those that it takes."""
+    rows = sum(layer.output_partition_sizes)
+    probe = nn.Parameter(torch.full((rows,), -1, dtype=torch.int64, device="cpu"), requires_grad=False)
+    vars(probe)["output_dim"] = 0
+    counting = torch.arange(length * layer.tp_size, device="cpu")
+    layer.weight_loader(probe, counting, *([] if shard is None else [shard]))
+    taken = probe.data[first : first + length]
+    start = int(taken[0])
+    if not torch.equal(taken, counting[start : start + length]):
+        raise ValueError(f"moe_quant cannot split a {type(layer).__name__}; serve this model without it")
+    return start, start + length
+
+
+def column_parallel_rows(layer: Any) -> dict[Any, tuple[int, int, int]]:
+    """For each shard of a column-parallel layer: this rank's first row, its rows, and the stored tensor's.
+
+    Subclasses replicate some shards, such as KV heads, by rules of their own, so the layer's loader is asked.
+    """
+    spans, first, rank = {}, 0, layer.tp_rank
+    for shard, length in zip(getattr(layer, "shard_ids", [None]), layer.output_partition_sizes, strict=False):
+        if not length:
+            spans[shard] = (0, 0, 0)
+            continue
+        try:
+            layer.tp_rank = layer.tp_size - 1
+            _, total = _rows_taken(layer, shard, first, length)
+        finally:
+            layer.tp_rank = rank
+        spans[shard] = (_rows_taken(layer, shard, first, length)[0], length, total)
+        first += length
+    return spans

@@ -1,0 +1,1 @@
+"""What vLLM features ask of our layers: LoRA, load balancing, token exchange and reloads."""

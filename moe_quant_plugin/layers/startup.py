@@ -1,0 +1,106 @@
+"""What `--quantization moe_quant` does as the engine's config is made, before any worker starts."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from moe_quant_plugin.layers import compat
+from moe_quant_plugin.layers.chooser import Chooser
+from moe_quant_plugin.layers.config import MoeQuantConfig, with_our_methods
+from moe_quant_plugin.layers.features import conflicts
+from moe_quant_plugin.layers.policy import Policy
+from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.dialects import mimo
+from moe_quant_plugin.loading.errors import Unsupported
+from moe_quant_plugin.loading.files import read_json, weight_files
+from moe_quant_plugin.loading.headers import parse_headers, read_headers
+from moe_quant_plugin.plain_text import plain, plain_error
+from moe_quant_plugin.settings import NAME, read_settings
+
+_logger = init_logger(f"vllm.{NAME}")  # vLLM shows only the loggers under its own name
+
+# vLLM refuses a config for these keys, which only our own loader and kernels need to see.
+_PLAIN_WORDS = {"desc_act": False, "sym": True, "actorder": None, "activation_scheme": "dynamic"}
+
+
+def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
+    """The quantization config of a model or a draft. `vllm_config` is None if there is no engine in sight."""
+    settings = read_settings(getattr(vllm_config, "additional_config", None))
+    checkpoint = _open(model_config, load_config)
+    # This process may not touch the GPU, so the card is the one that NVML reports.
+    capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
+    policy = Policy(capability and capability.to_int(), model_config.dtype, settings)
+    schemes = checkpoint.sample_schemes()
+    policy.admit(*schemes)
+
+    whole = checkpoint.unsupported or (vllm_config and conflicts.of_all_layers(vllm_config, model_config))
+    linear = vllm_config and conflicts.of_linear_layers(vllm_config)
+    if settings.fallback == "never":
+        checkpoint.require_support()
+        if refusal := whole or linear or (vllm_config and conflicts.of_experts(vllm_config)):
+            raise refusal
+    if whole:
+        return _step_aside(model_config, load_config, checkpoint, whole)
+
+    native, vllm_refusal = _native_config(model_config, load_config, checkpoint)
+    config = with_our_methods(native, Chooser(checkpoint, model_config.model, model_config.revision, vllm_refusal))
+    if mimo.is_mimo(checkpoint.model) and not linear and getattr(native, "weight_block_size", None):
+        # Given a block size, MiMo pads and requantizes its attention rows to suit vLLM's kernels.
+        config.hidden_fields["weight_block_size"] = vars(config)["weight_block_size"]
+        vars(config)["weight_block_size"] = None
+    if schemes and not vllm_refusal and policy.prefers_vllm(schemes):
+        model_config.quantization = native.get_name()  # vLLM keys fusions and exchanges for its kernels on this
+    return config
+
+
+def _open(model_config: Any, load_config: Any) -> Checkpoint:
+    name, revision, model = model_config.model, model_config.revision, model_config.hf_config.to_dict()
+    if (folder := Path(name)).is_dir():
+        headers = read_headers(weight_files(folder, load_config.load_format))
+        return Checkpoint(model, lambda file: read_json(folder / file), headers)
+    headers = parse_headers(get_safetensors_params_metadata(name, revision=revision))
+    return Checkpoint(model, lambda file: get_hf_file_to_dict(file, name, revision), headers)
+
+
+def _step_aside(model_config: Any, load_config: Any, checkpoint: Checkpoint, cause: Unsupported) -> Any:
+    """Leave the whole model to vLLM, exactly as if the flag had not been given."""
+    try:
+        stock = compat.without_flag(model_config, {} if checkpoint.is_plain else checkpoint.config)
+        if checkpoint.is_plain:
+            stock.quantization = None
+        config = compat.checked_config(stock, load_config)
+    except Exception as error:
+        raise plain_error(f"{cause.reason}, and vLLM's own kernels cannot serve this checkpoint: {error}") from error
+    if config is None and model_config.quantization_config is not None:
+        stock.quantization = "online"
+        config = compat.checked_config(stock, load_config)
+    model_config.quantization = stock.quantization
+    _logger.info("%s", plain(f"{NAME}: every layer runs on vLLM's own kernels, since {cause.reason}"))
+    return config
+
+
+def _native_config(model_config: Any, load_config: Any, checkpoint: Checkpoint) -> tuple[Any, str | None]:
+    """vLLM's config for the checkpoint and, if it is good only for loading, why vLLM's kernels refuse it."""
+    try:
+        return compat.checked_config(compat.without_flag(model_config, checkpoint.config), load_config), None
+    except Exception as error:  # vLLM's configs raise errors of every kind
+        refusal = str(error) or repr(error)
+    # The first keeps static activation scales, which vLLM refuses only beside blocks.
+    for words in (_PLAIN_WORDS | {"activation_scheme": "static"}, _PLAIN_WORDS):
+        if words["activation_scheme"] == "static" != checkpoint.config.get("activation_scheme"):
+            continue
+        try:
+            stock = compat.without_flag(model_config, words | _replaced(checkpoint.config, words))
+            return compat.unchecked_config(stock, load_config), refusal
+        except Exception as error:
+            _logger.debug("vLLM makes no config for this checkpoint, so %s loads it alone: %r", NAME, error)
+    return MoeQuantConfig(), refusal
+
+
+def _replaced(config: dict[str, Any], words: dict[str, Any]) -> dict[str, Any]:
+    nested = {key: _replaced(value, words) for key, value in config.items() if isinstance(value, dict)}
+    return config | nested | {key: value for key, value in words.items() if key in config}
