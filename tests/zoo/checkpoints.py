@@ -31,7 +31,7 @@ def write_pair(architecture, scheme, folder):
         raise ValueError(f"{size} weights are not tiny; shrink {largest}, {tuple(listed[largest].shape)}, first")
 
     generator = torch.Generator().manual_seed(0)
-    stored, dequantized, skipped = {}, {}, []
+    stored, dequantized, skipped = {}, {}, list(architecture.also_skipped)
     for name, like in listed.items():
         module, values = name.removesuffix(".weight"), _random(name, like, generator)
         is_matrix = name.endswith(".weight") and values.dim() == 2

@@ -1,6 +1,7 @@
 """Compare a loaded model with its twin, from the outside: by calling its layers, and never by reading the plugin."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
@@ -11,8 +12,8 @@ from zoo.checkpoints import was_quantized
 
 # A weight is rounded to BF16 once on each side, and vLLM may round its scale too: at most 2^-8 each.
 WEIGHT_TOLERANCE = 3 * 2**-8
-# An expert's output, as a share of its token's root mean square. Those roundings add up to about 0.02 at worst.
-EXPERT_TOLERANCE = 0.04
+# For an expert's output, as a share of the L2 norm of its sum's terms. Each term has three such weights.
+EXPERT_TOLERANCE = 0.05
 
 
 @dataclass
@@ -24,15 +25,12 @@ class Comparison:
     faults: list[str] = field(default_factory=list)
 
 
-def compare(model, twin):
+def compare(model, twin, architecture):
     result = Comparison()
-    for name, plain in twin.named_modules():
-        if "quant_method" in name:  # vLLM's method for plain experts is itself a module.
-            continue
-        module = model.get_submodule(name)
+    for name, module, plain in _pairs(model, twin, architecture.unfused):
         if isinstance(plain, RoutedExperts):
             weights, served, check = [plain.w13_weight, plain.w2_weight], result.expert_layers, _check_experts
-        elif isinstance(plain, LinearBase) and plain.weight.dim() == 2:  # Mamba keeps a convolution in one.
+        elif isinstance(module, LinearBase) and plain.weight.dim() == 2:  # Mamba keeps a convolution in one.
             weights, served, check = [plain.weight], result.linear_layers, _check_linear
         else:
             result.faults += [f"{name}.{fault}" for fault in _check_tensors(module, plain)]
@@ -40,12 +38,27 @@ def compare(model, twin):
         if not all(weight.isfinite().all() and weight.any() for weight in weights):
             result.faults.append(f"{name}: vLLM did not load the twin's weights, so the zoo's checkpoint is wrong")
             continue
+        is_offered = module.quant_config is not None and not name.endswith(architecture.read_by_model)
         if _runs_on_plugin(module.quant_method):
             served.append(name)
-        elif module.quant_config is not None and all(map(was_quantized, weights)):
+        elif is_offered and all(map(was_quantized, weights)):
             result.faults.append(f"{name}: quantized, but runs on {type(module.quant_method).__name__}")
         result.faults += [f"{name}: {fault}" for fault in check(module, plain)]
     return result
+
+
+def _pairs(model, twin, unfused):
+    """Each module's name, the module, and its counterpart in the twin."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, plain in twin.named_modules():
+        parent, _, leaf = name.rpartition(".")
+        if leaf in unfused and name not in modules:
+            parts = {f"{parent}.{part}": modules[f"{parent}.{part}"] for part in unfused[leaf]}
+            weights = plain.weight.split([layer.output_size_per_partition for layer in parts.values()])
+            for (part, layer), weight in zip(parts.items(), weights, strict=True):
+                yield part, layer, SimpleNamespace(weight=weight, bias=None)
+        elif "quant_method" not in name:  # vLLM's method for plain experts is itself a module.
+            yield name, modules[name], plain
 
 
 def _runs_on_plugin(method):
@@ -65,7 +78,10 @@ def _differences(got, wanted, allowed):
 def _check_linear(layer, twin):
     """The product with an identity matrix is the weight itself."""
     weight = twin.weight.float()
-    got = layer.quant_method.apply(layer, torch.eye(weight.shape[1], dtype=twin.weight.dtype))
+    is_fp32 = torch.float32 in (layer.params_dtype, twin.weight.dtype)  # Some routers are, in a quantized model.
+    got = layer.quant_method.apply(
+        layer, torch.eye(weight.shape[1], dtype=torch.float32 if is_fp32 else torch.bfloat16)
+    )
     yield from _differences(got.T, weight, allowed=WEIGHT_TOLERANCE * weight.abs())
     if twin.bias is not None:
         yield from (f"its bias {fault}" for fault in _differences(layer.bias, twin.bias.float(), allowed=0))
@@ -86,8 +102,9 @@ def _check_experts(layer, twin):
         return 0 if getattr(twin, name, None) is None else getattr(twin, name).float()[:, None]
 
     sums = tokens @ twin.w13_weight.float().mT + bias("w13_bias")
-    wanted = _activate(sums, twin.moe_config) @ twin.w2_weight.float().mT + bias("w2_bias")
-    size = wanted.square().mean(-1, keepdim=True).sqrt()
+    activated, down = _activate(sums, twin.moe_config), twin.w2_weight.float().mT
+    wanted = activated @ down + bias("w2_bias")
+    size = (activated.square() @ down.square() + bias("w2_bias") ** 2).sqrt()
     yield from _differences(got.unflatten(0, (count, -1)), wanted, allowed=EXPERT_TOLERANCE * size)
 
 

@@ -1,6 +1,7 @@
 """What several rows of the zoo share: settings of a config, and keyword arguments of `Architecture`."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 from zoo import layouts, schemes
@@ -62,6 +63,7 @@ DEEPSEEK_V4_STORAGE = {
         "down_proj": "w2",
     },
     "plain": "compressor",
+    "read_by_model": ("wo_a",),
     "fp8": schemes.DEEPSEEK_V4_FP8,
     "int4": None,  # vLLM's model reads `wo_a` as FP8 or BF16, and knows no scale by another name than `scale`.
     "fp4": schemes.DEEPSEEK_V4_MXFP4,
@@ -78,6 +80,7 @@ QWEN4 = LINEAR_THEN_FULL | {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
+QWEN4_STORAGE = {"fp4": replace(schemes.NVFP4, plain="self_attn")}  # vLLM takes ModelOpt's attention to be BF16.
 
 # GLM
 GLM5_NEXT = DENSE_THEN_SPARSE | BIASED_ROUTER | {"layer_types": ["linear_attention", "indexed_attention"]}
@@ -103,34 +106,36 @@ NEMOTRON_H = {"mamba_num_heads": 8, "n_groups": 2, "layers_block_type": ["linear
 # Ling
 BAILING = TEXT | {"use_bias": False, "use_qkv_bias": False, "embedding_dropout": 0.0, "use_qk_norm": True}
 BAILING_V3 = BAILING | MLA | {"layer_group_size": 2, "short_conv_kernel_size": 4, "no_kda_lora": True}
-BAILING_V3_STORAGE = plain_outside_fp8(rf"{KDA_LAYER}\.[qkv]_proj")
+BAILING_V3_STORAGE = plain_outside_fp8(rf"{KDA_LAYER}\.[qkv]_proj") | {"unfused": {"qkvb_proj": ["qkv_proj", "b_proj"]}}
 
 # Hunyuan
 HY_V4 = TEXT | MLA | DENSE_THEN_SPARSE | {"index_n_heads": 4}
 HY_V4_FLASH = HY_V4 | {"routed_expert_hidden_size": 128}
 HY_V4_FLASH |= {"layer_types": ["sliding_attention", "deepseek_sparse_attention"]}
 HY_V4_FLASH_STORAGE = {
-    # Of an expert's tensors, the model's loader knows only codes and block scales.
-    "int4": replace(schemes.CT_INT4, store=layouts.without_shapes),
-    "fp4": schemes.CT_MXFP4,
-"stand_ins": {"vllm.models.hy_v4_flash.nvidia.model.validate_platform": lambda: None}}
+    # Of an expert's tensors, the model's loader knows only codes and block scales, and it wants every parameter.
+    "int4": None,
+    "fp4": replace(schemes.CT_MXFP4, experts_only=True),
+    "stand_ins": {"vllm.models.hy_v4_flash.nvidia.model.validate_platform": lambda: None},
+}
 
 # MiMo
 MIMO = {
     "hybrid_layer_pattern": [0, 1],
     "moe_layer_freq": [0, 1],
-    "num_attention_heads": 4,
+    "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 192,
     "v_head_dim": 128,
-    "swa_num_attention_heads": 4,
-    "swa_num_key_value_heads": 4,
+    "swa_num_attention_heads": 8,
+    "swa_num_key_value_heads": 8,
     "swa_head_dim": 192,
     "swa_v_head_dim": 128,
     "sliding_window_size": 128,
     "add_swa_attention_sink_bias": True,
     "layernorm_epsilon": 1e-5,
 }
+MIMO_STORAGE = {"fp8": replace(schemes.FP8_BLOCK, name="fp8-block-slabs", store=partial(layouts.mimo, config=MIMO))}
 
 # Step
 _STEP = TEXT | {"moe_top_k": 2, "moe_layers_enum": "1", "share_expert_dim": EXPERT_WIDTH, "norm_expert_weight": True}
@@ -157,7 +162,12 @@ STEP3P5_STORAGE = {
     "fp4": replace(schemes.NVFP4, name="nvfp4-stacked", store=layouts.step),
 }
 _STEP_INT4 = replace(schemes.CT_INT4, name="ct-int4-stacked", store=layouts.step)
-STEP3_STORAGE = STEP3P5_STORAGE | {"int4": _STEP_INT4, "plain": "qkv_proj"}
+STEP3_STORAGE = STEP3P5_STORAGE | {
+    "int4": _STEP_INT4,
+    "fp4": replace(schemes.CT_MXFP4, name="ct-mxfp4-stacked", store=layouts.step),  # The loader knows no `input_scale`.
+    "fused": {"qkv_proj": {"q_proj": 128, "k_proj": 128, "v_proj": 128}},
+    "plain": r"\b[qkv]_proj",  # The loader copies these into place itself, and only as BF16.
+}
 STEP5_STORAGE = STEP3P5_STORAGE | {
     "int4": _STEP_INT4,
     "plain": r"self_attn\.(?!o_proj)",  # vLLM refuses to quantize this fused layer.

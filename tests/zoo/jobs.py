@@ -23,7 +23,7 @@ def compare_rank(name, quantized, twin, rank, ranks):
         raise RuntimeError(
             f"{quantized} does not load: {error!r}\nWithout the plugin, vLLM's loader {verdict}"
         ) from error
-    return compare(model, plain)
+    return compare(model, plain, ZOO[name])
 
 
 def list_architectures():

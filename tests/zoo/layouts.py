@@ -89,7 +89,8 @@ def zaya(tensors):
 
 def inkling(tensors):
     """Stacks of [experts, outputs, inputs], whose gate and up rows alternate. One global scale serves both."""
-    stored, fused = _fuse_gate_up(without_shapes(tensors), _interleave)
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".weight_shape")}
+    stored, fused = _fuse_gate_up(tensors, _interleave)
     suffixes = {"weight": "", "weight_scale": ".scale", "weight_scale_2": ".scale2", "input_scale": ".input_amax"}
     for name, suffix, stack in fused:
         name = name.replace("gate_up_proj", "w13_weight").replace("down_proj", "w2_weight")
@@ -97,6 +98,14 @@ def inkling(tensors):
     return stored
 
 
-def without_shapes(tensors):
-    """For the models whose loader refuses compressed-tensors' `weight_shape`."""
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith(".weight_shape")}
+def mimo(tensors, config):
+    """In FP8, the rows of `qkv_proj` are several slabs of [q, k, v]. In BF16 they are all of q, then of k, then of v."""
+    stored, slabs = dict(tensors), config["num_key_value_heads"]
+    for name, weight in tensors.items():
+        if name.endswith("self_attn.qkv_proj.weight") and weight.dtype == torch.bfloat16:
+            q_rows = config["num_attention_heads"] * config["head_dim"]
+            kv_heads = (len(weight) - q_rows) // (config["head_dim"] + config["v_head_dim"])
+            rows = [q_rows, kv_heads * config["head_dim"], kv_heads * config["v_head_dim"]]
+            parts = weight.unflatten(0, (slabs, -1)).split([count // slabs for count in rows], dim=1)
+            stored[name] = torch.cat([part.flatten(0, 1) for part in parts])
+    return stored

@@ -173,7 +173,9 @@ ROWS = [
         int4=GPTQ,
         vllm_class="vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForConditionalGeneration",
     ),
-    Architecture("Qwen4ExpForConditionalGeneration", {"text_config": f.QWEN4, "vision_config": QWEN_VIT}),
+    Architecture(
+        "Qwen4ExpForConditionalGeneration", {"text_config": f.QWEN4, "vision_config": QWEN_VIT}, **f.QWEN4_STORAGE
+    ),
     # GLM
     Architecture(
         "Glm4vMoeForConditionalGeneration", {"text_config": {"head_dim": 128, "use_qk_norm": False}}, int4=AWQ
@@ -199,7 +201,9 @@ ROWS = [
     Architecture("KimiK3ForConditionalGeneration", KIMI_K3, model_type="kimi_k3", **KIMI_K3_STORAGE),
     Architecture("KimiK31ForConditionalGeneration", KIMI_K3, model_type="kimi_k31", **KIMI_K3_STORAGE),
     Architecture(
-        "MiniMaxM3SparseForConditionalGeneration", {"text_config": f.MINIMAX_M3, "projector_hidden_size": 128}, **f.MINIMAX_M3_STORAGE
+        "MiniMaxM3SparseForConditionalGeneration",
+        {"text_config": f.MINIMAX_M3, "projector_hidden_size": 128},
+        **f.MINIMAX_M3_STORAGE,
     ),
     # Meta, Google and NVIDIA
     Architecture(
@@ -232,7 +236,8 @@ ROWS = [
             "text_config": f.NEMOTRON_H,
             "audio_config": {"diarization_config": {"head_config": {"audio_hidden_size": 128}}},
         },
-        renames={"^(perception|ctc_timestamp)": None}, engine=NO_TOWER,
+        renames={"^(perception|ctc_timestamp)": None},
+        engine=NO_TOWER,
         stand_ins={f"{_MODELS}.nemotron3_5_transcribe.Nemotron3_5TranscribeAudioTower": nn.Identity},
     ),
     # Ling
@@ -247,6 +252,7 @@ ROWS = [
         "MingV3ASRForConditionalGeneration",
         {"text_config": f.BAILING_V3, "audio_config": {"n_audio_state": 128, "n_audio_head": 2, "n_audio_layer": 1}},
         model_type="ming_v3_asr",
+        also_skipped=("model.layers.0.self_attn.qkvb_proj",),
         renames=TEXT_AT_TOP,
         engine=NO_TOWER,
         **f.BAILING_V3_STORAGE,
@@ -350,7 +356,11 @@ ROWS = [
     ),
     Architecture("InklingForConditionalGeneration", f.INKLING, **f.INKLING_STORAGE),
     Architecture(
-        "MiMoV2OmniForCausalLM", TEXT | f.MIMO | {"vision_config": MIMO_VIT}, model_type="mimo_v2", renames=TEXT_AT_TOP
+        "MiMoV2OmniForCausalLM",
+        TEXT | f.MIMO | {"vision_config": MIMO_VIT},
+        model_type="mimo_v2",
+        renames=TEXT_AT_TOP,
+        **f.MIMO_STORAGE,
     ),
     Architecture(
         "MiniCPMV4_7ForConditionalGeneration",
