@@ -174,18 +174,22 @@ class _LayerChoice:
             return scheme
         return replace(scheme, reordered=True)
 
-    def _from_config(self, declared: Any, part: str, *, expert: bool) -> Sequence[Scheme] | None:
+    def _from_config(
+        self, declared: Any, part: str, *, expert: bool, is_quantized: bool = False
+    ) -> Sequence[Scheme] | None:
         """For a layer that is not found on disk and not in the skip list. `declared()` gives our reading of the config.
 
         vLLM reads the config with the model's renames applied, so where it has a say its parameters tell the scheme.
+        `is_quantized` says that the headers show as much, though not how.
         """
-        if self.probe.is_plain and not isinstance(self.config, MoeQuantConfig):
+        has_say = not isinstance(self.config, MoeQuantConfig)
+        if has_say and not is_quantized and self.probe.is_plain:
             return None
         schemes = declared()
-        if (schemes and self.probe.fits(schemes)) or not self.lookup.has_renames:
+        if (schemes and self.probe.fits(schemes)) or not (is_quantized or self.lookup.has_renames):
             return schemes
         candidates = [[scheme] * (1 + expert) for scheme in self.checkpoint.dialect.candidates(part, expert)]
-        first = None if isinstance(self.config, MoeQuantConfig) else next(iter(candidates), None)
+        first = next(iter(candidates), None) if has_say or is_quantized else None
         return next(filter(self.probe.fits, candidates), schemes or first)
 
     def _why_not_vllm(self, schemes: Sequence[Scheme]) -> str | None:
@@ -298,7 +302,7 @@ class _ExpertsChoice(_LayerChoice):
         is_plain = lookup.has_plain_experts(name)
         if self.modules or is_plain or lookup.is_skipped(name, [f"{name}.0.{part}" for part in (*first, second)]):
             return declared()
-        return self._from_config(declared, f"{name}.0.{second}", expert=True)
+        return self._from_config(declared, f"{name}.0.{second}", expert=True, is_quantized=is_plain is False)
 
     def conflict(self, engine: Any) -> Unsupported | None:
         return conflicts.of_experts(engine, self.layer.moe_config)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -16,6 +17,9 @@ from moe_quant_plugin.layers import compat
 from moe_quant_plugin.loading.loaded import LoadedShape
 from moe_quant_plugin.loading.scheme import UNUSED, Scheme, TensorKind
 from moe_quant_plugin.loading.slices import cuts_a_group, expert_share
+from moe_quant_plugin.settings import NAME
+
+_logger = init_logger(f"vllm.{NAME}")  # vLLM shows only the loggers under its own name
 
 # Suffixes that tools use for the same numbers.
 _SYNONYMS = {TensorKind.CODES: ("weight", "weight_packed"), TensorKind.SCALES: ("weight_scale", "weight_scale_inv")}
@@ -139,7 +143,8 @@ class Probe:
                 blank.quant_method = method = self._vllm_method(blank, self._name)
                 if not compat.is_unquantized(method):
                     method.create_weights(layer=blank, weight_loader=blank.weight_loader, **sizes)
-        except Exception:  # vLLM refuses with errors of every kind, and many assertions
+        except Exception as error:  # vLLM refuses with errors of every kind, and many assertions
+            _logger.debug("vLLM cannot build %s: %r", self._name, error)
             return None
         return method, dict(blank.named_parameters(recurse=False))
 

@@ -74,7 +74,8 @@ class TakenMatrix(Matrix):
         self.kinds |= {name: kind for kind, name in self._names.items()}
         scales = getattr(layer, self._names[TensorKind.SCALES])
         if scales.dtype in PLAIN_DTYPES:  # vLLM would round them to the model's dtype
-            stored = scheme.scale_dtype if scheme.weight_type.is_integer else torch.float32
+            keeps_dtype = scheme.weight_type.is_integer or scheme.scale_dtype == torch.float8_e8m0fnu
+            stored = scheme.scale_dtype if keeps_dtype else torch.float32
             scales.data = torch.empty_like(scales.data, dtype=stored)
         elif scales.dtype == torch.float8_e4m3fn:
             scales.dummy_weight_value = 1.0  # random ones may be negative, and take a slower layout

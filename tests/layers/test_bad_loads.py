@@ -18,6 +18,7 @@ from vllm_layers import (
     as_rank,
     build_experts,
     build_linear,
+    engine_config,
     load_experts,
     load_linear,
     quant_config,
@@ -29,6 +30,7 @@ from vllm_layers import (
 pytestmark = ON_THIS_DEVICE
 
 SIZES, AGAIN = (2, 256, 256), "download or quantize it again"
+LACKS, LAYOUT = "the checkpoint lacks it", "moe_quant does not know their layout"
 
 
 def refusal(*parts):
@@ -81,27 +83,27 @@ def test_an_experts_tensor_that_never_comes(tmp_path, lost):
     tensors, _ = random_experts(FORMS["modelopt-nvfp4"], *SIZES)
     del tensors[f"{EXPERTS}.{lost}"]
     layer = unloaded_experts(tmp_path, FORMS["modelopt-nvfp4"].config, 1, 2, expert_parallel=True)
-    with refusal(f"{EXPERTS}.{lost} is missing", AGAIN):
+    with refusal(f"{EXPERTS}.{lost} is missing", LACKS):
         load_experts(layer, tensors)
 
 
 def test_a_whole_expert_that_is_missing(tmp_path):
-    with refusal(f"{EXPERTS}.1.gate_proj.qweight is missing", AGAIN):
+    with refusal(f"{EXPERTS}.1.gate_proj.qweight is missing", LACKS):
         whole_experts(tmp_path, FORMS["awq"], random_experts(FORMS["awq"], 1, 256, 256)[0], SIZES)
 
 
 def test_a_linear_layers_tensor_that_never_comes(tmp_path):
     with as_rank():
         layer = build_linear(quant_config(write_folder(tmp_path, FORMS["fp8-block"].config)), 64, 256)
-    with refusal(f"{LINEAR}: weight_scale_inv is missing", AGAIN):
+    with refusal(f"{LINEAR}: weight_scale_inv is missing", LACKS):
         load_linear(layer, {None: {"weight": torch.zeros(64, 256).to(E4M3)}})
 
 
 @pytest.mark.parametrize("form", ["gptq", "awq", "fp8-tensor", "ct-mxfp4"])
 def test_tensors_of_another_size_than_the_model(tmp_path, form):
-    with refusal(LINEAR, "of 64 rows and 256 columns needs", AGAIN):
+    with refusal(LINEAR, "of 64 rows and 256 columns needs", LAYOUT):
         whole_linear(tmp_path, FORMS[form], FORMS[form].random(64, 384)[0], (64, 256))
-    with refusal(f"{EXPERTS}.0.gate_proj", "of 256 rows and 256 columns needs", AGAIN):
+    with refusal(f"{EXPERTS}.0.gate_proj", "of 256 rows and 256 columns needs", LAYOUT):
         whole_experts(tmp_path, FORMS[form], random_experts(FORMS[form], 2, 256, 384)[0], SIZES)
 
 
@@ -157,6 +159,18 @@ def test_a_bad_setting(given, message):
         read_settings({"moe_quant": given})
 
 
+@pytest.mark.parametrize("key", ["moe-quant", "MOE_QUANT", "moequant", "moe_quant_plugin", "moe_qaunt"])
+def test_a_misspelt_key_of_the_settings(key):
+    with refusal(repr(key), 'spell it "moe_quant"'):
+        read_settings({key: {"activations": "16bit"}})
+
+
+def test_a_setting_outside_our_key_is_refused_and_other_plugins_keys_are_not():
+    with refusal("'activations' at its top level", '{"moe_quant": {"activations": "16bit"}}'):
+        read_settings({"activations": "16bit"})
+    assert read_settings({"moe_config": {}, "fallback": 3, "moe_quant": {"fallback": "never"}}).fallback == "never"
+
+
 @pytest.mark.parametrize(
     ("path", "value", "flag"),
     [
@@ -178,17 +192,17 @@ def test_a_feature_of_vllm_that_the_layers_cannot_serve(tmp_path, path, value, f
             build_linear(quant_config(write_folder(tmp_path, FORMS["gptq"].config)), 64, 256)
 
 
-def test_direct_reload_is_refused_if_asked_for_and_avoided_if_left_to_vllm(monkeypatch, log):
+def test_direct_reload_is_refused_if_asked_for_and_avoided_if_left_to_vllm(tmp_path, monkeypatch, log):
+    write_folder(tmp_path, FORMS["gptq"].config)
     with as_rank() as config:
-        config.weight_transfer_config, config.model_config.quantization = SimpleNamespace(backend="nccl"), "moe_quant"
+        config.weight_transfer_config = SimpleNamespace(backend="nccl")
         monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-        with refusal("moe_quant does not support direct weight reload; set VLLM_RELOAD_MODE=layerwise"):
-            features.check_engine(config)
+        with refusal("moe_quant does not support direct weight reload (VLLM_RELOAD_MODE=layerwise works)"):
+            quant_config(tmp_path)
         monkeypatch.delenv("VLLM_RELOAD_MODE")
-        is_left_to_vllm = envs.VLLM_RELOAD_MODE == "auto"  # the default from 0.35 on
-        features.check_engine(config)
+        build_linear(quant_config(tmp_path), 64, 256)
     assert envs.VLLM_RELOAD_MODE == "layerwise"
-    assert ("moe_quant sets VLLM_RELOAD_MODE=layerwise" in log.text) == is_left_to_vllm
+    assert "moe_quant sets VLLM_RELOAD_MODE=layerwise" in log.text
 
 
 @pytest.mark.parametrize(
@@ -201,5 +215,5 @@ def test_direct_reload_is_refused_if_asked_for_and_avoided_if_left_to_vllm(monke
 )
 def test_experts_that_would_need_a_kernel_of_vllm(exchange, kernels, flag):
     parallel = SimpleNamespace(use_all2all_kernels=True, all2all_backend=exchange)
-    with refusal(f"does not support {flag}"):
-        features.check_experts(SimpleNamespace(moe_parallel_config=parallel, moe_backend=kernels))
+    moe = SimpleNamespace(moe_parallel_config=parallel, moe_backend=kernels)
+    assert f"does not support {flag}" in str(conflicts.of_experts(engine_config(), moe))

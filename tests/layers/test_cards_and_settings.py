@@ -17,6 +17,7 @@ from vllm_layers import (
     assert_close,
     build_experts,
     build_linear,
+    build_model,
     engine_config,
     expected_experts,
     load_linear,
@@ -169,8 +170,9 @@ def test_bf16_scales_and_biases_in_an_fp16_model(tmp_path, tiny):
 def test_a_bf16_number_that_fp16_cannot_hold_is_refused(tmp_path, name):
     def stream(dtype, tensors):
         with as_rank(config=engine_config(dtype)):
-            config = quant_config(write_folder(tmp_path, FORMS["ct-int4"].config))
-            return dict(config.get_checkpoint_weight_mapper().apply(tensors.items()))
+            write_folder(tmp_path, FORMS["ct-int4"].config)
+            model = build_model(tmp_path, lambda config: {LINEAR: build_linear(config, *SHAPE)})
+        return model.load_weights(tensors.items())
 
     large = torch.tensor([1.0, -70000.0]).bfloat16()
     assert list(stream(torch.bfloat16, {name: large})) == [name]

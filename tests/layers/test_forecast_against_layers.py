@@ -59,7 +59,7 @@ def test_memory_kernels_and_notes_are_those_of_loaded_layers(tmp_path, monkeypat
         layers = load_linear(first, qkv), load_linear(second, {None: out}), load_linear(last, {None: head})
         held = sum(p.nbytes for layer in (*layers, load_experts(moe, experts)) for p in layer.parameters())
         assert foretold == pytest.approx(held, rel=0.06 * is_estimate)
-        summary = config.chooser._ledger.summary
+        summary = second.quant_method._context.summary
         notes |= {(note, name) for note, names in summary.notes.items() for name in names}
         assert {group[:3] for group in summary.groups} == {group[:3] for group in forecast.summary.groups}
         assert ranks > 1 or summary.groups.keys() == forecast.summary.groups.keys()

@@ -24,6 +24,7 @@ from vllm_layers import (
     assert_close,
     build_experts,
     build_linear,
+    build_model,
     engine_config,
     expected_experts,
     finish,
@@ -209,14 +210,13 @@ def test_names_from_a_checkpoint_are_plain_text_in_the_summary_and_in_errors(tmp
     tensors = form.random(64, 256)[0]
     write_folder(tmp_path, form.config, named(LINEAR, tensors) | named(name, tensors))
     with as_rank(config=engine_config(torch.float16)):
-        config = quant_config(tmp_path)
-        layer = build_linear(config, 64, 256)
+        model = build_model(tmp_path, lambda config: {LINEAR: build_linear(config, 64, 256)})
     damaged = named(name, tensors | {"weight_scale": torch.tensor(torch.nan)})
     with pytest.raises(ValueError, match=f"^{re.escape(shown)}: a weight or its scale is not finite"):
-        list(config.chooser.rewrite(damaged.items()))
+        model.load_weights(damaged.items())
     with pytest.raises(ValueError, match=f"^{re.escape(shown)}_norm.weight holds a value"):
-        list(config.chooser.rewrite([(f"{name}_norm.weight", norm)]))
-    load_linear(layer, {None: tensors})
+        model.load_weights([(f"{name}_norm.weight", norm)])
+    load_linear(model.get_submodule(LINEAR), {None: tensors})
     assert f"{shown}: vLLM computes this module itself" in log.text
 
 

@@ -13,8 +13,10 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
 from loading.stored_forms import named, write_folder
+from moe_quant_plugin.layers.context import create_model
 from moe_quant_plugin.layers.startup import build_config
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -74,6 +76,36 @@ def as_rank(rank=0, ranks=1, *, expert_parallel=False, data_parallel=False, conf
             yield config
         finally:
             torch.set_default_dtype(usual)
+
+
+class Model(torch.nn.Module):
+    """Layers under their full names. It loads by `load`, and otherwise only keeps the tensors that it is given."""
+
+    def __init__(self, layers, load=None):
+        super().__init__()
+        self.load = load
+        for name, layer in layers.items():
+            *parents, leaf = name.split(".")
+            holder = self
+            for parent in parents:
+                if not hasattr(holder, parent):
+                    holder.add_module(parent, torch.nn.Module())
+                holder = getattr(holder, parent)
+            holder.add_module(leaf, layer)
+
+    def load_weights(self, weights):
+        return self.load(self, weights) if self.load else dict(weights)
+
+
+def build_model(folder, layers, load=None):
+    """A model as a loader builds it. `layers(config)` gives its layers by name."""
+    config = quant_config(folder)
+    return create_model(lambda: Model(layers(config), load))
+
+
+def finish_model(model):
+    process_weights_after_loading(model, SimpleNamespace(word_embeddings_untied_by_checkpoint=False), DEVICE)
+    return model
 
 
 def finish(layer):

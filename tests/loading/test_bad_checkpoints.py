@@ -19,6 +19,7 @@ from loading.stored_forms import (
 )
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.dialects import patterns
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.lookup import Lookup
 
 MODULE, EXPERTS = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts"
@@ -27,25 +28,19 @@ MODELOPT = FORMS["modelopt-nvfp4"].config
 W8A8 = compressed("int-quantized", None, dict(num_bits=8, type="int"), num_bits=8, strategy="channel").config
 
 
-def refusal(*parts):
-    return pytest.raises(ValueError, match=".*".join(map(re.escape, parts)))
+def refusal(*parts, kind=ValueError):
+    return pytest.raises(kind, match=".*".join(map(re.escape, parts)))
 
 
 UNSUPPORTED = [
     (GPTQ | {"bits": 2}, "2-bit integer weights"),
     (GPTQ | {"bits": 3}, "3-bit integer weights"),
     (GPTQ | {"dynamic": {".*o_proj": {"bits": 3}}}, "3-bit integer weights"),
-    (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
-    (GPTQ | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
-    (GPTQ | {"rotation": "hadamard"}, "rotation transform"),
     (AWQ | {"bits": 8}, "8-bit AWQ"),
-    (AWQ | {"version": "gemv"}, "version 'gemv'"),
-    (AWQ | {"backend": "llm-awq"}, "'llm-awq'"),
     (AUTO_ROUND | {"bits": 2}, "2-bit integer weights"),
     (AUTO_ROUND | {"act_bits": 8}, "integer activations"),
     (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type 'mx_fp'"),
     (AUTO_ROUND | {"packing_format": "gguf"}, "packing_format 'gguf'"),
-    (AUTO_ROUND | {"rotation_config": {"type": "hadamard"}}, "rotation transform"),
     (changed_weights("ct-int4", num_bits=3), "3-bit integer weights"),
     (changed_weights("ct-mxfp4", num_bits=6), "MXFP6"),
     (changed_weights("ct-mxfp4", num_bits=8), "MXFP8"),
@@ -56,11 +51,11 @@ UNSUPPORTED = [
     (CT | {"sparsity_config": {"format": "dense", "targets": ["Linear"]}}, "sparsity"),
     (CT | {"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
     (CT | {"config_groups": {}}, "weights are not quantized"),
-    (FP8_BLOCKS | {"fmt": "e5m2"}, "fmt 'e5m2'"),
     (FP8_BLOCKS | {"store_dtype": "mxfp6"}, "stored as 'mxfp6'"),
     (FP8_BLOCKS | {"mxfp4_block_size": 16}, "mxfp4_block_size of 16"),
     (MODELOPT | {"quant_algo": "MXFP8"}, "quant_algo 'MXFP8'"),
     (MODELOPT | {"quant_algo": "INT8_PB_WO"}, "quant_algo 'INT8_PB_WO'"),
+    (MODELOPT | {"weight_scale_encoding": "csf"}, "weight_scale_encoding 'csf'"),
     (MODELOPT | {"group_size": 32}, "group_size of 32"),
     ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
 ]
@@ -68,20 +63,55 @@ UNSUPPORTED = [
 
 @pytest.mark.parametrize(("config", "cause"), UNSUPPORTED, ids=[cause for _, cause in UNSUPPORTED])
 def test_an_unsupported_scheme(config, cause):
-    with refusal("moe_quant does not support", cause, "without --quantization moe_quant"):
+    checkpoint = checkpoint_of(config)
+    with refusal("moe_quant does not support", cause, "without --quantization moe_quant", kind=Unsupported):
+        checkpoint.declared(MODULE)
+        checkpoint.declared(f"{EXPERTS}.0.down_proj", expert=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation transform"),
+        (AWQ | {"version": "gemv"}, "version 'gemv'"),
+        (AWQ | {"backend": "llm-awq"}, "'llm-awq'"),
+        (AUTO_ROUND | {"rotation_config": {"type": "hadamard"}}, "rotation transform"),
+        (FP8_BLOCKS | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+    ],
+)
+def test_a_key_that_vllm_would_ignore_is_refused_outright(config, cause):
+    with refusal("moe_quant does not support", cause, "neither do vLLM's own kernels"):
         checkpoint_of(config)
+
+
+def test_an_unsupported_scheme_matters_only_for_a_module_that_is_loaded():
+    def checkpoint(module):
+        layers = {MODULE: {"quant_algo": "NVFP4"}, module: {"quant_algo": "MXFP8"}}
+        config = dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers=layers)
+        tensors = FORMS["modelopt-nvfp4"].random(64, 128)[0]
+        return checkpoint_of(config, named(MODULE, tensors) | named(module, tensors), num_hidden_layers=2)
+
+    for draft in ("mtp.layers.0.mlp.down_proj", "model.layers.2.mlp.down_proj"):
+        checkpoint(draft).require_support()
+    with refusal("quant_algo 'MXFP8'", kind=Unsupported):
+        checkpoint("model.layers.1.mlp.down_proj").require_support()
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (None, "not quantized: its config.json has no quantization_config. Serve it without"),
         ({"bits": 4}, "names no quant_method; add that key"),
         (GPTQ | {"bits": "4"}, "'bits' in the quantization config must be an integer; got '4'"),
         (GPTQ | {"group_size": 0}, "'group_size' in the quantization config must be a positive size"),
         (GPTQ | {"sym": "yes"}, "'sym' in the quantization config must be true or false"),
         (AWQ | {"modules_to_not_convert": [3]}, "'modules_to_not_convert' in the quantization config must be a list"),
         (FP8_BLOCKS | {"weight_block_size": [128]}, "'weight_block_size' in the quantization config must be two"),
+        (FP8_BLOCKS | {"activation_scheme": "lazy"}, "must be one of dynamic, static, none; got 'lazy'"),
+        (changed_weights("ct-int4", type="fixed"), "'type' in the quantization config must be one of int, float"),
+        (changed_weights("ct-int4", strategy="row"), "'strategy' in the quantization config must be one of tensor"),
+        (changed_weights("ct-int4", actorder="some"), "'actorder' in the quantization config must be one of group"),
     ],
 )
 def test_a_malformed_config(config, message):
@@ -89,15 +119,18 @@ def test_a_malformed_config(config, message):
         checkpoint_of(config)
 
 
-def test_plain_tensors_under_a_quantization_config():
-    with refusal("says GPTQ, but the checkpoint's tensors are not quantized; remove quantization_config"):
-        checkpoint_of(GPTQ, {f"{MODULE}.weight": torch.zeros(8, 8)})
+def test_a_checkpoint_that_is_not_quantized():
+    with refusal("not quantized: its config.json has no quantization_config", "without", kind=Unsupported):
+        checkpoint_of(None).require_support()
+    with refusal("says GPTQ, but its tensors are not quantized", kind=Unsupported):
+        checkpoint_of(GPTQ, {f"{MODULE}.weight": torch.zeros(8, 8)}).require_support()
 
 
 def needed_tensors(form):
     tensors, _ = FORMS[form].random(256, 384)
     scheme = checkpoint_of(FORMS[form].config, named(MODULE, tensors)).stored(MODULE)
-    return tensors, [suffix for suffix in scheme.suffixes.values() if suffix != "g_idx" or scheme.reordered]
+    optional = {"g_idx": not scheme.reordered, "qzeros": scheme.symmetric}
+    return tensors, [suffix for suffix in scheme.suffixes.values() if not optional.get(suffix)]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -114,14 +147,21 @@ def test_each_missing_tensor_is_named(form):
 def test_each_misshapen_tensor_is_named(form, spoil):
     tensors, needed = needed_tensors(form)
     for suffix in needed:
-        with refusal(f"{MODULE}.{suffix} is ", "download or quantize it again"):
+        with refusal(f"{MODULE}.{suffix} is ", "moe_quant does not know their layout"):
             checkpoint_of(FORMS[form].config, named(MODULE, tensors | {suffix: spoil(tensors[suffix])})).stored(MODULE)
 
 
 def test_a_tensor_that_would_be_ignored():
     tensors = FORMS["modelopt-nvfp4"].random(64, 128)[0] | {"pre_quant_scale": torch.ones(128)}
-    with refusal(f"{MODULE}.pre_quant_scale has no meaning in NVFP4"):
+    with refusal("NVFP4 in groups of 16 with a tensor called pre_quant_scale", kind=Unsupported):
         checkpoint_of(MODELOPT, named(MODULE, tensors)).stored(MODULE)
+
+
+def test_zero_points_that_the_scheme_lacks_are_not_left_to_vllm():
+    tensors = FORMS["ct-int4-asym"].random(64, 128)[0]
+    with refusal(f"{MODULE}.weight_zero_point has no meaning") as caught:
+        checkpoint_of(changed_weights("ct-int4-asym", symmetric=True), named(MODULE, tensors)).stored(MODULE)
+    assert caught.type is ValueError
 
 
 def test_a_group_size_is_not_guessed_when_the_last_group_is_short():
@@ -158,9 +198,10 @@ def header(table):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.json", b"{", "config.json does not hold the JSON object"),
+        ("config.json", b'{\n  "a": 1,\n}', "config.json is not valid JSON at line"),
+        ("config.json", b"[]", "config.json does not hold the JSON object"),
         ("model.safetensors", b"", "model.safetensors is cut short"),
-        ("model.safetensors", b"version https://git-lfs", "model.safetensors is cut short, or is not a safetensors"),
+        ("model.safetensors", b"some other kind of file", "model.safetensors is cut short, or is not a safetensors"),
         ("model.safetensors", header([]), "model.safetensors does not hold the JSON object"),
         ("model.safetensors", header({"a.scales": {"dtype": "F16"}}), "tensor a.scales gives no dtype and shape"),
         ("model.safetensors.index.json", b"{}", "has no weight_map"),

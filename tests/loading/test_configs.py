@@ -98,6 +98,28 @@ def test_a_config_alone(case):
     assert list(schemes(checkpoint_of(config))) == wanted
 
 
+def shouted(value):
+    """A config with every word that is not a name in upper case."""
+    if isinstance(value, dict):
+        return {key: one if key in ("targets", "ignore") else shouted(one) for key, one in value.items()}
+    return value.upper() if isinstance(value, str) else value
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_letter_case_changes_nothing(form):
+    lower, upper = (checkpoint_of(config) for config in (FORMS[form].config, shouted(FORMS[form].config)))
+    wanted, got = (one.declared(f"{EXPERTS}.0.up_proj", expert=True) for one in (lower, upper))
+    assert vars(got) == vars(wanted)
+
+
+def test_a_skip_list_follows_the_renames_of_the_model():
+    lookup = Lookup(checkpoint_of(FP8_BLOCKS | {"ignored_layers": ["model.visual", "model.merger.fc"]}))
+    assert lookup.linear("visual.blocks.0.attn.qkv", {})
+    lookup.rename(lambda name: name.replace("model.visual.", "visual.").replace("model.merger.", "merger."))
+    assert lookup.linear("visual.blocks.0.attn.qkv", {}) is lookup.linear("merger.fc", {}) is None
+    assert lookup.linear(ATTENTION, {})
+
+
 @pytest.mark.parametrize(("marker", "experts"), [({}, MXFP4), ({"expert_dtype": "fp8"}, BLOCKS)])
 def test_deepseek_v4_marks_its_experts_outside_the_quantization_config(marker, experts):
     assert schemes(checkpoint_of(FP8_BLOCKS, model_type="deepseek_v4", **marker)) == (BLOCKS, experts)
@@ -123,6 +145,22 @@ STORED = {
         nvfp4,
         "FP8 per tensor",
         NVFP4,
+    ),
+    "fp8-blocks-under-modelopt": (FORMS["modelopt-nvfp4"].config, nvfp4, fp8, NVFP4, BLOCKS),
+    "mxfp4-under-modelopt": (FORMS["modelopt-fp8"].config, fp8, FORMS["ct-mxfp4"].make, BLOCKS, MXFP4),
+    "mxfp4-under-auto-round": (
+        AUTO_ROUND | dict(packing_format="auto_round:llm_compressor", data_type="mx_fp", group_size=32),
+        FORMS["ct-mxfp4"].make,
+        FORMS["ct-mxfp4"].make,
+        MXFP4,
+        MXFP4,
+    ),
+    "fp8-in-blocks-of-32": (
+        FP8_BLOCKS | {"weight_block_size": [32, 32]},
+        partial(fp8, block=(32, 32), name="scale", dtype=E8M0),
+        mxfp4,
+        "FP8 in blocks of 32x32",
+        MXFP4,
     ),
     "ct-targets-that-match-nothing": (
         groups(ct_nvfp4=["re:other"], ct_fp8_block=["Other"]),

@@ -32,7 +32,7 @@ def lower_words(config: dict[str, Any]) -> None:
 def refuse(what: str) -> NoReturn:
     """For what vLLM cannot serve either. It would ignore the key that says so, and might compute nonsense."""
     raise plain_error(
-        f"moe_quant does not support {what}, and vLLM would misread it; "
+        f"moe_quant does not support {what}, and neither do vLLM's own kernels; "
         "use a checkpoint with plain INT4, INT8, FP8, NVFP4 or MXFP4 weights"
     )
 
