@@ -6,12 +6,14 @@ All of it is as in vLLM 0.35. Every vLLM process imports this module, so vLLM's 
 import contextlib
 import copy
 import functools
+import importlib
 import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from pydantic import ValidationError
@@ -163,11 +165,31 @@ _FAITHFUL_METHODS = {
 _LOADER_ATTRIBUTES = ("uses_weight_scale_2_pattern", "weight_scale_refine", "weight_dtype")
 
 
-def skipping_kernel_selection() -> contextlib.AbstractContextManager[None]:
-    """vLLM's methods then create their parameters on any card, and choose no kernel. 0.34 lacks this switch."""
+class _NoKernel:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+# vLLM's switch does not reach its integer methods, which call these to choose a kernel or to ask what Marlin takes.
+_INTEGER_MODULES = ("auto_gptq", "auto_awq", "compressed_tensors.schemes.compressed_tensors_wNa16")
+_ANSWERS = {
+    "choose_mp_linear_kernel": _NoKernel,
+    "verify_marlin_supported": None,
+    "check_moe_marlin_supports_layer": True,
+}
+
+
+@contextlib.contextmanager
+def skipping_kernel_selection() -> Iterator[None]:
+    """vLLM's methods then create their parameters on any card, and choose no kernel. 0.34 lacks the switch."""
     from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
-    return skip_checkpoint_backend_selection()
+    with skip_checkpoint_backend_selection(), contextlib.ExitStack() as patches:
+        for path in _INTEGER_MODULES:
+            module = importlib.import_module(f"vllm.model_executor.layers.quantization.{path}")
+            for name in _ANSWERS.keys() & vars(module).keys():
+                patches.enter_context(mock.patch.object(module, name, lambda *_, _name=name, **__: _ANSWERS[_name]))
+        yield
 
 
 @contextlib.contextmanager

@@ -81,7 +81,7 @@ def test_the_text_gives_the_dialect_the_kernels_and_the_memory(gptq, inspect):
     ("arch", "kernel", "rounding"), [("9.0", "Marlin and wgmma", "FP8"), ("sm103", "Marlin", None)]
 )
 def test_json_gives_each_kind_of_layer_its_kernel(gpt_oss, inspect, arch, kernel, rounding):
-    status, out, _ = inspect(gpt_oss, "--arch", arch, "--activations", "fp8", "--json")
+    status, out, _ = inspect(gpt_oss, "--arch", arch, "--activations", "fp8", "--fallback", "never", "--json")
     report = json.loads(out)
     assert (status, report["dialect"], report["dtype"]) == (0, "MXFP4", "bfloat16")
     assert [(group["kind"], group["kernel"], group["rounding"]) for group in report["layers"]] == [
@@ -89,6 +89,40 @@ def test_json_gives_each_kind_of_layer_its_kernel(gpt_oss, inspect, arch, kernel
         ("linear", "vLLM", None),
     ]
     assert bool(report["notes"]) == (rounding is None)
+
+
+def test_layers_left_to_vllm_are_named_with_their_reason(gpt_oss, inspect):
+    status, out, _ = inspect(gpt_oss, "--arch", "sm100", "--json")
+    (experts,) = (group for group in json.loads(out)["layers"] if group["kind"] == "MoE")
+    assert (status, experts["kernel"], experts["weights"]) == (0, "vLLM", "MXFP4 in groups of 32")
+    assert "tensor cores" in experts["reason"]
+    assert f"since {experts['reason']} (model.layers.{{0-1}}.mlp.experts)" in inspect(gpt_oss, "--arch", "sm100")[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "3-bit"),
+        ({"quant_method": "hqq"}, "quant_method 'hqq'"),
+    ],
+)
+def test_a_scheme_that_we_lack_falls_back_unless_that_is_forbidden(copy, inspect, refusal, config, reason):
+    size = json.loads(inspect(copy, "--json")[1])["ranks"][0]["weight_bytes"]
+    edit_config(copy, quantization_config=config)
+    status, out, _ = inspect(copy, "--json")
+    report = json.loads(out)
+    assert (status, {group["kernel"] for group in report["layers"]}) == (0, {"vLLM"})
+    assert [reason in group["reason"] for group in report["layers"] if group["weights"] == "quantized"] == [True] * 2
+    assert report["ranks"] == [{"packed_bytes": 0, "weight_bytes": pytest.approx(size, rel=0.1)}]
+    assert reason in refusal(copy, "--fallback", "never")
+
+
+def test_a_model_that_is_not_quantized(tmp_path, inspect, refusal):
+    folder = write_checkpoint(tmp_path, quantization=None)
+    status, out, _ = inspect(folder)
+    assert status == 0
+    assert "2 MoE layers: not quantized, on vLLM's kernels" in out
+    assert "is not quantized" in refusal(folder, "--fallback", "never")
 
 
 @pytest.mark.parametrize(

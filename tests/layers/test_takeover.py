@@ -6,8 +6,9 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, Replic
 from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
-from loading.stored_forms import E8M0, FORMS, FP8_BLOCKS, fp8, gptq, named, nvfp4, write_folder
+from loading.stored_forms import E8M0, FORMS, FP8_BLOCKS, fp8, Form, gptq, named, write_folder
 from vllm_layers import (
     DEVICE,
     EXPERTS,
@@ -143,7 +144,9 @@ def test_a_scale_under_another_tools_name_whether_or_not_the_model_renames_it(tm
     assert_multiplies_by(layer, weights)
 
 
-def test_deepseek_v41s_blocks_of_32(tmp_path):
+def test_deepseek_v41s_blocks_of_32(tmp_path, monkeypatch):
+    # vLLM has this config only on GPUs.
+    monkeypatch.setattr("vllm.models.deepseek_v4.DeepseekV4FP8Config", DeepseekV4FP8Config)
     tensors, weights = fp8(128, 256, None, block=(32, 32), name="scale", dtype=E8M0)
     config = FP8_BLOCKS | {"weight_block_size": [32, 32]}
     write_folder(tmp_path, config, named(LINEAR, tensors), model_type="deepseek_v41")
@@ -169,7 +172,7 @@ def test_scales_are_not_rounded_to_the_models_dtype(tmp_path, dtypes):
 @pytest.mark.parametrize("form", ["gptq", "gptq-desc-act"], ids=["vllms-loader", "our-loader"])
 def test_placeholder_zero_points_are_read_as_symmetric_with_a_note(tmp_path, log, form):
     tensors, weights = gptq(64, 256, None)
-    form = FORMS[form]._replace(config=FORMS[form].config | {"sym": True})
+    form = Form(FORMS[form].config | {"sym": True}, gptq)
     layer = whole_linear(tmp_path, form, tensors | {"qzeros": torch.full_like(tensors["qzeros"], -1)}, (64, 256))
     assert_multiplies_by(layer, weights)
     assert f"{LINEAR}: its qzeros are placeholders" in log.text
@@ -212,7 +215,7 @@ def test_experts_that_the_model_pads_and_zeroes(tmp_path):
 def test_llama_4s_joint_stack_of_scales_and_scalars_written_directly(tmp_path, expert_parallel):
     """vLLM's own loader would give the first of two ranks all of gate's scales, and the second all of up's."""
     form, routing, total = FORMS["modelopt-nvfp4"], random_routing(5, 2), 0
-    tensors, weights = random_experts(form._replace(make=nvfp4), *SIZES)
+    tensors, weights = random_experts(form, *SIZES)
     write_folder(tmp_path, form.config, tensors)
 
     def stack(projection, suffix):

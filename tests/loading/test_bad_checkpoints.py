@@ -171,7 +171,7 @@ def test_a_group_size_is_not_guessed_when_the_last_group_is_short():
 
 def test_fused_parts_that_are_stored_differently():
     tensors = named("attn.q_proj", gptq(64, 128, None)[0]) | named("attn.k_proj", gptq(64, 128, None, bits=8)[0])
-    with refusal("attn.qkv_proj computes attn.q_proj and attn.k_proj as one", "INT4", "INT8", "quantize these"):
+    with refusal("attn.qkv_proj computes attn.q_proj and attn.k_proj as one", "INT4", "INT8", "Quantize these"):
         Lookup(checkpoint_of(GPTQ, tensors)).linear("attn.qkv_proj", {})
 
 

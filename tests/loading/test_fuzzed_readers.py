@@ -21,6 +21,7 @@ from moe_quant_plugin.cli.inspect import report
 from moe_quant_plugin.cli.inspect.forecast import Forecast, default_dtype
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.files import weight_files
 from moe_quant_plugin.loading.headers import parse_headers, read_headers
 from moe_quant_plugin.loading.lookup import Lookup
@@ -50,7 +51,8 @@ def contained():
         yield refusals
     except ValueError as error:
         refusals.append(message := str(error))
-        assert type(error) is ValueError and message.isprintable() and REMEDY.search(message), ascii(message)
+        is_ours = type(error) is ValueError or isinstance(error, Unsupported)
+        assert is_ours and message.isprintable() and REMEDY.search(message), ascii(message)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, handler)
@@ -91,9 +93,10 @@ def read(config, table, side_file=None, ranks=1):
     """All that a load and `moe-quant inspect` work out before they read a weight."""
     checkpoint = Checkpoint(config, lambda _: side_file, parse_headers(table))
     lookup = Lookup(checkpoint)
-    lookup.linear(f"{BLOCK}.self_attn.qkv_proj", {})
-    lookup.linear("lm_head", {}, head=True)
-    lookup.experts(f"{BLOCK}.mlp.experts", ["gate_proj", "up_proj"], "down_proj")
+    with contextlib.suppress(Unsupported):  # such layers are left to vLLM
+        lookup.linear(f"{BLOCK}.self_attn.qkv_proj", {})
+        lookup.linear("lm_head", {}, head=True)
+        lookup.experts(f"{BLOCK}.mlp.experts", ["gate_proj", "up_proj"], "down_proj")
     if checkpoint.modules:
         dtype = default_dtype(checkpoint, (torch.float16, torch.bfloat16))
         forecast = Forecast(checkpoint, Policy(90, dtype, Settings()), ranks)
