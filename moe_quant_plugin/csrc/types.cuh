@@ -1,4 +1,4 @@
-// Integer names and small containers. The kernels include no toolkit header.
+// Integer names and small containers. The kernels include no toolkit header, so NVRTC alone compiles them.
 #pragma once
 
 namespace mq {
@@ -9,7 +9,7 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-// The two activation types. A pair of either travels in one u32, first element in the low half.
+// Tags for the two 16-bit activation types. A pair of either is held in one u32, with the first in the low half.
 struct F16 {
   static constexpr bool kIsBf16 = false;
   static constexpr int kMantissaBits = 10, kBias = 15;
@@ -19,7 +19,7 @@ struct BF16 {
   static constexpr int kMantissaBits = 7, kBias = 127;
 };
 
-// The operands of an 8-bit MMA: the weights' type, then the activations'.
+// Tags for the operands of an 8-bit MMA: the weights' type, then the activations'.
 struct E4m3ByE4m3 {};
 struct E5m2ByE4m3 {};
 struct Int8ByInt8 {};
@@ -29,24 +29,26 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
-// What an MMA of these operands adds up.
+// The accumulator type of an MMA with these operands.
 template <class Operands>
-struct SumOf {
+struct AccumOf {
   using Type = float;
 };
 template <>
-struct SumOf<Int8ByInt8> {
+struct AccumOf<Int8ByInt8> {
   using Type = int;
 };
 
+// A 16-bit constant in both halves of a word.
 template <u32 kHalf>
 constexpr u32 kTwice = kHalf * 0x10001u;
 
-// A pair of 2^kExponent.
+// 2^kExponent as a pair of T.
 template <class T, int kExponent>
 constexpr u32 kPowerPair = kTwice<(kExponent + T::kBias) << T::kMantissaBits>;
 
-// Adding an integer below 2^22 in size to this float, or to its bits, gives the same result.
+// Converts between floats and integers of magnitude below 2^22 without a cvt instruction, which is slow: adding such an
+// integer to this float and adding it to this float's bits give the same bits.
 constexpr float kIntegerFloat = 0x1.8p23f;
 
 // N values that are loaded and stored together, in accesses of up to 16 bytes.
@@ -61,6 +63,7 @@ constexpr int kMin = A < B ? A : B;
 template <int A, int B>
 constexpr int kMax = A < B ? B : A;
 
+// An integer as a type, so that a lambda can take it as a compile-time argument.
 template <int N>
 struct Constant {
   static constexpr int kValue = N;

@@ -1,1 +1,1 @@
-"""How a QuantizedMatrix lies in memory for the kernels."""
+"""Number formats and memory layouts: the canonical QuantizedMatrix, and how it is packed for the kernels."""

@@ -20,22 +20,22 @@ _GROUP_SIZES = {WeightType.NVFP4: (16,), WeightType.MXFP4: (32, 16)}
 
 @dataclass(frozen=True)
 class Placement:
-    """The tensors have a row for each expert, or one row for all."""
+    """Maps a matrix's columns and groups to packed ones. The tensors have a row for each expert, or one for all."""
 
-    group: int
-    depth: int
-    lead: int
+    group: int  # packed columns that share a scale
+    padded_k: int  # packed columns, padding included
+    lead: int  # packed columns of padding before column 0
     per_row: bool  # a row has one scale, so one record serves all chunks
     groups: Tensor  # the checkpoint's group for each packed group
     sources: Tensor | None  # the checkpoint's column for each packed column, -1 for padding; None if in order
 
     def place_codes(self, codes: Tensor, bits: int, experts: slice) -> Tensor:
-        """Bytes [E, N, columns * bits / 8] to [E, N, depth * bits / 8]. Padding meets only zero activations."""
+        """Bytes [E, N, columns * bits / 8] to [E, N, padded_k * bits / 8]. Padding is multiplied by zeros."""
         if self.sources is not None:
             sources = _rows_of(self.sources, experts).clamp(min=0)
             return join_codes(_take(split_codes(codes, bits), sources), bits)
         before = self.lead * bits // 8
-        after = self.depth * bits // 8 - before - codes.shape[-1]
+        after = self.padded_k * bits // 8 - before - codes.shape[-1]
         return pad(codes, (before, after)) if before or after else codes
 
     def place_groups(self, values: Tensor, experts: slice) -> Tensor:
@@ -63,8 +63,9 @@ def place_columns(weight_type: WeightType, column_groups: Tensor) -> Placement:
     sizes = _GROUP_SIZES.get(weight_type, (128, 64, 32, 16))
     starts = ((column_groups[:, 1:] != column_groups[:, :-1]).any(0).nonzero().flatten() + 1).tolist()
 
-    def cost(group: int, depth: int) -> float:
-        return depth * (weight_type.bits + 16 / group)
+    def cost(group: int, padded_k: int) -> float:
+        """The bits of a row, with 16 for each scale."""
+        return padded_k * (weight_type.bits + 16 / group)
 
     leads = {group: -starts[0] % group if starts else 0 for group in sizes}
     in_order = {
@@ -74,25 +75,26 @@ def place_columns(weight_type: WeightType, column_groups: Tensor) -> Placement:
     }
     if in_order:
         group = min(in_order, key=lambda group: cost(group, in_order[group]))
-        depth, lead, sources = in_order[group], leads[group], None
-        first_columns = (torch.arange(0, depth, group, device=column_groups.device) - lead).clamp(0, columns - 1)
+        padded_k, lead, sources = in_order[group], leads[group], None
+        first_columns = (torch.arange(0, padded_k, group, device=column_groups.device) - lead).clamp(0, columns - 1)
         groups = column_groups[:, first_columns]
     else:
         counts = column_groups.new_zeros(len(column_groups), int(column_groups.max()) + 1)
         counts.scatter_add_(1, column_groups, torch.ones_like(column_groups))
-        depths = {g: round_up(int(((counts + g - 1) // g).sum(1).max()) * g, CHUNK_COLUMNS) for g in sizes}
-        group = min(sizes, key=lambda group: cost(group, depths[group]))
-        depth, lead = depths[group], 0
-        sources = _sort_by_group(column_groups, counts, group, depth)
+        padded_ks = {g: round_up(int(((counts + g - 1) // g).sum(1).max()) * g, CHUNK_COLUMNS) for g in sizes}
+        group = min(sizes, key=lambda group: cost(group, padded_ks[group]))
+        padded_k, lead = padded_ks[group], 0
+        sources = _sort_by_group(column_groups, counts, group, padded_k)
         groups = column_groups.gather(1, sources[:, ::group].clamp(min=0))
     if not starts and weight_type not in _GROUP_SIZES:
-        return Placement(max(sizes), depth, lead, True, groups[:, :1], sources)
-    return Placement(group, depth, lead, False, groups, sources)
+        return Placement(max(sizes), padded_k, lead, True, groups[:, :1], sources)
+    return Placement(group, padded_k, lead, False, groups, sources)
 
 
-def _sort_by_group(column_groups: Tensor, counts: Tensor, group: int, depth: int) -> Tensor:
+def _sort_by_group(column_groups: Tensor, counts: Tensor, group: int, padded_k: int) -> Tensor:
+    """The source of each packed column, with the columns of each group together and padded to whole packed groups."""
     padding = -counts % group
     padding_before = padding.cumsum(1) - padding
     sorted_groups, order = column_groups.sort(dim=1, stable=True)
     positions = torch.arange(order.shape[1], device=order.device) + padding_before.gather(1, sorted_groups)
-    return order.new_full((len(order), depth), -1).scatter_(1, positions, order)
+    return order.new_full((len(order), padded_k), -1).scatter_(1, positions, order)

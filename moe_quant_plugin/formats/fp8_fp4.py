@@ -1,4 +1,4 @@
-"""The FP8xFP4 layout: the Marlin layout, with the columns of every 32 in the order that an 8-bit MMA meets them.
+"""The FP8xFP4 layout: the Marlin layout, with the columns of every 32 in the order that an 8-bit MMA reads them.
 
     Marlin column     16 s + 8 h + 2 t + e
     holds column      16 e + 4 t + 2 s + h
@@ -6,7 +6,8 @@
 A word's low four codes are then columns 4 t to 4 t + 3 of a row, and its high four the same from column 16 on.
 Its bits are always in the signs order of marlin.py.
 
-Experts in an MoE layer need no such copy: their activations are put into the other order as they are rounded.
+The grouped GEMMs need this because their activations arrive in FP8 and in plain order. An MoE layer quantizes its own
+activations and permutes them on the way, so its weights keep the Marlin layout.
 """
 
 from dataclasses import dataclass
@@ -15,8 +16,11 @@ import torch
 from torch import Tensor
 
 from moe_quant_plugin.formats import marlin
-from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, FP8_BLOCK, Format, Layout, PackedMatrix, ScaleType
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, FP8_BLOCK, Format, ScaleType
 from moe_quant_plugin.formats.limits import check_matrix
+from moe_quant_plugin.formats.options import KernelPolicy
+from moe_quant_plugin.formats.packed import MatrixSpec, PackedMatrix
 from moe_quant_plugin.formats.packing import CodePacker
 from moe_quant_plugin.formats.quantized import (
     E2M1_VALUES,
@@ -43,7 +47,7 @@ class Fp8Fp4Weights:
         return self._packed.layout.notes
 
 
-def _choose_layout(codes: Tensor, scales: Tensor) -> Layout:
+def _select_layout(codes: Tensor, scales: Tensor) -> MatrixSpec:
     if codes.dtype is not torch.uint8 or codes.dim() != 3 or 0 in codes.shape or codes.shape[2] % (FP8_BLOCK // 2):
         raise ValueError(
             f"codes must be uint8 [groups, N, K / 2] with K a multiple of {FP8_BLOCK}, so pad K with zeros if need be; "
@@ -70,14 +74,25 @@ def _choose_layout(codes: Tensor, scales: Tensor) -> Layout:
         else:
             notes = [f"the exponents in a row span more than the {FP8_SPAN} that FP8 holds, so they scale FP32 sums"]
     form = Format(WeightType.MXFP4, torch.bfloat16, scale_type, group, has_zeros=False)
-    records = columns // max(group, CHUNK_COLUMNS)
-    return Layout(form, rows, columns, False, columns // CHUNK_COLUMNS, records, 0, False, True, tuple(notes))
+    return MatrixSpec(
+        format=form,
+        rows=rows,
+        columns=columns,
+        gated=False,
+        chunks=columns // CHUNK_COLUMNS,
+        records=columns // max(group, CHUNK_COLUMNS),
+        lead=0,
+        gathered=False,
+        policy=KernelPolicy(activations=ActivationFormat.FP8),
+        notes=tuple(notes),
+    )
 
 
 def pack_groups(codes: Tensor, scales: Tensor, pack_codes: CodePacker) -> Fp8Fp4Weights:
+    """`ops.pack_fp8_fp4`, without loading the kernels."""
     if scales.dtype is torch.float8_e8m0fnu:
         scales = scales.view(torch.uint8)
-    layout = _choose_layout(codes, scales)
+    layout = _select_layout(codes, scales)
     groups, rows = len(codes), marlin.source_rows(layout.rows, False, codes.device)
     packed_codes, records = codes.new_empty(groups, layout.code_bytes), codes.new_empty(groups, layout.scale_bytes)
     row_scales = torch.ones(groups, layout.rows, dtype=torch.float32, device=codes.device)

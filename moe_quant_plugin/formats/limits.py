@@ -1,12 +1,12 @@
 """The largest sizes that are served. Within them, no grid or 32-bit index of a kernel overflows."""
 
-MAX_ROWS = 2**22  # the top-k sum has a grid row for every 512, of at most 65,535
-MAX_COLUMNS = 2**20  # even padded 20-fold, a panel's codes take 32-bit offsets
+MAX_ROWS = 2**22  # the reduce kernel has a block along grid y for every 512 rows, and y is at most 65,535
+MAX_COLUMNS = 2**20  # offsets within a panel fit 32 bits, even if activation order pads it 20-fold
 MAX_MATRICES = 2**16  # packed together
-MAX_EXPERTS = 4096  # of one call, as in csrc/kernels/sort.cuh
-MAX_TOP_K = 64  # csrc/kernels/sum.cuh has a byte for each
-MAX_SLOTS = 2**24  # rows of a call, or tokens times top-k; times top-k again, that stays below 2^31
-MAX_RESULTS = 2**36  # of one GEMM; a full block has at least 256, so the blocks stay below 2^31
+MAX_EXPERTS = 4096  # of one call, as in csrc/kernels/sort_slots.cuh
+MAX_TOP_K = 64  # csrc/kernels/reduce_partials.cuh has a byte of shared memory for each
+MAX_SLOTS = 2**24  # M, or tokens times top-k; Input::row_of needs this times top-k to stay below 2^31
+MAX_RESULTS = 2**36  # M times N; a full block has at least 256 results, so a grid stays below 2^31 blocks
 
 
 def check_matrix(matrices: int, rows: int, columns: int) -> None:

@@ -5,8 +5,9 @@ A *tile* is 16 rows, a *panel* four tiles, and a *chunk* 64 columns, or four MMA
     codes    [panel][chunk][tile][512 bytes; twice that for 8-bit codes]
     scales   [panel][record][tile][one record]
 
-In a gated matrix, each gate row is first followed by its up row. Every 32 rows are then dealt to two tiles i: row
-4 g + 2 i + r becomes the MMA's row g + 8 r of tile i. A thread's sums are thus for four neighbouring rows.
+In a gated matrix, each gate row is first followed by its up row. Every 32 rows are then interleaved over two tiles i:
+row 4 g + 2 i + r becomes the MMA's row g + 8 r of tile i. A thread's accumulators are thus for four neighbouring rows,
+which it can store as one vector.
 
 Lane 4 g + t of a warp holds both rows r. For each step s and half h it has a pair of them: columns 16 s + 8 h + 2 t
 and the next, called a and b. The two lie 16 bits apart, so one mask extracts a pair. A word holds one row's pairs:
@@ -21,14 +22,15 @@ right by 3 i puts the sign s, exponent e and mantissa m of its pair i where BF16
 
     bit 15 | 0s 2e 2e 2m 1e 1e 1m 0e 0e 0m 2s 3m 3s 1s 3e 3e | bit 0    twice; 1s and 2s are those of the other half
 
-FP4 codes that meet FP8 activations have their *signs* where those of four decoded bytes will be, or four bits lower:
+FP4 codes for FP8 activations have their *signs* where those of four dequantized bytes will be, or four bits lower:
 bit 8 i + 7 for code i from the right, and bit 8 i + 3 for code 4 + i. Their magnitudes stay.
 
-FP8 codes that meet FP8 activations are *direct*: wgmma can read them from shared memory. A tile is
-[r][8 rows][4 pieces] of 16 bytes. Row 2 (g % 4) + g / 4 is that of lanes g, and its piece s ^ g % 4 has their
-four words for step s.
+FP8 codes for FP8 activations are *direct*: they have wgmma's 64-byte swizzle, so it reads them from shared memory as
+they are. A tile is [r][8 rows][4 vectors] of 16 bytes. Row 2 (g % 4) + g / 4 is that of lanes g, and its vector
+s ^ g % 4 has their four words for step s.
 
-A record covers a chunk, or two for groups of 128. Each of its parts is padded to 16 bytes:
+A *record* holds a tile's scales and zero points for a chunk, or for two if the group is 128. Each of its parts is
+padded to 16 bytes:
 
     scales   [g][group][r]     block scales: [group][r]
     zeros    [g][group][r]     one byte each, if the layout has zero points
@@ -69,9 +71,9 @@ def _sizes(layout: Layout) -> dict[str, int]:
 
 def source_rows(rows: int, gated: bool, device: torch.device) -> Tensor:
     """The checkpoint's row for each packed row. Padding repeats the last one; its results are dropped."""
-    dealt = torch.arange(round_up(rows, PANEL_ROWS), device=device).view(-1, 8, 4).mT.flatten()
-    dealt = torch.where(dealt < rows, dealt, rows - 2 + dealt % 2 if gated else rows - 1)
-    return dealt // 2 + dealt % 2 * (rows // 2) if gated else dealt
+    interleaved = torch.arange(round_up(rows, PANEL_ROWS), device=device).view(-1, 8, 4).mT.flatten()
+    interleaved = torch.where(interleaved < rows, interleaved, rows - 2 + interleaved % 2 if gated else rows - 1)
+    return interleaved // 2 + interleaved % 2 * (rows // 2) if gated else interleaved
 
 
 def packed_rows(layout: Layout, device: torch.device) -> Tensor:
@@ -98,7 +100,7 @@ def change_order(codes: Tensor, order: str, *, back: bool = False) -> Tensor:
 
 
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
-    """Bytes [E, rows, depth * bits / 8] to [E, code_bytes]. csrc/kernels/repack.cuh does the same on a GPU."""
+    """Bytes [E, rows, padded_k * bits / 8] to [E, code_bytes]. csrc/kernels/repack.cuh does the same on a GPU."""
     bits = layout.format.weight_type.bits
     padded = split_codes(codes[:, source_rows(layout.rows, layout.gated, codes.device)], bits)
     plain, packed = _CODE_AXES[bits]
@@ -107,11 +109,11 @@ def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
 
 
 def unpack_codes(codes: Tensor, layout: Layout) -> Tensor:
-    """[E, code_bytes] to [E, rows, depth], one code a byte."""
+    """[E, code_bytes] to [E, rows, padded_k], one code a byte."""
     bits = layout.format.weight_type.bits
     plain, packed = _CODE_AXES[bits]
     codes = change_order(codes, layout.format.order, back=True)
-    padded = _reorder(split_codes(codes, bits), packed, plain, _sizes(layout)).reshape(len(codes), -1, layout.depth)
+    padded = _reorder(split_codes(codes, bits), packed, plain, _sizes(layout)).reshape(len(codes), -1, layout.padded_k)
     return padded[:, packed_rows(layout, codes.device)]
 
 

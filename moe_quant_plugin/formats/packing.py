@@ -7,16 +7,17 @@ from torch import Tensor
 
 from moe_quant_plugin.formats import marlin
 from moe_quant_plugin.formats.columns import Placement, place_columns
-from moe_quant_plugin.formats.layout import PANEL_ROWS, Layout, PackedMatrix, ScaleType, round_up
+from moe_quant_plugin.formats.layout import PANEL_ROWS, Layout, ScaleType, round_up
 from moe_quant_plugin.formats.limits import MAX_MATRICES, check_matrix
 from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType, join_codes
 from moe_quant_plugin.formats.scales import decode_scales, encode_scales, stored_dtype
-from moe_quant_plugin.formats.survey import Reader, scales_rows, survey
+from moe_quant_plugin.formats.selection import Reader, select_layout, uses_row_scales
 
-CodePacker = Callable[[Tensor, Layout], Tensor]
+CodePacker = Callable[[Tensor, Layout], Tensor]  # marlin.pack_codes, or the kernel that does the same
 
-_BATCHES = 32  # a batch's few temporary copies then stay under a tenth of the layer
+_BATCHES = 32  # of experts; the temporary copies of one batch then stay under a tenth of the layer
 
 
 def code_bytes(
@@ -25,11 +26,11 @@ def code_bytes(
     """The bytes of one expert's packed codes, unless activation order adds padding."""
     check_matrix(1, rows, columns)
     groups = (torch.arange(columns, device="cpu")[None] + group_offset) // (group_size or columns)
-    return round_up(rows, PANEL_ROWS) * place_columns(weight_type, groups).depth * weight_type.bits // 8
+    return round_up(rows, PANEL_ROWS) * place_columns(weight_type, groups).padded_k * weight_type.bits // 8
 
 
 def _reuse(old: Tensor | None, experts: int, size: int, device: torch.device) -> tuple[Tensor, int]:
-    """[experts, size] bytes, in `old`'s storage if that fits, and by how much an expert grows there."""
+    """A uint8 [experts, size] tensor, in `old`'s storage if that fits, and the bytes by which each expert grows."""
     if old is not None and (len(old) != experts or not old.is_contiguous() or old.device != device):
         raise ValueError(
             f"a tensor to reuse must be contiguous on {device} with {experts} experts first; "
@@ -49,7 +50,7 @@ def _pack_scales(
     if matrix.scales is None:
         return None, matrix.row_scales
     scales, row_scales = placement.place_groups(matrix.scales, batch), matrix.row_scales
-    if scales_rows(matrix, placement):
+    if uses_row_scales(matrix, placement):
         scales, row_scales = torch.ones_like(scales), scales[..., 0]
     if layout.format.scale_type is ScaleType.NONE:
         return None, row_scales
@@ -76,9 +77,10 @@ def pack_batches(
     reuse: tuple[Tensor | None, Tensor | None],
     pack_codes: CodePacker,
 ) -> PackedMatrix:
+    """`ops.pack_experts`. `reuse` is the tensors whose storage may receive the codes and the scales."""
     if not 1 <= experts <= MAX_MATRICES:
         raise ValueError(f"there must be at least one expert to pack, and at most {MAX_MATRICES:,}; got {experts:,}")
-    layout, placement = survey(read, _batches(experts, _BATCHES), dtype, gated, options)
+    layout, placement = select_layout(read, _batches(experts, _BATCHES), dtype, gated, options)
     batches = _batches(experts, _BATCHES * (2 if layout.gathered else 1))  # reordering takes more copies
     device, bits = placement.groups.device, layout.format.weight_type.bits
 
@@ -102,7 +104,7 @@ def pack_batches(
         if scales is not None and records is not None:
             scales[batch] = records
     input_scale = None
-    if layout.rounds_to_fp8 and options.input_scale is not None:
+    if layout.policy.activations.is_fp8 and options.input_scale is not None:
         input_scale = torch.full((1,), options.input_scale, dtype=torch.float32, device=device)
     return PackedMatrix(layout, codes, scales, row_scales, placement.packed_sources(experts), input_scale)
 

@@ -6,12 +6,14 @@ from torch import Tensor
 from moe_quant_plugin.formats.layout import Format, ScaleType
 from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType, scale_values, split_codes
 
-# The exponent field that a row's largest E8M0 scale is given, and how far below it every FP4 code stays exact.
+# E8M0 scales are stored as exponent fields of the activations' type. A row's largest gets the highest finite one.
 _TOP_EXPONENT = {torch.float16: 30, torch.bfloat16: 254}
+# How far below that a scale may lie before a scaled FP4 value underflows.
 EXPONENT_SPAN = {torch.float16: 24, torch.bfloat16: 126}
-FP8_SPAN = 26  # the same in E5M2; see csrc/decode/fp4_as_fp8.cuh
+FP8_SPAN = 26  # the same in E5M2; see csrc/dequant/fp4_as_fp8.cuh
 _E8M0_ONE = 127
 
+# The smallest and fastest form of each weight type's scales.
 COMPACT = {
     WeightType.INT4: ScaleType.HALF,
     WeightType.INT8: ScaleType.HALF,
@@ -32,8 +34,8 @@ def why_not_compact(form: Format) -> str:
     return f"{reason}, so it keeps an FP32 scale for each row and group"
 
 
-def misfits_compact(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -> Tensor:
-    """Whether a scale needs more than the compact form, judged without the codes. `rows` is the packed order."""
+def need_fp32(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -> Tensor:
+    """Whether any scale is inexact in the compact form, judged without the codes. `rows` is the packed row order."""
     scales = matrix.scales
     assert scales is not None
     compact = COMPACT[matrix.weight_type]
@@ -51,14 +53,17 @@ def misfits_compact(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -
     )
 
 
-def are_immodest(scales: Tensor) -> Tensor:
-    """Whether a scale is outside the range of ScaleType.MODEST."""
+def exceed_fma_bounds(scales: Tensor) -> Tensor:
+    """Whether any scale is outside the range of ScaleType.BOUNDED, which csrc/dequant/int4_by_fma.cuh explains."""
     sizes = scales.float().abs()
     return ((sizes > 2.0**7) | (sizes < 2.0**-100) & (sizes > 0)).any()
 
 
 def vary_in_a_panel(scales: Tensor, rows: Tensor) -> Tensor:
-    """Whether a panel has more than two scales a group, one for each r. `rows` is the packed order."""
+    """Whether any panel has more than the two scales a group that the SS main loop reads.
+
+    Those are for the rows with r = 0 and r = 1 in marlin.py's terms. `rows` is the packed row order.
+    """
     panels = scales[:, rows].unflatten(1, (-1, 4, 2, 8))
     return (panels != panels[:, :, :1, :, :1]).any()
 
@@ -68,11 +73,15 @@ def _must_be_exact(scales: Tensor, dtype: torch.dtype) -> bool:
 
 
 def exponent_span(scales: Tensor) -> Tensor:
+    """The largest difference between two E8M0 scales of one row."""
     return (scales.amax(-1) - scales.amin(-1)).amax()
 
 
 def spans_at_most(matrix: QuantizedMatrix, span: int) -> bool:
-    """Whether each E8M0 scale is that near its row's largest or, as tools often write, is for a block of zeros."""
+    """Whether every E8M0 scale is within `span` of its row's largest.
+
+    Blocks of zeros do not count, since quantizers often give them the smallest exponent.
+    """
     assert matrix.scales is not None
     for expert, scales in enumerate(matrix.scales):
         too_small = scales.amax(-1, keepdim=True) - scales > span
@@ -85,8 +94,8 @@ def spans_at_most(matrix: QuantizedMatrix, span: int) -> bool:
 
 
 def encode_scales(scales: Tensor, form: Format) -> tuple[Tensor, Tensor | None]:
-    """Scales [E, N, G] as they are stored, and the power of two that this moves into each row's scale."""
-    if form.scale_type in (ScaleType.HALF, ScaleType.MODEST):
+    """Scales [E, N, G] as they are stored. For E8M0, also each row's largest, which moves into its row scale."""
+    if form.scale_type in (ScaleType.HALF, ScaleType.BOUNDED):
         return scales.to(form.dtype), None
     if form.scale_type is ScaleType.E4M3:
         return scales.view(torch.uint8) & 0x7F, None

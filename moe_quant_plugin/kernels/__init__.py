@@ -1,1 +1,1 @@
-"""What to launch: cards, tiles, the cost model and the kernels' specifications."""
+"""What to launch: cards, tiles, the cost model and the parameter structs. Nothing here touches a GPU."""

@@ -1,9 +1,9 @@
-"""The function between an expert's two GEMMs."""
+"""The activation function between an expert's two GEMMs."""
 
 import math
 from dataclasses import dataclass
 
-# As in csrc/epilogue/activate.cuh.
+# The enumerators of Function in csrc/epilogue/activate.cuh.
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2", "silu_capped", "situ")
 
 

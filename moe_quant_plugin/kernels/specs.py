@@ -1,221 +1,149 @@
-"""The kernels in csrc/kernels/, as the host sees them: names, block sizes, shared memory and parameters."""
+"""What a GEMM is for: its scheduler, its epilogue and the format of its activations.
 
-import functools
-import struct
-from dataclasses import astuple, replace
+A GemmSpec, a weight Format and a tile make one kernel.
+"""
+
+import enum
 from typing import NamedTuple
 
 import torch
 
-from moe_quant_plugin.formats.layout import Format, ScaleType, ceil_div, round_up
-from moe_quant_plugin.formats.limits import MAX_EXPERTS
-from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels.tiles import CudaCoreTile, DirectTile, MarlinTile, Tile, WgmmaTile
-from moe_quant_plugin.runtime.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
-from moe_quant_plugin.runtime.kernel import Card, Kernel
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import Format
+from moe_quant_plugin.kernels import params
+from moe_quant_plugin.kernels.structs import StructLayout, layout_of
 
-_TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
-_CODES = {
-    WeightType.INT4: "Int4",
-    WeightType.INT8: "Int8",
-    WeightType.FP8: "E4m3",
-    WeightType.NVFP4: "E2m1",
-    WeightType.MXFP4: "E2m1",
+MAX_UNSORTED_SLOTS = 128  # kMaxUnsortedSlots in csrc/scheduler/indexed.cuh
+MAX_UNSORTED_BLOCK_M = 16  # kMaxUnsortedBlockM there
+
+CPP_TYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "float"}
+
+
+class Scheduler(enum.StrEnum):
+    """Each value names a template in csrc/scheduler/."""
+
+    DENSE = "DenseScheduler"
+    SPLIT_K = "SplitKScheduler"
+    INDEXED = "IndexedScheduler"
+    CONTIGUOUS = "ContiguousScheduler"
+    MASKED = "MaskedScheduler"
+
+
+class Epilogue(enum.StrEnum):
+    """Each value names a struct in csrc/epilogue/."""
+
+    STORE = "StoreEpilogue"
+    ACTIVATE = "ActivateEpilogue"
+    ACTIVATE_QUANT = "ActivateQuantEpilogue"
+    ADD_ACTIVATE = "AddActivateEpilogue"
+    COMBINE = "CombineEpilogue"
+
+
+_TWINS: dict[Scheduler | Epilogue, type] = {
+    Scheduler.DENSE: params.DenseParams,
+    Scheduler.SPLIT_K: params.SplitKParams,
+    Scheduler.INDEXED: params.IndexedParams,
+    Scheduler.CONTIGUOUS: params.ContiguousParams,
+    Scheduler.MASKED: params.MaskedParams,
+    Epilogue.STORE: params.StoreParams,
+    Epilogue.ACTIVATE: params.ActivateParams,
+    Epilogue.ACTIVATE_QUANT: params.ActivateQuantParams,
+    Epilogue.ADD_ACTIVATE: params.AddActivateParams,
+    Epilogue.COMBINE: params.CombineParams,
 }
 
 
-def _params(*members: str) -> struct.Struct:
-    """A C struct that holds a pointer, from the format of each member. "0P" aligns as a nested struct does."""
-    return struct.Struct("".join(members) + "0P")
+class GemmSpec(NamedTuple):
+    """The parts of a GEMM kernel that its op decides.
 
-
-_INPUT = "PIiiI" + "PIIII"
-_GEMM = "PPPPiiii" + _INPUT + "Ii"  # Weights, Input, row_blocks, prefetch_chunks
-_ROUTING = "PPiIII"
-_TERMS = "PPiI"
-_INDEXED = _ROUTING + "PPP"
-_GROUPED = "PIi"
-_ROUNDING = _INPUT + "PPPII"
-_ACTIVATE = "PPfffPPII"
-SORT_PARAMS = _params(_INDEXED, "Ii")
-SORT_AND_ROUND_PARAMS = _params(_INDEXED, "Ii", _ROUNDING)
-SUM_PARAMS = _params(_ROUTING, _TERMS, "i")
-GATHER_PARAMS = _params(_ROUTING, "PPPqiI")
-ROUNDING_PARAMS = _params(_ROUNDING)
-PLAIN_FP8_PARAMS = _params("PPPPPPqqiiiiii")
-ROUTE_PARAMS = _params("PPPPiIIII")
-REPACK_PARAMS = _params("PPiIi")
-
-
-class Role(NamedTuple):
-    """What a GEMM is for."""
+    Attributes:
+        name: The op's part of the kernel's name.
+        function: The activation function of an epilogue that has one, and `gated` whether it takes gate and up rows.
+        routing_is_settled: An earlier kernel of the same call has already waited for the routing, so the scheduler
+            may read it before the PDL wait. See csrc/scheduler/work_tile.cuh.
+    """
 
     name: str
-    schedule: str
-    epilogue: str
-    params: struct.Struct
-    activations: str = "16bit"  # or "fp8", with a scale for each 128 values, or "fp8_rows" or "int8", with one a row
+    scheduler: Scheduler
+    epilogue: Epilogue
+    activations: ActivationFormat = ActivationFormat.A16
+    function: str | None = None
+    gated: bool = False
+    routing_is_settled: bool = False
 
     @property
-    def fp8(self) -> bool:
-        return self.activations in ("fp8", "fp8_rows")
+    def is_indexed(self) -> bool:
+        return self.scheduler is Scheduler.INDEXED
 
     @property
-    def splits(self) -> bool:
-        return self.schedule == "Split"
+    def splits_k(self) -> bool:
+        return self.scheduler is Scheduler.SPLIT_K
 
     @property
-    def term_bytes(self) -> int:
-        """Of each result that csrc/epilogue/combine.cuh passes through memory, if the GEMM ends there."""
-        return 0 if self.epilogue != "Combine" else 2 if self.fp8 else 4
+    def partials_dtype(self) -> torch.dtype | None:
+        """The type in which partial results pass through global memory, if the epilogue writes any.
 
-    @property
-    def indexed(self) -> bool:
-        return self.schedule == "Indexed"
+        Only this decides it: the epilogue, the reduce kernel, the workspace and the cost model all ask here. BF16
+        halves the traffic of the top-k sum, and is allowed only where FP8 activations have already cost more precision.
+        """
+        if self.epilogue is not Epilogue.COMBINE:
+            return None
+        return torch.bfloat16 if self.activations.is_fp8 else torch.float32
 
+    def with_activations(self, activations: ActivationFormat) -> "GemmSpec":
+        return self._replace(activations=activations)
 
-LINEAR = Role("linear", "Dense", "Store", _params(_GEMM, "i", "P"))
-LINEAR_INT8 = LINEAR._replace(activations="int8")
-SPLIT = Role("split", "Split", "Combine", _params(_GEMM, "iIi", _TERMS, "PP"))  # a linear layer, in parts of K
-CONTIGUOUS = Role("contiguous", "Contiguous", "Store", _params(_GEMM, _GROUPED, "P"), "fp8")
-MASKED = Role("masked", "Masked", "Store", CONTIGUOUS.params, "fp8")
-_DOWN = Role("down", "Indexed", "Combine", _params(_GEMM, _INDEXED, _TERMS, "PP"))
+    def template_arguments(self) -> str:
+        """The last three arguments of MarlinGemm and WgmmaGemm."""
+        epilogue: str = self.epilogue
+        if self.function:
+            epilogue += f"<Function::{self.function}, {cpp_bool(self.gated)}>"
+        elif self.partials_dtype:
+            epilogue += f"<{CPP_TYPES[self.partials_dtype]}>"
+        return f"{self.scheduler}, {epilogue}, RoutingState::{'kSettled' if self.routing_is_settled else 'kInFlight'}"
 
-
-def linear_fp8(form: Format) -> Role:
-    """Activations have their scales as the weights have theirs: in blocks, or one a row."""
-    return LINEAR._replace(activations="fp8" if form.scales_sums else "fp8_rows")
-
-
-def _activating(epilogue: str, function: str, gated: bool) -> tuple[str, str]:
-    """A name and an epilogue."""
-    return "gated_" * gated + function, f"{epilogue}<Function::{function}, {str(gated).lower()}>"
-
-
-def moe_roles(function: str, gated: bool, activations: str = "16bit") -> tuple[Role, Role]:
-    """The roles of an expert's two GEMMs."""
-    fp8 = activations == "fp8"
-    name, epilogue = _activating("ActivateToFp8" if fp8 else "Activate", function, gated)
-    first = Role(name, "Indexed", epilogue, _params(_GEMM, _INDEXED, _ACTIVATE, "PP" * fp8), activations)
-    return first, _DOWN._replace(activations=activations)
+    def params(self, uses_tma: bool = False) -> StructLayout:
+        twin = params.TmaGemmParams if uses_tma else params.GemmParams
+        return layout_of(twin, scheduler=_TWINS[self.scheduler], epilogue=_TWINS[self.epilogue])
 
 
-def adapted_roles(function: str, gated: bool) -> tuple[Role, Role]:
-    """The same where an adapter adds to the first GEMM's products."""
-    name, epilogue = _activating("AddAndActivate", function, gated)
-    return Role(f"adapted_{name}", "Indexed", epilogue, _params(_GEMM, _INDEXED, _ACTIVATE, "P")), _DOWN
+def cpp_bool(value: bool) -> str:
+    return "true" if value else "false"
 
 
-def batched_roles(function: str, gated: bool) -> tuple[Role, Role]:
-    """The same where each expert has rows of its own."""
-    name, epilogue = _activating("Activate", function, gated)
-    first = Role(f"masked_{name}", "Masked", epilogue, _params(_GEMM, _GROUPED, _ACTIVATE))
-    return first, MASKED._replace(activations="16bit")
+LINEAR = GemmSpec("linear", Scheduler.DENSE, Epilogue.STORE)
+LINEAR_INT8 = LINEAR.with_activations(ActivationFormat.INT8)
+SPLIT_K = GemmSpec("linear_split_k", Scheduler.SPLIT_K, Epilogue.COMBINE)
+CONTIGUOUS = GemmSpec("contiguous", Scheduler.CONTIGUOUS, Epilogue.STORE, ActivationFormat.FP8)
+MASKED = GemmSpec("masked", Scheduler.MASKED, Epilogue.STORE, ActivationFormat.FP8)
+
+_MOE_DOWN = GemmSpec("moe_down", Scheduler.INDEXED, Epilogue.COMBINE, routing_is_settled=True)
+_BATCHED_DOWN = GemmSpec("batched_down", Scheduler.MASKED, Epilogue.STORE, routing_is_settled=True)
 
 
-def _decoder(form: Format, tile: Tile, role: Role) -> str:
-    """The struct in csrc/decode/."""
-    dtype, scales = _TYPES[form.dtype], f"{form.scale_type.value}, {form.group}"
-    codes = form.order.title().removeprefix("Marlin") + _CODES[form.weight_type]
-    if role.fp8 and form.weight_type is WeightType.FP8:
-        return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {str(role.activations == 'fp8').lower()}>"
-    if role.fp8:  # The grouped GEMMs' signs are always placed, though their key does not say so.
-        return f"Fp4AsFp8<{dtype}, {scales}, {str(form.order == 'signs' or not role.indexed).lower()}>"
-    if role.activations == "int8":
-        return f"Int4AsInt8<{dtype}, {scales}, {str(form.has_zeros).lower()}>"
-    # It takes more registers, which the largest mma.sync tile lacks.
-    is_tight = isinstance(tile, MarlinTile) and tile.warp_row_tiles * tile.warp_token_tiles > 16
-    if form.scale_type is ScaleType.MODEST and not is_tight:
-        return f"Int4ByFma<{form.group}, {str(form.has_zeros).lower()}>"
-    return f"Format<{dtype}, {codes}, {scales}, {str(form.has_zeros).lower()}>"
+def linear_fp8(form: Format) -> GemmSpec:
+    """FP8 activations are scaled as the weights are: per block, or else per token."""
+    return LINEAR.with_activations(ActivationFormat.FP8 if form.has_fp32_scales else ActivationFormat.FP8_PER_TOKEN)
 
 
-def _on_cuda_cores(name: str, source: str, tile: CudaCoreTile, params: struct.Struct) -> Kernel:
-    body = f"CudaCoreGemm<{source}, {tile.tokens}, {tile.warps}>"
-    return Kernel(name, "kernels/cuda_core_gemm.cuh", body, tile.threads, params.size, tile.shared_bytes)
+def _up(op: str, scheduler: Scheduler, epilogue: Epilogue, function: str, gated: bool) -> GemmSpec:
+    return GemmSpec(f"{op}_{'gated_' * gated}{function}", scheduler, epilogue, function=function, gated=gated)
 
 
-@functools.cache
-def gemm(form: Format, tile: Tile, role: Role, card: Card) -> Kernel:
-    name = "_".join([str(tile), role.name, *form.words, *[role.activations] * (role.activations != "16bit")])
-    decode, params_bytes = _decoder(form, tile, role), role.params.size
-    match tile:
-        case CudaCoreTile():
-            return _on_cuda_cores(name, f"PackedSource<{decode}, {tile.tokens}>", tile, role.params)
-        case MarlinTile():
-            family, loop = "Marlin", ""
-            shape = f"MarlinTile<{', '.join(str(int(size)) for size in astuple(tile))}>"
-            use = form, role.indexed, role.activations
-            shared_bytes, blocks = tile.shared_bytes(*use), tile.resident_blocks(*use, card)
-        case WgmmaTile():
-            family, stages = "Wgmma", tile.stages(form, role.activations, card)
-            kind, sizes = ("Direct", (tile.rows,)) if isinstance(tile, DirectTile) else ("Wgmma", astuple(tile))
-            loop, shape = f"{kind}Loop, ", f"{kind}Tile<{', '.join(map(str, sizes))}, {stages}>"
-            shared_bytes, blocks = tile.shared_bytes(form, role.activations, stages), 1
-            if not role.indexed:  # WithRowMap in csrc/kernels/wgmma_gemm.cuh
-                params_bytes = round_up(params_bytes + 4, TENSOR_MAP_ALIGNMENT) + TENSOR_MAP_BYTES
-    body = f"{family}Gemm<{loop}{decode}, {shape}, {role.schedule}, {role.epilogue}>"
-    return Kernel(name, f"kernels/{family.lower()}_gemm.cuh", body, tile.threads, params_bytes, shared_bytes, blocks)
+def moe_specs(
+    function: str, gated: bool, activations: ActivationFormat = ActivationFormat.A16
+) -> tuple[GemmSpec, GemmSpec]:
+    """The two GEMMs of routed experts."""
+    epilogue = Epilogue.ACTIVATE_QUANT if activations.is_fp8 else Epilogue.ACTIVATE
+    up = _up("moe", Scheduler.INDEXED, epilogue, function, gated)
+    return up.with_activations(activations), _MOE_DOWN.with_activations(activations)
 
 
-@functools.cache
-def plain_fp8(tile: CudaCoreTile, dtype: torch.dtype) -> Kernel:
-    output, tokens = _TYPES[dtype], tile.tokens
-    return _on_cuda_cores(f"{tile}_plain_{output.lower()}", f"PlainSource<{output}, {tokens}>", tile, PLAIN_FP8_PARAMS)
+def adapted_specs(function: str, gated: bool) -> tuple[GemmSpec, GemmSpec]:
+    """The two GEMMs of routed experts, where a LoRA adapter adds to the first one's result."""
+    return _up("adapted", Scheduler.INDEXED, Epilogue.ADD_ACTIVATE, function, gated), _MOE_DOWN
 
 
-@functools.cache
-def rounding(form: Format, role: Role) -> Kernel:
-    """What rounds 16-bit activations for a GEMM that takes 8-bit ones. For experts and FP8, it also sorts the slots."""
-    dtype = _TYPES[form.dtype]
-    order = {WeightType.INT4: "Int4Order", WeightType.FP8: "Fp8Order", WeightType.MXFP4: "Fp4Order"}[form.weight_type]
-    ending = f"{dtype}_{form.weight_type.value}".lower()
-    if role.activations != "fp8":
-        body = f"RoundRows<{dtype}, {'Fp8' if role.fp8 else 'Int8'}Bytes, {order}>"
-        return Kernel(f"round_rows_{ending}", "kernels/round_rows.cuh", body, 128, ROUNDING_PARAMS.size, 16)
-    header = "kernels/round_blocks.cuh"
-    if role.indexed:
-        sizes = SORT.threads, SORT_AND_ROUND_PARAMS.size, SORT.shared_bytes
-        return Kernel(f"sort_and_round_{ending}", header, f"SortAndRound<{dtype}, {order}>", *sizes)
-    return Kernel(f"round_blocks_{ending}", header, f"RoundBlocks<{dtype}, {order}>", 128, ROUNDING_PARAMS.size)
-
-
-LOGIT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # as csrc/kernels/route.cuh numbers them
-MAX_ROUTED_EXPERTS, MAX_ROUTED_CHOICES = 1024, 32
-ROUTE = [Kernel(f"route_{2**n}", "kernels/route.cuh", f"Route<{2**n}>", 128, ROUTE_PARAMS.size) for n in range(6)]
-
-
-def route(experts: int) -> Kernel:
-    return ROUTE[(ceil_div(experts, 32) - 1).bit_length()]
-
-
-SORTED_EXPERTS = 8  # by a block
-SORT = Kernel("sort_slots", "kernels/sort.cuh", "SortSlots", 1024, SORT_PARAMS.size, 4 * (MAX_EXPERTS + SORTED_EXPERTS))
-GATHER = Kernel("gather_columns", "kernels/gather.cuh", "GatherColumns", 256, GATHER_PARAMS.size)
-SUM = {
-    dtype: Kernel(f"sum_terms_{name.lower()}", "kernels/sum.cuh", f"SumTerms<{name}>", 128, SUM_PARAMS.size, 64)
-    for dtype, name in _TYPES.items()
-}
-_NARROW_SUM = {
-    dtype: replace(SUM[dtype], name=f"{SUM[dtype].name}_narrow", body=f"SumTerms<{name}, true>")
-    for dtype, name in _TYPES.items()
-}
-REPACK = {
-    (bits, order): Kernel(
-        f"repack_{bits}bit_{order}",
-        "kernels/repack.cuh",
-        f"Repack<{bits}, Order::{order}>",
-        32 * bits,
-        REPACK_PARAMS.size,
-    )
-    for bits, order in ((4, "marlin"), (4, "spread"), (4, "signs"), (8, "marlin"), (8, "direct"))
-}
-
-
-def summing(form: Format, role: Role) -> Kernel:
-    """What adds up the terms of a GEMM that ends in Combine."""
-    return (_NARROW_SUM if role.fp8 else SUM)[form.dtype]
-
-
-def repack(form: Format) -> Kernel:
-    return REPACK[form.weight_type.bits, form.order]
+def batched_specs(function: str, gated: bool) -> tuple[GemmSpec, GemmSpec]:
+    """The two GEMMs of experts that each have a buffer of tokens."""
+    return _up("batched", Scheduler.MASKED, Epilogue.ACTIVATE, function, gated), _BATCHED_DOWN

@@ -1,7 +1,7 @@
 """Quantized linear and MoE ops for torch. These names are the public API, and they need no vLLM."""
 
 from moe_quant_plugin.formats.fp8_fp4 import Fp8Fp4Weights
-from moe_quant_plugin.formats.layout import PackedMatrix
+from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.formats.packing import code_bytes, unpack
 from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType
 from moe_quant_plugin.kernels.activation import Activation

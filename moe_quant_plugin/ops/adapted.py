@@ -1,4 +1,4 @@
-"""Routed experts that let an adapter in: a term enters before the activation function, whose output comes back."""
+"""Routed experts with a LoRA adapter, which adds to the first GEMM's result and reads the activation's output."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from moe_quant_plugin.runtime.gpu import gpu
 
 
 def adapted_moe(x: Tensor, experts: Experts, routing: Routing, addend: Tensor) -> tuple[Tensor, Tensor]:
-    """`ops.moe` with `addend` added to the first product, and the activation function's output.
+    """`ops.moe` with `addend` added to the first GEMM's result. Also returns the activation function's output.
 
     Both have a row for each entry of `routing.ids`. `addend` has all gate columns before all up columns. The output
     is zero where the id names no expert here. On a GPU, call `prepare_adapted` once first.

@@ -11,6 +11,7 @@ from moe_quant_plugin.runtime.gpu import gpu
 
 
 def _all_to(expert: int, rows: int, device: torch.device) -> Routing:
+    """The routing that sends every row to one expert, with a weight of 1."""
     ids = torch.full((rows, 1), expert, dtype=torch.int32, device=device)
     return Routing(torch.ones_like(ids, dtype=torch.float32), ids, None, False)
 
@@ -30,7 +31,7 @@ def check_batched(x: Tensor, experts: Experts, counts: Tensor, out: Tensor) -> N
 
 
 def batched_moe(x: Tensor, experts: Experts, counts: Tensor, expected_rows: int, out: Tensor) -> None:
-    """`out[e, :counts[e]]` is expert e's result for `x[e, :counts[e]]`. Other rows do not count, and are not written.
+    """`out[e, :counts[e]]` is expert e's result for `x[e, :counts[e]]`. Other rows are ignored, and are not written.
 
     `expected_rows`, a typical count, only chooses the tiles. On a GPU, call `prepare_batched` once first.
     """

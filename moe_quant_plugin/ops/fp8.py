@@ -1,16 +1,13 @@
 """The CUDA-core GEMM for a few rows of plain FP8 operands."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from moe_quant_plugin.formats.layout import ACTIVATION_DTYPES
 from moe_quant_plugin.formats.limits import check_matrix
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels import specs
-from moe_quant_plugin.kernels.cards import architecture, require_support
-from moe_quant_plugin.kernels.tiles import MAX_CUDA_CORE_TOKENS, CudaCoreTile
+from moe_quant_plugin.kernels.cards import require_support
+from moe_quant_plugin.kernels.mainloops import cuda_cores
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import check_devices, expect
 from moe_quant_plugin.runtime.gpu import gpu
@@ -35,9 +32,9 @@ def check(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor
         raise ValueError(
             f"a must be [M, K] and b [N, K], with N and K above 0; got {list(a.shape)} and {list(b.shape)}"
         )
-    if len(a) > MAX_CUDA_CORE_TOKENS:
+    if len(a) > cuda_cores.MAX_TOKENS:
         raise ValueError(
-            f"fp8_gemm takes at most {MAX_CUDA_CORE_TOKENS} rows, and a has {len(a)}; use ops.linear for more"
+            f"fp8_gemm takes at most {cuda_cores.MAX_TOKENS} rows, and a has {len(a)}; use ops.linear for more"
         )
     if dtype not in ACTIVATION_DTYPES.values():
         raise ValueError(f"out_dtype must be float16 or bfloat16; got {dtype}")
@@ -46,13 +43,13 @@ def check(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor
     check_matrix(1, *b.shape)
 
 
-def _run(a: Tensor, *rest: Any) -> Tensor:
-    check(a, *rest)
+def _run(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    check(a, b, a_scales, b_scales, bias, dtype)
     if not a.is_cuda:
-        return reference.fp8_gemm(a, *rest)
+        return reference.fp8_gemm(a, b, a_scales, b_scales, bias, dtype)
     device = gpu(a.get_device())
-    require_support(device.card.arch, WeightType.FP8, rest[-1])
-    return launches.fp8_gemm(device, a, *rest)
+    require_support(device.card.arch, WeightType.FP8, dtype)
+    return launches.fp8_gemm(device, a, b, a_scales, b_scales, bias, dtype)
 
 
 for _backend in ("CPU", "CUDA"):
@@ -60,9 +57,9 @@ for _backend in ("CPU", "CUDA"):
 
 
 @torch.library.register_fake("moe_quant::fp8_gemm", lib=_library)
-def _fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    check_devices(a, (b, *rest))
-    return a.new_empty(a.shape[0], b.shape[0], dtype=rest[-1])
+def _fake(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    check_devices(a, (b, a_scales, b_scales, bias))
+    return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
 def prepare_fp8_gemm(device: torch.device | str = "cuda") -> None:
@@ -70,8 +67,8 @@ def prepare_fp8_gemm(device: torch.device | str = "cuda") -> None:
     place = torch.device(device)
     if place.type == "cuda":
         runtime = gpu(torch.cuda.current_device() if place.index is None else place.index)
-        dtypes = architecture(runtime.card.arch).dtypes
-        runtime.load([specs.plain_fp8(tile, dtype) for tile in CudaCoreTile.all() for dtype in dtypes])
+        dtypes = runtime.card.architecture.dtypes
+        runtime.load([cuda_cores.plain_kernel(tile, dtype) for tile in cuda_cores.TILES.values() for dtype in dtypes])
 
 
 def fp8_gemm(

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from moe_quant_plugin.formats.fp8_fp4 import Fp8Fp4Weights, pack_groups
-from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout, PackedMatrix
+from moe_quant_plugin.formats.layout import FP8_BLOCK
 from moe_quant_plugin.formats.limits import check_call
+from moe_quant_plugin.formats.packed import MatrixSpec, PackedMatrix
 from moe_quant_plugin.kernels import cards, dispatch, specs
-from moe_quant_plugin.kernels.specs import Role
+from moe_quant_plugin.kernels.specs import GemmSpec
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.loading import pack_codes
 from moe_quant_plugin.ops.operands import check_devices, check_packed, expect
 from moe_quant_plugin.runtime.gpu import gpu
 
-_ALIGNMENT = 128  # of the groups in the contiguous form
+_ALIGNMENT = 128  # on which the contiguous form's groups are expected to start, and so the M that it plans for
 
 _library = torch.library.Library("moe_quant", "FRAGMENT")
 _library.define(
@@ -25,9 +26,11 @@ _library.define(
 )
 
 
-def check_grouped(out: Tensor, a: Tensor, a_scales: Tensor, index: Tensor, role: Role, packed: PackedMatrix) -> None:
+def check_grouped(
+    out: Tensor, a: Tensor, a_scales: Tensor, index: Tensor, spec: GemmSpec, packed: PackedMatrix
+) -> None:
     layout, groups, device = packed.layout, packed.codes.shape[0], a.device
-    masked = role is specs.MASKED
+    masked = spec is specs.MASKED
     if a.dim() != 2 + masked:
         raise ValueError(f"a must be {'[groups, rows, K]' if masked else '[rows, K]'}; got {list(a.shape)}")
     rows = (groups, a.shape[1]) if masked else (a.shape[0],)
@@ -61,13 +64,13 @@ def _grouped_gemm(
     key: str,
     *tensors: Tensor,
 ) -> None:
-    packed, role = PackedMatrix(Layout.from_key(key), *tensors), specs.MASKED if masked else specs.CONTIGUOUS
-    check_grouped(out, a, a_scales, index, role, packed)
+    packed, spec = PackedMatrix(MatrixSpec.from_key(key), *tensors), specs.MASKED if masked else specs.CONTIGUOUS
+    check_grouped(out, a, a_scales, index, spec, packed)
     if not a.is_cuda:
         return reference.grouped(a, a_scales, packed, index, out)
     device = gpu(a.get_device())
-    gemm = dispatch.grouped_plan(key, role, device.card, packed.codes.shape[0], expected_rows)
-    return launches.grouped(device, a, a_scales, packed, index, out, gemm)
+    plan = dispatch.grouped_plan(key, spec, device.card, packed.codes.shape[0], expected_rows)
+    return launches.grouped(device, a, a_scales, packed, index, out, plan)
 
 
 for _backend in ("CPU", "CUDA"):
@@ -94,7 +97,7 @@ def _call(
 
 @torch.no_grad()
 def pack_fp8_fp4(codes: Tensor, scales: Tensor) -> Fp8Fp4Weights:
-    """Pack E2M1 weights for the grouped GEMMs, on their device, and ready the kernels.
+    """Pack E2M1 weights for the grouped GEMMs, on their device, and load the kernels.
 
     `codes` is uint8 [groups, N, K / 2], with the even column in the low nibble. `scales` is float32
     [groups, N, K / 128], or E8M0 bytes [groups, N, K / 32]. It warns if the weights need a slower path to stay exact.

@@ -1,102 +1,146 @@
-"""Activations as a GEMM reads them, and the launches that gather or round them first."""
+"""Activations as a GEMM reads them, and the launches that gather or quantize them first."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout, PackedMatrix, ceil_div
-from moe_quant_plugin.kernels import specs
-from moe_quant_plugin.kernels.dispatch import Gemm, rounding_blocks
-from moe_quant_plugin.runtime.kernel import Device
+from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout, ceil_div
+from moe_quant_plugin.formats.packed import PackedMatrix
+from moe_quant_plugin.kernels import auxiliary
+from moe_quant_plugin.kernels.params import (
+    GatherParams,
+    InputParams,
+    QuantParams,
+    RoutingParams,
+    SortAndQuantParams,
+    SortParams,
+)
+from moe_quant_plugin.kernels.plans import GemmPlan
+from moe_quant_plugin.runtime.device import Device
 
-Fields = tuple[float, ...]  # the members of a parameter struct
 
-_NO_SCALES = (0, 1, 0, 0, 0)
+class GemmInput(NamedTuple):
+    """A GEMM's activations. It holds their tensors, or torch could reuse the memory before the GEMM is queued."""
 
-
-class Input(NamedTuple):
-    """Two 8-bit values count as one column."""
-
-    values: Tensor
+    params: InputParams
     rows: int
-    columns: int
-    row_bytes: int
-    lead: int
-    slots_per_row: int
-    scales: Tensor | None = None  # [rows, blocks] or [groups, rows, blocks]
-
-    @property
-    def fields(self) -> Fields:
-        """Those of Input in csrc/mainloop/operands.cuh."""
-        values, _, columns, row_bytes, lead, slots_per_row, scales = self
-        # The kernel divides by multiplying, which is exact while slots times the divisor stays below 2^31.
-        first = values.data_ptr(), row_bytes, columns, lead, ceil_div(2**31, slots_per_row)
-        if scales is None:
-            return first + _NO_SCALES
-        return *first, scales.data_ptr(), values.shape[-2], *(0, *scales.stride())[-3:]
+    tensors: tuple[Tensor, ...]
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def rows_per_slot(slots_per_row: int) -> int:
+    """1 / slots_per_row in units of 2^-31, so that a kernel finds a slot's row by a multiplication.
+
+    That is exact while slots times `slots_per_row` stays below 2^31, which formats/limits.py ensures.
+    """
+    return ceil_div(2**31, slots_per_row)
+
+
 def readable(device: Device, x: Tensor, layout: Layout) -> Tensor:
-    """x as rows that a kernel can read, copied only if it must be."""
+    """x as a matrix whose rows a kernel can read 16 bytes at a time. It is copied only if it must be."""
     if x.dim() != 2:
         x = x.reshape(-1, layout.columns)
     row_stride, column_stride = x.stride()
-    is_aligned = layout.gathered or not (row_stride % 8 or x.data_ptr() % 16)
+    is_aligned = layout.gathered or not (row_stride % 8 or x.data_ptr() % 16)  # the gather reads single values
     if column_stride == 1 and layout.columns <= row_stride < 2**31 and is_aligned:
         return x
     return device.empty(x.shape, x.dtype).copy_(x)
 
 
-def sorting_blocks(packed: PackedMatrix) -> int:
-    return ceil_div(packed.codes.shape[0], specs.SORTED_EXPERTS)
-
-
-def consecutive(slots: int) -> Fields:
-    """A Routing without ids, in which each expert has so many slots in a row."""
-    return 0, 0, slots, 0, 0, 0
-
-
 def prepare_input(
-    device: Device, x: Tensor, slots_per_row: int, packed: PackedMatrix, routing: Fields, gemm: Gemm, sort: Fields = ()
-) -> Input:
-    """Gathers and rounds 16-bit activations, if the GEMM needs that.
+    device: Device,
+    plan: GemmPlan,
+    packed: PackedMatrix,
+    x: Tensor,
+    *,
+    routing: RoutingParams | None = None,
+    slots_per_row: int = 1,
+    sort: SortParams | None = None,
+) -> GemmInput:
+    """Gathers and quantizes 16-bit activations, as far as this GEMM needs that.
 
-    With the parameters of a `sort`, the launch that rounds does that too.
+    `routing` says which matrix each slot uses, if there are several. With `sort`, the quantizing launch also sorts.
     """
     layout = packed.layout
     if layout.gathered:
-        gathered = device.empty((x.shape[0] * slots_per_row, layout.depth), x.dtype)
-        addresses = x.data_ptr(), address(packed.columns), gathered.data_ptr()
-        params = specs.GATHER_PARAMS.pack(*routing, *addresses, x.stride(0), layout.depth, slots_per_row)
-        device.launch(specs.GATHER, (len(gathered), 1, 1), params)
-        x, slots_per_row = gathered, 1
+        x = _gather(device, packed, x, routing or RoutingParams(slots=len(x)), slots_per_row)
+        slots_per_row = 1
     rows, columns = x.shape
-    wide = Input(x, rows, columns, 2 * x.stride(0), layout.lead, slots_per_row)
-    if gemm.rounding is None:
-        return wide
-    if gemm.role.activations == "fp8":
-        rounded, scales = empty_fp8(device, rows, layout.depth)
+    params = InputParams(
+        x=x.data_ptr(),
+        row_bytes=2 * x.stride(0),
+        columns=columns,
+        lead=layout.lead,
+        rows_per_slot=rows_per_slot(slots_per_row),
+    )
+    kernel = plan.quant_kernel
+    if kernel is None:
+        return GemmInput(params, rows, (x,))
+
+    activations, padded_k = plan.spec.activations, layout.padded_k
+    if activations.has_block_scales:
+        quantized, scales = empty_fp8(device, rows, padded_k)
     else:
-        rounded = device.empty((rows, layout.depth), torch.uint8 if gemm.role.fp8 else torch.int8)
+        quantized = device.empty((rows, padded_k), torch.uint8 if activations.is_fp8 else torch.int8)
         scales = device.empty((rows, 1), torch.float32)
-    rest = rounded.data_ptr(), scales.data_ptr(), address(packed.input_scale), rows, rounded.shape[1] // 32
-    params = (specs.SORT_AND_ROUND_PARAMS if sort else specs.ROUNDING_PARAMS).pack(*sort, *wide.fields, *rest)
-    blocks = rounding_blocks(gemm, rows, layout.depth) + (sorting_blocks(packed) if sort else 0)
-    device.launch(gemm.rounding, (blocks, 1, 1), params)
-    return byte_input(rounded, scales, slots_per_row)
+    quant = QuantParams(
+        input=params,
+        quantized=quantized.data_ptr(),
+        scales=scales.data_ptr(),
+        static_scale=address(packed.input_scale),
+        rows=rows,
+        segments=quantized.shape[1] // auxiliary.QUANT_SEGMENT,
+    )
+    blocks = auxiliary.quant_blocks(kernel, plan.spec, rows, padded_k)
+    if sort is None:
+        device.launch(kernel, (blocks, 1, 1), kernel.params.pack(quant))
+    else:
+        blocks += auxiliary.sort_blocks(sort.routing.experts)
+        device.launch(kernel, (blocks, 1, 1), kernel.params.pack(SortAndQuantParams(sort=sort, quant=quant)))
+    return quantized_input(quantized, scales, slots_per_row)
 
 
-def byte_input(x: Tensor, scales: Tensor, slots_per_row: int = 1) -> Input:
-    """Contiguous 8-bit rows."""
-    width = x.shape[-1]
-    return Input(x, x.numel() // width, width // 2, width, 0, slots_per_row, scales)
+def _gather(device: Device, packed: PackedMatrix, x: Tensor, routing: RoutingParams, slots_per_row: int) -> Tensor:
+    """A row for each slot, with its columns in the order of that slot's matrix."""
+    slots, padded_k = x.shape[0] * slots_per_row, packed.layout.padded_k
+    gathered = device.empty((slots, padded_k), x.dtype)
+    params = GatherParams(
+        routing=routing,
+        x=x.data_ptr(),
+        columns=address(packed.columns),
+        out=gathered.data_ptr(),
+        x_stride=x.stride(0),
+        padded_k=padded_k,
+        slots_per_row=slots_per_row,
+    )
+    device.launch(auxiliary.GATHER, (slots, 1, 1), auxiliary.GATHER.params.pack(params))
+    return gathered
+
+
+def quantized_input(x: Tensor, scales: Tensor, slots_per_row: int = 1) -> GemmInput:
+    """Contiguous 8-bit activations, with scales of [rows, blocks] or [groups, rows, blocks] and any strides."""
+    shape = x.shape
+    group_stride, row_stride, block_stride = (0, *scales.stride())[-3:]
+    params = InputParams(
+        x=x.data_ptr(),
+        row_bytes=shape[-1],
+        columns=shape[-1] // 2,  # the loaders move two 8-bit values as one 16-bit column
+        lead=0,
+        rows_per_slot=rows_per_slot(slots_per_row),
+        scales=scales.data_ptr(),
+        group_rows=shape[-2],
+        scale_group_stride=group_stride,
+        scale_row_stride=row_stride,
+        scale_block_stride=block_stride,
+    )
+    return GemmInput(params, x.numel() // shape[-1], (x, scales))
 
 
 def empty_fp8(device: Device, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Memory for FP8 activations, padded to whole blocks, and for their block scales."""
     blocks = ceil_div(columns, FP8_BLOCK)
     return device.empty((rows, blocks * FP8_BLOCK), torch.uint8), device.empty((rows, blocks), torch.float32)

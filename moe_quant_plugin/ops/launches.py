@@ -1,7 +1,7 @@
-"""The ops as kernel launches, given operands that have passed their checks.
+"""Each op as a sequence of kernel launches, for operands that have passed their checks.
 
-Scratch tensors may be freed as soon as their last kernel is queued: torch hands the memory only to later work on
-the same stream.
+A temporary tensor may be freed as soon as its last kernel is queued, since torch hands its memory only to later work on
+the same stream. An op that takes a plan asks the dispatcher if it gets none; tests and benchmarks pass their own.
 """
 
 from collections.abc import Sequence
@@ -9,91 +9,285 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.formats.layout import TILE_ROWS, Layout, PackedMatrix, ceil_div, round_up
-from moe_quant_plugin.kernels import dispatch, specs
-from moe_quant_plugin.kernels.dispatch import Gemm, MoePlan
-from moe_quant_plugin.kernels.tiles import CudaCoreTile
-from moe_quant_plugin.ops.inputs import (
-    Fields,
-    Input,
-    address,
-    byte_input,
-    consecutive,
-    empty_fp8,
-    prepare_input,
-    readable,
-    sorting_blocks,
+from moe_quant_plugin.formats.layout import Layout, ceil_div
+from moe_quant_plugin.formats.packed import PackedMatrix
+from moe_quant_plugin.kernels import auxiliary, dispatch, specs
+from moe_quant_plugin.kernels.activation import Activation
+from moe_quant_plugin.kernels.mainloops import cuda_cores
+from moe_quant_plugin.kernels.params import (
+    ActivateParams,
+    ActivateQuantParams,
+    ActivationParams,
+    AddActivateParams,
+    CombineParams,
+    ContiguousParams,
+    DenseParams,
+    EpilogueParams,
+    GemmParams,
+    IndexedParams,
+    MaskedParams,
+    PartialsParams,
+    PlainFp8Params,
+    ReduceParams,
+    RepackParams,
+    RouteParams,
+    RoutingParams,
+    SchedulerParams,
+    SortParams,
+    SplitKParams,
+    StoreParams,
+    TmaGemmParams,
+    WeightsParams,
+    ZeroFillParams,
 )
+from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
+from moe_quant_plugin.kernels.workspace import MoeWorkspace, partials_stride
+from moe_quant_plugin.ops.inputs import GemmInput, address, empty_fp8, prepare_input, quantized_input, readable
 from moe_quant_plugin.ops.operands import Experts, Routing
-from moe_quant_plugin.runtime.kernel import Device
+from moe_quant_plugin.runtime.device import Device
 
-_PREFETCH_BYTES = 1024  # of each row of plain weights
+_PLAIN_PREFETCH_BYTES = 1024  # of each row of fp8_gemm's weights, which a block asks L2 for before its PDL wait
 
 
 def _launch_gemm(
-    device: Device, gemm: Gemm, items: int, packed: PackedMatrix, bias: Tensor | None, x: Input, *rest: float
+    device: Device,
+    plan: GemmPlan,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    x: GemmInput,
+    *,
+    m_blocks: int,
+    scheduler: SchedulerParams,
+    epilogue: EpilogueParams,
 ) -> None:
-    """`rest` is the parameters of the schedule and the epilogue."""
-    layout = packed.layout
-    addresses = packed.codes.data_ptr(), address(packed.scales), address(packed.row_scales), address(bias)
-    sizes = layout.rows, layout.panels, layout.chunks, layout.records
-    params = gemm.role.params.pack(*addresses, *sizes, *x.fields, gemm.row_blocks, gemm.prefetch_chunks, *rest)
-    if gemm.is_persistent and not gemm.role.indexed:  # WithRowMap in csrc/kernels/wgmma_gemm.cuh
-        row_map = device.map_rows(x.values.data_ptr(), x.rows, x.columns, x.row_bytes, min(x.rows, gemm.tokens))
-        params = (params + x.rows.to_bytes(4, "little")).ljust(gemm.kernel.params_bytes - len(row_map)) + row_map
-    device.launch(gemm.kernel, (min(gemm.row_blocks * items, gemm.most_blocks), 1, 1), params)
+    """`m_blocks` is the most that the scheduler can find. It sizes the grid."""
+    layout, kernel, activations = packed.layout, plan.kernel, x.params
+    weights = WeightsParams(
+        codes=packed.codes.data_ptr(),
+        records=address(packed.scales),
+        row_scales=address(packed.row_scales),
+        bias=address(bias),
+        n=layout.rows,
+        panels=layout.panels,
+        chunks=layout.chunks,
+        records_per_row=layout.records,
+    )
+    if plan.uses_tma:
+        box_rows = min(x.rows, plan.tile.block_m)
+        params: GemmParams = TmaGemmParams(
+            weights=weights,
+            input=activations,
+            n_blocks=plan.n_blocks,
+            prefetch_chunks=plan.prefetch_chunks,
+            scheduler=scheduler,
+            epilogue=epilogue,
+            input_rows=x.rows,
+            tensor_map=device.tensor_map(activations.x, x.rows, activations.columns, activations.row_bytes, box_rows),
+        )
+    else:
+        params = GemmParams(
+            weights=weights,
+            input=activations,
+            n_blocks=plan.n_blocks,
+            prefetch_chunks=plan.prefetch_chunks,
+            scheduler=scheduler,
+            epilogue=epilogue,
+        )
+    device.launch(kernel, (min(plan.n_blocks * m_blocks, plan.max_grid), 1, 1), kernel.params.pack(params))
 
 
-def _sum_terms(device: Device, gemm: Gemm, routing: Fields, terms: Fields, tokens: int, layout: Layout) -> None:
-    kernel = specs.summing(layout.format, gemm.role)
-    grid = tokens, ceil_div(layout.rows, 4 * kernel.threads), 1
-    device.launch(kernel, grid, specs.SUM_PARAMS.pack(*routing, *terms, layout.rows))
+def _launch_reduce(device: Device, plan: GemmPlan, tokens: int, params: ReduceParams) -> None:
+    kernel = plan.reduce_kernel
+    assert kernel is not None
+    grid = tokens, ceil_div(params.n, auxiliary.REDUCE_VECTOR * kernel.threads), 1
+    device.launch(kernel, grid, kernel.params.pack(params))
 
 
-def linear(device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None, gemm: Gemm | None = None) -> Tensor:
+# --- Linear layers and grouped GEMMs
+
+
+def linear(
+    device: Device, x: Tensor, packed: PackedMatrix, bias: Tensor | None, plan: GemmPlan | None = None
+) -> Tensor:
     layout = packed.layout
     out = device.empty((*x.shape[:-1], layout.rows), x.dtype)
-    if not (tokens := x.numel() // layout.columns):
+    if not (m := x.numel() // layout.columns):
         return out
-    gemm = gemm or dispatch.linear_plan(layout.key, device.card, tokens)
-    rows = prepare_input(device, readable(device, x, layout), 1, packed, consecutive(tokens), gemm)
-    items = ceil_div(tokens, gemm.tokens)
-    if not gemm.part_chunks:
-        _launch_gemm(device, gemm, items, packed, bias, rows, tokens, out.data_ptr())
+    plan = plan or dispatch.linear_plan(layout.key, device.card, m)
+    ready = prepare_input(device, plan, packed, readable(device, x, layout))
+    m_blocks = ceil_div(m, plan.tile.block_m)
+    if not plan.part_chunks:
+        store = StoreParams(out=out.data_ptr())
+        _launch_gemm(device, plan, packed, bias, ready, m_blocks=m_blocks, scheduler=DenseParams(m=m), epilogue=store)
         return out
-    parts, stride = ceil_div(layout.chunks, gemm.part_chunks), round_up(layout.rows, 4)
-    scratch = device.empty((tokens * parts, stride), torch.float32)
-    terms = scratch.data_ptr(), out.data_ptr(), stride, parts
-    _launch_gemm(device, gemm, items * parts, packed, bias, rows, tokens, parts, gemm.part_chunks, *terms, 0, 0)
-    _sum_terms(device, gemm, consecutive(tokens), terms, tokens, layout)
+
+    parts, stride, dtype = (
+        ceil_div(layout.chunks, plan.part_chunks),
+        partials_stride(layout.rows),
+        plan.spec.partials_dtype,
+    )
+    assert dtype is not None
+    workspace = device.empty((m * parts, stride), dtype)
+    partials = PartialsParams(values=workspace.data_ptr(), out=out.data_ptr(), stride=stride, per_token=parts)
+    split_k, combine = SplitKParams(m=m, parts=parts, part_chunks=plan.part_chunks), CombineParams(partials=partials)
+    _launch_gemm(device, plan, packed, bias, ready, m_blocks=m_blocks * parts, scheduler=split_k, epilogue=combine)
+    _launch_reduce(device, plan, m, ReduceParams(routing=RoutingParams(slots=m), partials=partials, n=layout.rows))
     return out
 
 
 def fp8_gemm(
     device: Device, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    (tokens, columns), rows = a.shape, len(b)
-    out = device.empty((tokens, rows), dtype)
-    if tokens:
-        is_aligned = not (b.data_ptr() % 16 or b.stride(0) % 16 or a.data_ptr() % 2 or a.stride(0) % 2)
-        prefetch_bytes = min(_PREFETCH_BYTES, columns // 16 * 16) * is_aligned
-        addresses = map(address, (a, b, a_scales, b_scales, bias, out))
-        sizes = a.stride(0), b.stride(0), rows, columns, a_scales.numel() > 1, b_scales.numel() > 1
-        params = specs.PLAIN_FP8_PARAMS.pack(*addresses, *sizes, is_aligned, prefetch_bytes)
-        kernel = specs.plain_fp8(CudaCoreTile.for_rows(rows, tokens, device.card), dtype)
-        device.launch(kernel, (ceil_div(rows, TILE_ROWS), 1, 1), params)
+    (m, k), n = a.shape, b.shape[0]
+    out = device.empty((m, n), dtype)
+    if not m:
+        return out
+    x, weights, x_stride, weight_stride = a.data_ptr(), b.data_ptr(), a.stride(0), b.stride(0)
+    is_aligned = not (weights % 16 or weight_stride % 16 or x % 2 or x_stride % 2)
+    params = PlainFp8Params(
+        x=x,
+        weights=weights,
+        token_scales=a_scales.data_ptr(),
+        row_scales=b_scales.data_ptr(),
+        bias=address(bias),
+        out=out.data_ptr(),
+        x_stride=x_stride,
+        weight_stride=weight_stride,
+        n=n,
+        k=k,
+        token_scale_stride=a_scales.numel() > 1,
+        row_scale_stride=b_scales.numel() > 1,
+        is_aligned=is_aligned,
+        prefetch_bytes=min(_PLAIN_PREFETCH_BYTES, k // 16 * 16) if is_aligned else 0,
+    )
+    tile = cuda_cores.tile_for(m, n, device.card)
+    kernel = cuda_cores.plain_kernel(tile, dtype)
+    device.launch(kernel, (ceil_div(n, tile.block_n), 1, 1), kernel.params.pack(params))
     return out
 
 
 def grouped(
-    device: Device, a: Tensor, scales: Tensor, packed: PackedMatrix, index: Tensor, out: Tensor, gemm: Gemm
+    device: Device, a: Tensor, scales: Tensor, packed: PackedMatrix, index: Tensor, out: Tensor, plan: GemmPlan
 ) -> None:
     """`index` is the group ids of the contiguous form, or the row counts of the masked form."""
-    groups, rows = packed.codes.shape[0], a.shape[-2]
-    if rows:
-        items = ceil_div(rows, gemm.tokens) * (groups if gemm.role is specs.MASKED else 1)
-        schedule = index.data_ptr(), groups, rows
-        _launch_gemm(device, gemm, items, packed, None, byte_input(a, scales), *schedule, out.data_ptr())
+    groups, m = packed.codes.shape[0], a.shape[-2]
+    if not m:
+        return
+    m_blocks = ceil_div(m, plan.tile.block_m)
+    scheduler: SchedulerParams
+    if plan.spec.scheduler is specs.Scheduler.MASKED:
+        scheduler, m_blocks = MaskedParams(counts=index.data_ptr(), groups=groups, capacity=m), m_blocks * groups
+    else:
+        scheduler = ContiguousParams(group_ids=index.data_ptr(), groups=groups, m=m)
+    x, store = quantized_input(a, scales), StoreParams(out=out.data_ptr())
+    _launch_gemm(device, plan, packed, None, x, m_blocks=m_blocks, scheduler=scheduler, epilogue=store)
+
+
+# --- Experts
+
+
+def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: MoePlan | None = None) -> Tensor:
+    slots, width = routing.ids.numel(), experts.w13.layout.outputs
+    if not slots:
+        return device.empty((0, experts.w2.layout.rows), x.dtype)
+    plan = plan or _plan_moe(device, experts, routing, adapted=False)
+    if not plan.first.spec.activations.is_fp8:
+        return _launch_moe(device, x, experts, routing, plan, device.empty((slots, width), x.dtype))
+    hidden, scales = empty_fp8(device, slots, width)
+    return _launch_moe(device, x, experts, routing, plan, hidden, hidden_scales=scales)
+
+
+def adapted_moe(
+    device: Device, x: Tensor, experts: Experts, routing: Routing, addend: Tensor, plan: MoePlan | None = None
+) -> tuple[Tensor, Tensor]:
+    """`moe`, with `addend` added to each slot's result of the first GEMM. Also returns the hidden activations."""
+    hidden = device.empty((routing.ids.numel(), experts.w13.layout.outputs), x.dtype).zero_()
+    if not len(hidden):
+        return device.empty((0, experts.w2.layout.rows), x.dtype), hidden
+    plan = plan or _plan_moe(device, experts, routing, adapted=True)
+    return _launch_moe(device, x, experts, routing, plan, hidden, addend=addend), hidden
+
+
+def _plan_moe(device: Device, experts: Experts, routing: Routing, adapted: bool) -> MoePlan:
+    keys, local = (experts.w13.layout.key, experts.w2.layout.key), experts.w13.codes.shape[0]
+    total = local if routing.expert_map is None else routing.expert_map.shape[0]
+    tokens, top_k = routing.ids.shape
+    return dispatch.moe_plan(*keys, experts.activation.function, device.card, tokens, top_k, local, total, adapted)
+
+
+def _activation_params(activation: Activation) -> ActivationParams:
+    return ActivationParams(limit=activation.limit, alpha=activation.alpha, beta=activation.beta)
+
+
+def _launch_moe(
+    device: Device,
+    x: Tensor,
+    experts: Experts,
+    routing: Routing,
+    plan: MoePlan,
+    hidden: Tensor,
+    *,
+    hidden_scales: Tensor | None = None,
+    addend: Tensor | None = None,
+) -> Tensor:
+    """The launches that docs/architecture.md draws. `hidden_scales` is given if `hidden` is FP8."""
+    w13, w2, (first, second, sorts) = experts.w13, experts.w2, plan
+    (tokens, top_k), local, n = routing.ids.shape, w13.codes.shape[0], w2.layout.rows
+    out = device.empty((tokens, n), x.dtype)
+    workspace = MoeWorkspace(plan, tokens=tokens, top_k=top_k, experts=local, n=n)
+    memory, m_blocks = device.empty((workspace.words,), workspace.DTYPE), workspace.max_m_blocks
+    partials, zero_fill = workspace.partials(memory, out), workspace.zero_fill(memory, out)
+    route = RoutingParams(
+        ids=routing.ids.data_ptr(),
+        expert_map=address(routing.expert_map),
+        slots=tokens * top_k,
+        top_k=top_k,
+        experts=local,
+        map_size=0 if routing.expert_map is None else routing.expert_map.shape[0],
+    )
+    indexed = IndexedParams(routing=route, sorted=workspace.sorted_slots(memory))
+    routing_weights = routing.weights.data_ptr()
+
+    # 1. Prepare the tokens, and sort the slots by expert. With FP8 activations, one launch does both.
+    sort = None
+    if sorts:
+        sort = SortParams(routing=route, sorted=indexed.sorted, block_m=first.tile.block_m, max_m_blocks=m_blocks)
+    x, fused_sort = readable(device, x, w13.layout), None if hidden_scales is None else sort
+    ready = prepare_input(device, first, w13, x, routing=route, slots_per_row=top_k, sort=fused_sort)
+    if sort and not fused_sort:
+        device.launch(auxiliary.SORT, (auxiliary.sort_blocks(local), 1, 1), auxiliary.SORT.params.pack(sort))
+
+    # 2. Multiply by w13, and apply the activation function.
+    activate = ActivateParams(
+        hidden=hidden.data_ptr(),
+        routing_weights=routing_weights if routing.weight_on_input else 0,
+        activation=_activation_params(experts.activation),
+        zero_fill=zero_fill,
+    )
+    epilogue: EpilogueParams = activate
+    if hidden_scales is not None:
+        scales, static_scale = hidden_scales.data_ptr(), address(w2.input_scale)
+        epilogue = ActivateQuantParams(activate=activate, hidden_scales=scales, static_scale=static_scale)
+    elif addend is not None:
+        epilogue = AddActivateParams(activate=activate, addend=addend.data_ptr())
+    _launch_gemm(device, first, w13, experts.w13_bias, ready, m_blocks=m_blocks, scheduler=indexed, epilogue=epilogue)
+
+    # 3. Multiply by w2, into a weighted partial for each slot.
+    if hidden_scales is None:
+        middle = prepare_input(device, second, w2, hidden, routing=route)
+    else:
+        middle = quantized_input(hidden, hidden_scales)
+    combine = CombineParams(
+        partials=partials,
+        routing_weights=0 if routing.weight_on_input else routing_weights,
+        counters=zero_fill.counters,
+    )
+    _launch_gemm(device, second, w2, experts.w2_bias, middle, m_blocks=m_blocks, scheduler=indexed, epilogue=combine)
+
+    # 4. Add up each token's partials. In an unsorted call, the second GEMM has done that.
+    if sorts:
+        _launch_reduce(device, second, tokens, ReduceParams(routing=route, partials=partials, n=n))
+    return out
 
 
 def batched_moe(
@@ -103,129 +297,73 @@ def batched_moe(
     counts: Tensor,
     expected_rows: int,
     out: Tensor,
-    gemms: Sequence[Gemm] = (),
+    plans: Sequence[GemmPlan] = (),
 ) -> None:
-    """x is [experts, rows, K], and the first `counts` of each expert's rows are in use."""
-    w13, w2, activation, (count, rows, _) = experts.w13, experts.w2, experts.activation, x.shape
-    if not rows:
+    """x is [experts, capacity, K], and the first `counts[e]` rows of expert e are in use."""
+    w13, w2, (groups, capacity, _) = experts.w13, experts.w2, x.shape
+    if not capacity:
         return
-    roles = specs.batched_roles(activation.function, w13.layout.gated)
-    first, second = gemms or (
-        dispatch.grouped_plan(packed.layout.key, role, device.card, count, min(rows, expected_rows))
-        for packed, role in zip((w13, w2), roles, strict=True)
+    up, down = specs.batched_specs(experts.activation.function, w13.layout.gated)
+    first, second = plans or (
+        dispatch.grouped_plan(packed.layout.key, spec, device.card, groups, min(capacity, expected_rows))
+        for packed, spec in ((w13, up), (w2, down))
     )
-    hidden = device.empty((count * rows, w13.layout.outputs), x.dtype)
-    epilogue = hidden.data_ptr(), 0, activation.limit, activation.alpha, activation.beta, 0, 0, 0, 0
-    for gemm, packed, bias, source, rest in (
-        (first, w13, experts.w13_bias, readable(device, x, w13.layout), epilogue),
-        (second, w2, experts.w2_bias, hidden, (out.data_ptr(),)),
-    ):
-        ready = prepare_input(device, source, 1, packed, consecutive(rows), gemm)
-        items = count * (ceil_div(rows, gemm.tokens) if gemm.is_persistent else 1)
-        _launch_gemm(device, gemm, items, packed, bias, ready, counts.data_ptr(), count, rows, *rest)
+    hidden = device.empty((groups * capacity, w13.layout.outputs), x.dtype)
+    masked = MaskedParams(counts=counts.data_ptr(), groups=groups, capacity=capacity)
+    route = RoutingParams(slots=capacity)
 
+    def multiply(
+        plan: GemmPlan, packed: PackedMatrix, bias: Tensor | None, x: Tensor, epilogue: EpilogueParams
+    ) -> None:
+        ready = prepare_input(device, plan, packed, x, routing=route)
+        # A Marlin block loops over all of its group's rows, so that unused ones cost no blocks.
+        m_blocks = groups * (ceil_div(capacity, plan.tile.block_m) if plan.tile.is_persistent else 1)
+        _launch_gemm(device, plan, packed, bias, ready, m_blocks=m_blocks, scheduler=masked, epilogue=epilogue)
 
-def _plan_moe(device: Device, experts: Experts, routing: Routing, adapted: bool) -> MoePlan:
-    keys, count = (experts.w13.layout.key, experts.w2.layout.key), experts.w13.codes.shape[0]
-    known = count if routing.expert_map is None else routing.expert_map.shape[0]
-    tokens, top_k = routing.ids.shape
-    return dispatch.moe_plan(*keys, experts.activation.function, device.card, tokens, top_k, count, known, adapted)
-
-
-def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: MoePlan | None = None) -> Tensor:
-    slots, width = routing.ids.numel(), experts.w13.layout.outputs
-    if not slots:
-        return device.empty((0, experts.w2.layout.rows), x.dtype)
-    plan = plan or _plan_moe(device, experts, routing, False)
-    if not plan.first.role.fp8:
-        return _route(device, x, experts, routing, plan, device.empty((slots, width), x.dtype))
-    hidden, scales = empty_fp8(device, slots, width)
-    return _route(
-        device, x, experts, routing, plan, hidden, scales, (scales.data_ptr(), address(experts.w2.input_scale))
+    activation = _activation_params(experts.activation)
+    activate = ActivateParams(
+        hidden=hidden.data_ptr(), routing_weights=0, activation=activation, zero_fill=ZeroFillParams()
     )
+    multiply(first, w13, experts.w13_bias, readable(device, x, w13.layout), activate)
+    multiply(second, w2, experts.w2_bias, hidden, StoreParams(out=out.data_ptr()))
 
 
-def adapted_moe(
-    device: Device, x: Tensor, experts: Experts, routing: Routing, addend: Tensor, plan: MoePlan | None = None
-) -> tuple[Tensor, Tensor]:
-    """`moe` with an addend for each slot's first products. Also returns the hidden activations of each slot."""
-    hidden = device.empty((routing.ids.numel(), experts.w13.layout.outputs), x.dtype).zero_()
-    if not len(hidden):
-        return device.empty((0, experts.w2.layout.rows), x.dtype), hidden
-    plan = plan or _plan_moe(device, experts, routing, True)
-    return _route(device, x, experts, routing, plan, hidden, None, (addend.data_ptr(),)), hidden
-
-
-def _route(
-    device: Device,
-    x: Tensor,
-    experts: Experts,
-    routing: Routing,
-    plan: MoePlan,
-    hidden: Tensor,
-    hidden_scales: Tensor | None = None,
-    extras: Fields = (),
-) -> Tensor:
-    """`extras` is what the first GEMM's epilogue takes beyond Activate's parameters."""
-    w13, w2, activation, (first, second, sorts) = experts.w13, experts.w2, experts.activation, plan
-    tokens, top_k = routing.ids.shape
-    slots, count, rows = tokens * top_k, w13.codes.shape[0], w2.layout.rows
-    out = device.empty((tokens, rows), x.dtype)
-    mapped = 0 if routing.expert_map is None else routing.expert_map.shape[0]
-    route = (routing.ids.data_ptr(), address(routing.expert_map), slots, top_k, count, mapped)
-    weights = routing.weights.data_ptr()
-    input_weights, output_weights = (weights, 0) if routing.weight_on_input else (0, weights)
-
-    # One allocation holds the terms, then either the sorted lists or the counters.
-    stride, items = round_up(rows, 4), min(slots, count) + (slots // first.tokens if sorts else 0)
-    listed, term_words = items * first.tokens, slots * stride * second.role.term_bytes // 4
-    integers = listed + 2 * items + 2 if sorts else tokens * second.row_blocks  # SlotLists in csrc/schedule/routing.cuh
-    scratch = device.empty((term_words + integers,), torch.float32)
-    terms = (scratch.data_ptr(), out.data_ptr(), stride, top_k)
-    rest = terms[0] + 4 * term_words
-    schedule = (*route, rest, rest + 4 * listed, rest + 4 * (integers - 2)) if sorts else (*route, 0, 0, 0)
-    cleared = (0, 0, 0, 0) if sorts else (rest, out.data_ptr(), integers, tokens * rows)
-    sort = (*schedule, first.tokens, items)
-    x = readable(device, x, w13.layout)
-    first_input = prepare_input(device, x, top_k, w13, route, first, sort if first.role.fp8 else ())
-    if sorts and not first.role.fp8:
-        device.launch(specs.SORT, (sorting_blocks(w13), 1, 1), specs.SORT_PARAMS.pack(*sort))
-
-    epilogue = hidden.data_ptr(), input_weights, activation.limit, activation.alpha, activation.beta, *cleared
-    _launch_gemm(device, first, items, w13, experts.w13_bias, first_input, *schedule, *epilogue, *extras)
-    if hidden_scales is None:
-        second_input = prepare_input(device, hidden, 1, w2, route, second)
-    else:
-        second_input = byte_input(hidden, hidden_scales)
-    _launch_gemm(
-        device, second, items, w2, experts.w2_bias, second_input, *schedule, *terms, output_weights, cleared[0]
-    )
-    if sorts:
-        _sum_terms(device, second, route, terms, tokens, w2.layout)
-    return out
+# --- The router, and packing
 
 
 def top_k(
     device: Device, logits: Tensor, choices: int, renormalizes: bool, is_padding: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The routing weights and ids for contiguous logits of [tokens, experts]."""
+    """A softmax router's weights and ids, for contiguous logits of [tokens, experts]."""
     tokens, experts = logits.shape
-    weights, ids = (device.empty((tokens, choices), dtype) for dtype in (torch.float32, torch.int32))
+    weights, ids = device.empty((tokens, choices), torch.float32), device.empty((tokens, choices), torch.int32)
     if tokens:
-        kernel, addresses = specs.route(experts), map(address, (logits, is_padding, weights, ids))
-        kind = specs.LOGIT_TYPES.index(logits.dtype)
-        params = specs.ROUTE_PARAMS.pack(*addresses, kind, tokens, experts, choices, renormalizes)
-        device.launch(kernel, (ceil_div(tokens, kernel.threads // 32), 1, 1), params)
+        params = RouteParams(
+            logits=logits.data_ptr(),
+            is_padding=address(is_padding),
+            weights=weights.data_ptr(),
+            ids=ids.data_ptr(),
+            logit_type=auxiliary.LOGIT_TYPES.index(logits.dtype),
+            tokens=tokens,
+            experts=experts,
+            top_k=choices,
+            renormalizes=renormalizes,
+        )
+        kernel = auxiliary.route(experts)
+        warps = kernel.threads // 32  # each takes a token
+        device.launch(kernel, (ceil_div(tokens, warps), 1, 1), kernel.params.pack(params))
     return weights, ids
 
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:
-    """What layouts.marlin.pack_codes returns."""
-    kernel = specs.repack(layout.format)
+    """formats.marlin.pack_codes, as a kernel. It runs only while a model loads, so it may compile."""
+    kernel = auxiliary.repack(layout.format)
     device.load([kernel])
     if not codes.is_contiguous() or codes.data_ptr() % 16:
         codes = device.empty(codes.shape, torch.uint8).copy_(codes)
     packed = device.empty((len(codes), layout.code_bytes), torch.uint8)
-    params = specs.REPACK_PARAMS.pack(codes.data_ptr(), packed.data_ptr(), layout.rows, layout.chunks, layout.gated)
-    device.launch(kernel, (layout.panels * layout.chunks, len(codes), 1), params)
+    params = RepackParams(
+        codes=codes.data_ptr(), packed=packed.data_ptr(), n=layout.rows, chunks=layout.chunks, is_gated=layout.gated
+    )
+    device.launch(kernel, (layout.panels * layout.chunks, len(codes), 1), kernel.params.pack(params))
     return packed

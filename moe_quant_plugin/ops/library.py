@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from moe_quant_plugin.formats.layout import Layout, PackedMatrix
+from moe_quant_plugin.formats.packed import MatrixSpec, PackedMatrix
 from moe_quant_plugin.kernels.activation import SWIGLU, Activation
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import Experts, Routing, check_devices, check_linear, check_moe, refuse_classes
 from moe_quant_plugin.runtime.gpu import gpu
 
-_activation = functools.cache(Activation)
+_activation = functools.cache(Activation)  # so that its checks run once, and not in every call
 
 # Defined by schema, since torch.library.custom_op costs several times as much host time a call.
 _library = torch.library.Library("moe_quant", "DEF")
@@ -31,11 +31,8 @@ _library.define(
 
 
 def _flatten(packed: PackedMatrix) -> tuple:
+    """A matrix as consecutive arguments of an op. Its input scale is not among them, but at the schema's end."""
     return packed.layout.key, packed.codes, packed.scales, packed.row_scales, packed.columns
-
-
-def _unflatten(layout: str, *tensors: Any) -> PackedMatrix:
-    return PackedMatrix(Layout.from_key(layout), *tensors)
 
 
 def _run_linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> Tensor:
@@ -48,14 +45,51 @@ def _run_moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
     return launches.moe(gpu(x.get_device()), x, experts, routing) if x.is_cuda else reference.moe(x, experts, routing)
 
 
-def _linear(x: Tensor, *arguments: Any) -> Tensor:
-    return _run_linear(x, _unflatten(*arguments[:5], *arguments[6:]), arguments[5])
+def _linear(
+    x: Tensor,
+    layout: str,
+    codes: Tensor,
+    scales: Tensor | None,
+    row_scales: Tensor | None,
+    columns: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | None = None,
+) -> Tensor:
+    return _run_linear(
+        x, PackedMatrix(MatrixSpec.from_key(layout), codes, scales, row_scales, columns, input_scale), bias
+    )
 
 
-def _moe(x: Tensor, *arguments: Any) -> Tensor:
-    w13, w2 = _unflatten(*arguments[4:9], *arguments[20:21]), _unflatten(*arguments[9:14], *arguments[21:])
-    experts = Experts(w13, w2, arguments[14], arguments[15], _activation(*arguments[16:20]))
-    return _run_moe(x, experts, Routing(*arguments[:4]))
+def _moe(
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    weight_on_input: bool,
+    w13_layout: str,
+    w13_codes: Tensor,
+    w13_scales: Tensor | None,
+    w13_row_scales: Tensor | None,
+    w13_columns: Tensor | None,
+    w2_layout: str,
+    w2_codes: Tensor,
+    w2_scales: Tensor | None,
+    w2_row_scales: Tensor | None,
+    w2_columns: Tensor | None,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    function: str,
+    limit: float,
+    alpha: float,
+    beta: float,
+    w13_input_scale: Tensor | None = None,
+    w2_input_scale: Tensor | None = None,
+) -> Tensor:
+    w13_spec, w2_spec = MatrixSpec.from_key(w13_layout), MatrixSpec.from_key(w2_layout)
+    w13 = PackedMatrix(w13_spec, w13_codes, w13_scales, w13_row_scales, w13_columns, w13_input_scale)
+    w2 = PackedMatrix(w2_spec, w2_codes, w2_scales, w2_row_scales, w2_columns, w2_input_scale)
+    experts = Experts(w13, w2, w13_bias, w2_bias, _activation(function, limit, alpha, beta))
+    return _run_moe(x, experts, Routing(topk_weights, topk_ids, expert_map, weight_on_input))
 
 
 for _backend in ("CPU", "CUDA"):
@@ -66,13 +100,14 @@ for _backend in ("CPU", "CUDA"):
 @torch.library.register_fake("moe_quant::linear", lib=_library)
 def _linear_fake(x: Tensor, layout: str, *arguments: Any) -> Tensor:
     check_devices(x, arguments)
-    return x.new_empty(*x.shape[:-1], Layout.from_key(layout).rows)
+    return x.new_empty(*x.shape[:-1], MatrixSpec.from_key(layout).rows)
 
 
 @torch.library.register_fake("moe_quant::moe", lib=_library)
 def _moe_fake(x: Tensor, *arguments: Any) -> Tensor:
     check_devices(x, arguments)
-    return x.new_empty(x.shape[0], Layout.from_key(arguments[9]).rows)
+    _, w2_layout, _function = (argument for argument in arguments if isinstance(argument, str))
+    return x.new_empty(x.shape[0], MatrixSpec.from_key(w2_layout).rows)
 
 
 _linear_op = torch.ops.moe_quant.linear.default
@@ -80,7 +115,7 @@ _moe_op = torch.ops.moe_quant.moe.default
 
 
 def _is_plain_call(x: Tensor) -> bool:
-    """Whether nothing traces this call. It may then skip torch's dispatcher, a third of its host time."""
+    """Whether nothing traces this call. It may then skip torch's dispatcher, which is a third of its host time."""
     if torch.compiler.is_compiling():
         return False
     return type(x) is Tensor and x.is_cuda and not (x.requires_grad or is_in_torch_dispatch_mode())

@@ -1,14 +1,15 @@
-"""What happens once, while a model loads: packing weights and readying kernels."""
+"""What happens once, while a model loads: packing weights, and compiling and loading kernels."""
 
 import torch
 from torch import Tensor
 
 from moe_quant_plugin.formats import marlin
-from moe_quant_plugin.formats.layout import Layout, PackedMatrix
+from moe_quant_plugin.formats.layout import Layout
 from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.formats.packing import pack_batches
 from moe_quant_plugin.formats.quantized import QuantizedMatrix
-from moe_quant_plugin.formats.survey import Reader
+from moe_quant_plugin.formats.selection import Reader
 from moe_quant_plugin.kernels import dispatch
 from moe_quant_plugin.kernels.activation import SWIGLU, Activation
 from moe_quant_plugin.ops import launches
@@ -16,6 +17,7 @@ from moe_quant_plugin.runtime.gpu import gpu
 
 
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    """Puts codes into the packed order: by a kernel on a GPU, and in torch elsewhere."""
     return (
         launches.repack(gpu(codes.get_device()), codes, layout) if codes.is_cuda else marlin.pack_codes(codes, layout)
     )
@@ -36,12 +38,12 @@ def pack(
 
     `gated` says that its rows are all gate rows, then all up rows, for use as `w13` of `moe`.
 
-    `activations` allows rounding them where that is faster: "int8" for INT4 weights, or "fp8" for FP8 weights from
+    `activations` allows quantizing them where that is faster: "int8" for INT4 weights, or "fp8" for FP8 weights from
     sm89 on and for MXFP4 experts on Hopper. `moe` needs it on both matrices. If this one cannot have it, `layout.notes`
-    says why. With `input_scale`, FP8 activations have that scale, and not one that follows their values. A
-    `moe` call that rounds to FP8 also rounds each expert's result to BF16 before it adds them.
+    says why. With `input_scale`, FP8 activations have that static scale, and not a dynamic one. A `moe` call
+    that quantizes to FP8 also rounds each expert's result to BF16 before it adds them.
 
-    `accumulation="fp32"` keeps Turing from adding short runs of products in FP16. `cuda_core_gemm`, "on" or "off",
+    `accumulation="fp32"` rules out Turing's FP16 accumulators. `cuda_core_gemm`, "on" or "off",
     forces the choice of kernel for FP8 linear calls of up to four rows. With `batch_invariant`, a token's result has
     the same bits in any batch.
     """

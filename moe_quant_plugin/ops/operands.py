@@ -6,14 +6,17 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from moe_quant_plugin.formats.layout import PackedMatrix, ScaleType
+from moe_quant_plugin.formats.layout import ScaleType
 from moe_quant_plugin.formats.limits import MAX_SLOTS, check_call, check_routing
+from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.kernels.activation import Activation
 
-_EXPONENT = ScaleType.EXPONENT  # quicker to look up
+_EXPONENT = ScaleType.EXPONENT  # looked up once, since every call checks for it
 
 
 class Experts(NamedTuple):
+    """The weights of an MoE layer on this device."""
+
     w13: PackedMatrix
     w2: PackedMatrix
     w13_bias: Tensor | None
@@ -22,6 +25,8 @@ class Experts(NamedTuple):
 
 
 class Routing(NamedTuple):
+    """The router's choices for one call. `ops.moe` documents the fields."""
+
     weights: Tensor
     ids: Tensor
     expert_map: Tensor | None
@@ -29,14 +34,17 @@ class Routing(NamedTuple):
 
 
 def refuse_classes(**operands: tuple[object, type]) -> NoReturn:
-    """Names the first operand that is not of its class."""
+    """Raises for the first operand, given as (value, class), that is not of its class."""
     name, (value, kind) = next(item for item in operands.items() if not isinstance(*item[1]))
     origin = " from ops.pack" if kind is PackedMatrix else ""
     raise TypeError(f"{name} must be a {kind.__name__}{origin}; got {type(value).__name__}")
 
 
 def check_devices(first: Tensor, others: Iterable[object]) -> None:
-    """For the ops' fakes. One meta tensor sends a real call there, and its result would be uninitialized memory."""
+    """For the ops' fake kernels, which torch also picks for a real call if any one of its tensors is a meta tensor.
+
+    Without this check, such a call would return uninitialized memory.
+    """
     for other in others:
         if isinstance(other, Tensor) and other.device != first.device:
             raise ValueError(f"the operands are on both {first.device} and {other.device}; move them to one device")
@@ -59,10 +67,10 @@ def check_packed(name: str, packed: PackedMatrix, experts: int, device: torch.de
     if layout.records or packed.scales is not None:
         expect(f"{name}.scales", packed.scales, torch.uint8, (experts, layout.scale_bytes), device)
         address |= 0 if packed.scales is None else packed.scales.data_ptr()
-    if packed.row_scales is not None or layout.format.scale_type is _EXPONENT:  # those are relative to the row's
+    if packed.row_scales is not None or layout.format.scale_type is _EXPONENT:  # E8M0 scales need their row's
         expect(f"{name}.row_scales", packed.row_scales, torch.float32, (experts, layout.rows), device)
     if layout.gathered or packed.columns is not None:
-        expect(f"{name}.columns", packed.columns, torch.int32, (experts, layout.depth), device)
+        expect(f"{name}.columns", packed.columns, torch.int32, (experts, layout.padded_k), device)
     if packed.input_scale is not None:
         expect(f"{name}.input_scale", packed.input_scale, torch.float32, (1,), device)
     if address % 16:

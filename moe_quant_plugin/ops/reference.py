@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from moe_quant_plugin.formats.fp8_fp4 import dequantize_group
-from moe_quant_plugin.formats.layout import FP8_BLOCK, PackedMatrix
+from moe_quant_plugin.formats.layout import FP8_BLOCK
+from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.formats.packing import unpack
 from moe_quant_plugin.kernels.activation import Activation
 from moe_quant_plugin.ops.operands import Experts, Routing
@@ -18,8 +19,8 @@ def _multiply(x: Tensor, packed: PackedMatrix, expert: int) -> Tensor:
     return x.float() @ unpack(packed.select(slice(expert, expert + 1))).dequantize()[0].T
 
 
-def _activate(sums: Tensor, activation: Activation, gated: bool) -> Tensor:
-    gate, up = sums.chunk(2, -1) if gated else (sums, sums)
+def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    gate, up = x.chunk(2, -1) if gated else (x, x)
     limit, alpha = activation.limit, activation.alpha
     clamped = gate.clamp(max=limit)
     match activation.function:
@@ -40,15 +41,15 @@ def _activate(sums: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> Tensor:
-    sums = _multiply(x, packed, 0)
-    return (sums if bias is None else sums + bias).to(x.dtype)
+    result = _multiply(x, packed, 0)
+    return (result if bias is None else result + bias).to(x.dtype)
 
 
 def fp8_gemm(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    sums = a.float() @ b.float().T * b_scales.view(1, -1) * a_scales.view(-1, 1)
-    return (sums if bias is None else sums + bias).to(dtype)
+    result = a.float() @ b.float().T * b_scales.view(1, -1) * a_scales.view(-1, 1)
+    return (result if bias is None else result + bias).to(dtype)
 
 
 def moe(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
@@ -65,15 +66,15 @@ def adapted_moe(x: Tensor, experts: Experts, routing: Routing, addend: Tensor | 
     for expert in ids[(ids >= 0) & (ids < len(w13.codes))].unique().tolist():
         (slots,) = (ids == expert).nonzero(as_tuple=True)
         weights = routing.weights.flatten()[slots, None]
-        sums = _multiply(x[slots // top_k], w13, expert) + (0 if addend is None else addend[slots])
-        sums *= weights if routing.weight_on_input else 1
+        result = _multiply(x[slots // top_k], w13, expert) + (0 if addend is None else addend[slots])
+        result *= weights if routing.weight_on_input else 1
         if experts.w13_bias is not None:
-            sums += experts.w13_bias[expert]
-        hidden[slots] = _activate(sums, experts.activation, w13.layout.gated).to(x.dtype)
-        terms = _multiply(hidden[slots], w2, expert)
+            result += experts.w13_bias[expert]
+        hidden[slots] = _activate(result, experts.activation, w13.layout.gated).to(x.dtype)
+        partials = _multiply(hidden[slots], w2, expert)
         if experts.w2_bias is not None:
-            terms += experts.w2_bias[expert]
-        out.index_add_(0, slots // top_k, terms if routing.weight_on_input else terms * weights)
+            partials += experts.w2_bias[expert]
+        out.index_add_(0, slots // top_k, partials if routing.weight_on_input else partials * weights)
     return out.to(x.dtype), hidden
 
 

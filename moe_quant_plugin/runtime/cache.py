@@ -15,7 +15,7 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-BUNDLE = Path(__file__).resolve().parents[1] / "cubins"  # in some wheels: such entries, in a folder for each target
+BUNDLE = Path(__file__).resolve().parents[1] / "cubins"  # a wheel's precompiled entries, in a folder a target
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _unwritable: set[Path] = set()

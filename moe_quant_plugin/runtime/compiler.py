@@ -16,9 +16,10 @@ from typing import Any
 from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from moe_quant_plugin.kernels.cards import ARCHITECTURES
+from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.runtime import cache
 from moe_quant_plugin.runtime.headers import included_headers
-from moe_quant_plugin.runtime.kernel import Kernel
 
 _logger = logging.getLogger("vllm.moe_quant")  # vLLM shows only the loggers under its own name
 
@@ -29,7 +30,7 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Resources:
-    """What one thread of a kernel uses."""
+    """What one thread of a kernel uses, as ptxas reports it."""
 
     registers: int
     spill_bytes: int  # stores and loads together
@@ -38,14 +39,14 @@ class Resources:
 
 @dataclass(frozen=True)
 class Compiled:
-    """Machine code, and NVRTC's warnings and the assembler's report."""
+    """A cubin, with NVRTC's warnings and the report of ptxas."""
 
     cubin: bytes
     log: str
 
     @property
     def resources(self) -> Resources:
-        """Read from the assembler's report, which has a line for each function that was not inlined."""
+        """Read from the report of ptxas, which has a line for each function that was not inlined."""
         registers = re.search(r"Used (\d+) registers", self.log)
         frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", self.log)
         if not registers or not frames:
@@ -59,20 +60,21 @@ class Compiled:
 
 def options(arch: int) -> list[str]:
     """NVRTC's options for an architecture, which is 90 for compute capability 9.0."""
+    has_wgmma = arch in ARCHITECTURES and ARCHITECTURES[arch].has_wgmma
     return [
-        f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}",  # wgmma exists only in sm_90a
+        f"--gpu-architecture=sm_{arch}{'a' if has_wgmma else ''}",  # wgmma exists only in sm_90a
         "--std=c++17",
         "--device-as-default-execution-space",  # for generic lambdas
-        "--ftz=false",  # decoding passes through subnormals
+        "--ftz=false",  # dequantization passes through subnormals
         "--ptxas-options=-v",
-        "--no-cache",  # a hit in NVRTC's own cache would skip the assembler, and so its report
+        "--no-cache",  # a hit in NVRTC's own cache would skip ptxas, and so its report
     ]
 
 
 def _all_options(arch: int, runs_on: int | None) -> list[str]:
     """With `runs_on`, the PTX is still that of `arch`, and it is assembled for that newer GPU.
 
-    The assembler warns that its target is given twice, and takes the last. nvJitLink could assemble the PTX too, but
+    ptxas warns that its target is given twice, and takes the last. nvJitLink could assemble the PTX too, but
     only as relocatable code, which differs from a native build's in more than the architecture.
     """
     return options(arch) + ([] if runs_on in (None, arch) else [f"--ptxas-options=--gpu-name=sm_{runs_on}"])
@@ -97,7 +99,7 @@ def compile_kernel(kernel: Kernel, arch: int, runs_on: int | None = None) -> Com
 
 
 def compile_all(kernels: Iterable[Kernel], arch: int, runs_on: int | None = None) -> dict[str, Compiled]:
-    """Each kernel's machine code by its name: ready-made, cached, or else compiled in parallel and cached."""
+    """Each kernel's machine code by its name: precompiled, cached, or else compiled in parallel and cached."""
     unique = {kernel.name: kernel for kernel in kernels}
     # Ranks that start together take the kernels in different orders, and so find each other's in the cache.
     order = random.Random().sample(list(unique), len(unique))
@@ -112,7 +114,7 @@ def compile_all(kernels: Iterable[Kernel], arch: int, runs_on: int | None = None
 
 
 def precompile(kernels: Iterable[Kernel], arch: int, place: Path) -> Iterator[bool]:
-    """Makes the kernels ready-made ones in this folder, and yields for each whether it had to be compiled."""
+    """Stores the kernels in this folder under their portable keys. Yields for each whether it had to be compiled."""
 
     def make(kernel: Kernel) -> bool:
         key = portable_key(kernel, arch)
@@ -127,12 +129,12 @@ def precompile(kernels: Iterable[Kernel], arch: int, place: Path) -> Iterator[bo
 
 
 def portable_key(kernel: Kernel, arch: int, runs_on: int | None = None) -> str:
-    """The key of a ready-made kernel. It leaves out the compiler, since the machine that serves may have another."""
+    """The key of a precompiled kernel. It leaves out the compiler, since the machine that serves may have another."""
     return cache.make_key(kernel.source(), included_headers(kernel.source()), _all_options(arch, runs_on))
 
 
 def _own_key(portable: str) -> str:
-    """The key of a kernel that is compiled on demand, and so again by each new compiler."""
+    """The key of a kernel that is compiled on demand. It covers the compiler, so an upgrade compiles it again."""
     return cache.make_key(portable, compiler_version())
 
 

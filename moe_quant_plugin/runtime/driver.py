@@ -8,6 +8,8 @@ never as an int. The tests hold these layouts and constants to the toolkit's cud
 import ctypes
 import struct
 
+from moe_quant_plugin.kernels.structs import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
+
 LIBRARY = "libcuda.so.1"
 
 # CUdevice_attribute
@@ -24,10 +26,10 @@ PREFERRED_SHARED_MEMORY_CARVEOUT = 9
 # CUlaunchConfig: grid, block, shared bytes, stream, address of the attributes, their number.
 LAUNCH_CONFIG = struct.Struct("3I3IIPPI0P")
 
-# A CUlaunchAttribute that turns on PROGRAMMATIC_STREAM_SERIALIZATION (6): an id, and a union of 64 bytes.
-EARLY_START = (ctypes.c_uint64 * 9).from_buffer_copy(struct.pack("i4xi60x", 6, 1))
+# The CUlaunchAttribute for programmatic dependent launch (PDL): the id PROGRAMMATIC_STREAM_SERIALIZATION (6), and a
+# union of 64 bytes that turns it on.
+PDL_ATTRIBUTE = (ctypes.c_uint64 * 9).from_buffer_copy(struct.pack("i4xi60x", 6, 1))
 
-TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 _UINT16, _SWIZZLE_128B, _L2_128B = 1, 3, 2  # CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion
 
 
@@ -63,13 +65,13 @@ class Driver:
         self.call(function, ctypes.byref(result), *arguments)
         return result
 
-    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
-        """A CUtensorMap for copying 64 columns of `tile_rows` rows of 16-bit values, with zeros beyond their edges."""
+    def tensor_map(self, address: int, rows: int, columns: int, row_bytes: int, box_rows: int) -> bytes:
+        """A CUtensorMap of 16-bit values: boxes of `box_rows` by 64, the 128-byte swizzle, and zeros out of bounds."""
         room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
         start = -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
         matrix = _UINT16, 2, ctypes.c_void_p(address), struct.pack("2Q", columns, rows), struct.pack("Q", row_bytes)
-        tile = struct.pack("2I", 64, tile_rows), struct.pack("2I", 1, 1), 0, _SWIZZLE_128B, _L2_128B, 0
-        self.call("cuTensorMapEncodeTiled", ctypes.byref(room, start), *matrix, *tile)
+        box = struct.pack("2I", 64, box_rows), struct.pack("2I", 1, 1), 0, _SWIZZLE_128B, _L2_128B, 0
+        self.call("cuTensorMapEncodeTiled", ctypes.byref(room, start), *matrix, *box)
         return room.raw[start : start + TENSOR_MAP_BYTES]
 
     def error(self, action: str, status: int) -> DriverError:

@@ -2,14 +2,13 @@
 
 import os
 
-from moe_quant_plugin.runtime.kernel import Card
+from moe_quant_plugin.kernels.cards import ARCHITECTURES, Card
 
 VARIABLE = "MOE_QUANT_EMULATE"
 
-# Bytes of shared memory for a block and for an SM. The tests hold these to the cards in dispatch.py.
-SHARED_BYTES = {75: (65536, 65536), 80: (166912, 167936), 86: (101376, 102400), 89: (101376, 102400)}
+ARCHS = (75, 80, 86, 89)  # those whose PTX every newer GPU can run
 
-_NAMES = {f"sm{arch}": arch for arch in SHARED_BYTES}
+_NAMES = {f"sm{arch}": arch for arch in ARCHS}
 
 
 def requested_arch() -> int | None:
@@ -22,12 +21,17 @@ def requested_arch() -> int | None:
 
 def emulated_card(real: Card, arch: int) -> Card:
     """The real card's SMs, with no more shared memory than either card has."""
-    if arch not in SHARED_BYTES:
-        raise ValueError(f"Cannot emulate {arch!r}. Choose one of {', '.join(map(str, SHARED_BYTES))}.")
+    if arch not in ARCHS:
+        raise ValueError(f"Cannot emulate {arch!r}. Choose one of {', '.join(map(str, ARCHS))}.")
     if arch > real.arch:
         raise ValueError(
             f"This sm{real.arch} GPU cannot run code for sm{arch}, which is newer. "
             f"Emulate an older architecture, or unset {VARIABLE}."
         )
-    per_block, per_sm = SHARED_BYTES[arch]
-    return Card(arch, real.sms, min(per_block, real.shared_per_block), min(per_sm, real.shared_per_sm))
+    older = ARCHITECTURES[arch].card
+    return Card(
+        arch=arch,
+        sms=real.sms,
+        shared_per_block=min(older.shared_per_block, real.shared_per_block),
+        shared_per_sm=min(older.shared_per_sm, real.shared_per_sm),
+    )

@@ -10,9 +10,10 @@ from ctypes import addressof, byref, c_char_p, c_void_p
 
 import torch
 
+from moe_quant_plugin.kernels.cards import Card, has_pdl
+from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.runtime import driver, emulation
 from moe_quant_plugin.runtime.compiler import compile_all
-from moe_quant_plugin.runtime.kernel import Card, Kernel
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +44,14 @@ class Gpu:
             shared_per_sm=attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
         )
         self.card = self.real_card if emulate is None else emulation.emulated_card(self.real_card, emulate)
-        self._attributes = addressof(driver.EARLY_START)
-        # Code for an older card does not wait for the previous kernel, so it must not start early on any GPU.
-        self._attribute_count = 1 if self.card.arch >= 90 else 0
+        self._attributes = addressof(driver.PDL_ATTRIBUTE)
+        # Code that is built for an older card has no PDL wait, so it must not get the attribute even on a newer GPU.
+        self._attribute_count = 1 if has_pdl(self.card.arch) else 0
         self._functions: dict[str, c_void_p] = {}  # by name, since hashing a Kernel is slow
         self._loading = threading.Lock()
         self._launch_kernel = cuda.library.cuLaunchKernelEx
         self._get_context = cuda.library.cuCtxGetCurrent
-        self._map_rows = functools.lru_cache(1024)(self._new_map)  # torch hands out the same addresses again
+        self._tensor_map = functools.lru_cache(1024)(self._encode_tensor_map)  # torch reuses addresses
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         missing = [kernel for kernel in kernels if kernel.name not in self._functions]
@@ -69,7 +70,7 @@ class Gpu:
         function = self._functions.get(kernel.name)
         if function is None:
             raise not_loaded(kernel)
-        if len(params) != kernel.params_bytes:
+        if len(params) != kernel.params.size:
             raise wrong_params(kernel, params)
         x, y, z = grid
         stream, shared_bytes = self._current_stream(self.index), kernel.shared_bytes + kernel.spare_bytes
@@ -86,21 +87,21 @@ class Gpu:
         if status:
             raise self._cuda.error(f"Launching {kernel.name} with grid {grid}", status)
 
-    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
-        return self._map_rows(address, rows, columns, row_bytes, tile_rows)
+    def tensor_map(self, address: int, rows: int, columns: int, row_bytes: int, box_rows: int) -> bytes:
+        return self._tensor_map(address, rows, columns, row_bytes, box_rows)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self._torch_device)  # parsed faster by keyword
 
-    def without_early_start(self) -> "Gpu":
-        """This device and its loaded kernels, with each launch waiting for the last to end, as before sm90."""
+    def without_pdl(self) -> "Gpu":
+        """This device and its loaded kernels, with PDL off: each kernel starts only when the last has ended."""
         twin = copy.copy(self)
         twin._attribute_count = 0
         return twin
 
-    def _new_map(self, *matrix: int) -> bytes:
+    def _encode_tensor_map(self, *matrix: int) -> bytes:
         with self._made_current():
-            return self._cuda.map_rows(*matrix)
+            return self._cuda.tensor_map(*matrix)
 
     def _load_function(self, kernel: Kernel, cubin: bytes) -> c_void_p:
         # Modules stay loaded for the life of the process, as captured graphs refer to them.
@@ -174,4 +175,4 @@ def not_loaded(kernel: Kernel) -> RuntimeError:
 
 
 def wrong_params(kernel: Kernel, params: bytes) -> ValueError:
-    return ValueError(f"{kernel.name} takes {kernel.params_bytes} bytes of parameters, not {len(params)}.")
+    return ValueError(f"{kernel.name} takes {kernel.params.size} bytes of parameters, not {len(params)}.")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from moe_quant_plugin.runtime.kernel import Card
 
 from layers.vllm_layers import (
     LINEAR,
@@ -22,7 +23,6 @@ from moe_quant_plugin import cli, ops
 from moe_quant_plugin.cli.build import bundle, targets
 from moe_quant_plugin.kernels import cards, dispatch, specs
 from moe_quant_plugin.runtime import compiler
-from moe_quant_plugin.runtime.kernel import Card
 
 pytestmark = ON_THIS_DEVICE
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from moe_quant_plugin.runtime.kernel import Card
 
 from host import H100, Guarded, HostDevice
 from moe_quant_plugin import cli
@@ -13,7 +14,6 @@ from moe_quant_plugin.kernels import cards
 from moe_quant_plugin.runtime import cache, compiler
 from moe_quant_plugin.runtime.driver import DriverError
 from moe_quant_plugin.runtime.headers import CSRC
-from moe_quant_plugin.runtime.kernel import Card
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.runtime.cache import make_key
 from moe_quant_plugin.runtime.headers import CSRC, included_headers
-from moe_quant_plugin.runtime.kernel import Kernel
 
 HERE = Path(__file__).resolve().parent
 LIBRARIES = HERE.parents[1] / "build" / "host"
@@ -24,6 +24,7 @@ KERNEL_FLAGS = (
     "-fno-asynchronous-unwind-tables",
     "-fvisibility-inlines-hidden",
     "-Wno-unknown-pragmas",
+    "-Wno-invalid-offsetof",  # WithTensorMap has a base class, so it is not a standard-layout type
     "-Werror=return-type",
     "-fsanitize=alignment",
     "-fno-sanitize-recover=alignment",

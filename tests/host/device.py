@@ -11,8 +11,9 @@ import torch
 
 from host.build import build_kernel, build_machine
 from host.sanitizer import UNDER_SANITIZER
+from moe_quant_plugin.kernels.cards import Card
+from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.runtime.gpu import not_loaded, require_fit, wrong_params
-from moe_quant_plugin.runtime.kernel import Card, Kernel
 
 H100 = Card(arch=90, sms=132, shared_per_block=232448, shared_per_sm=233472)
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -57,7 +58,7 @@ class HostDevice:
     def launch(self, kernel: Kernel, grid: tuple[int, int, int], params: bytes) -> None:
         if kernel.name not in self._loaded:
             raise not_loaded(kernel)
-        if len(params) != kernel.params_bytes:
+        if len(params) != kernel.params.size:
             raise wrong_params(kernel, params)
         if not all(1 <= size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
             raise KernelFault(f"{kernel.name}: grid {grid} is outside (1, 1, 1) to {GRID_LIMITS}")
@@ -67,11 +68,11 @@ class HostDevice:
         if fault := _open_machine(machine).mq_launch(entry, params, *grid, kernel.threads, kernel.shared_bytes, seed):
             raise KernelFault(f"{kernel.name}, seed {seed}: {fault.decode()}")
 
-    def map_rows(self, address: int, rows: int, columns: int, row_bytes: int, tile_rows: int) -> bytes:
+    def tensor_map(self, address: int, rows: int, columns: int, row_bytes: int, box_rows: int) -> bytes:
         """Refuses what the driver would."""
-        if address % 16 or row_bytes % 16 or not (0 < 2 * columns <= row_bytes and rows > 0 and 0 < tile_rows <= 256):
+        if address % 16 or row_bytes % 16 or not (0 < 2 * columns <= row_bytes and rows > 0 and 0 < box_rows <= 256):
             raise KernelFault(f"no map has {rows} x {columns} values at {address:#x}, in rows of {row_bytes} bytes")
-        return struct.pack("P4q88x", address, rows, columns, row_bytes, tile_rows)
+        return struct.pack("P4q88x", address, rows, columns, row_bytes, box_rows)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Filled with 0xFF bytes, which are NaN or -1."""

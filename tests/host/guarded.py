@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import torch
 
 from host.sanitizer import UNDER_SANITIZER
-from moe_quant_plugin.runtime.kernel import Device, Kernel
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.runtime.device import Device
 
 # AddressSanitizer watches the bytes around an allocation itself, for reads too. Guards would only hide them.
 GUARD_BYTES = 0 if UNDER_SANITIZER else 4096
@@ -20,7 +21,7 @@ class Guarded:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.card, self.map_rows = device.card, device.map_rows
+        self.card, self.tensor_map = device.card, device.tensor_map
         self._allocations: list[tuple[torch.Tensor, str, weakref.ref[torch.Tensor]]] = []
 
     def load(self, kernels: Iterable[Kernel]) -> None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import MarlinTile, WgmmaTile
 
 from host import H100
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats.layout import Format, ScaleType
 from moe_quant_plugin.kernels import cards, dispatch, specs, tile_lists
-from moe_quant_plugin.kernels.tiles import MarlinTile, WgmmaTile
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
 
@@ -45,7 +45,7 @@ class Recording:
 
     def __init__(self, device):
         self.card, self.load, self.launch, self.copy = device.card, device.load, device.launch, device.copy
-        self.map_rows, self._device, self.tensors = device.map_rows, device, []
+        self.tensor_map, self._device, self.tensors = device.tensor_map, device, []
 
     def empty(self, shape, dtype):
         self.tensors.append(self._device.empty(shape, dtype))

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import CudaCoreTile
 
 from host import H100
 from moe_quant_plugin.formats.layout import Format, ScaleType
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import cards, specs, tile_lists
-from moe_quant_plugin.kernels.tiles import CudaCoreTile
 from moe_quant_plugin.runtime.compiler import compile_all
 
 CARDS = [row.card for row in cards.ARCHITECTURES.values()]

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import CudaCoreTile
 
 from host import H100
 from kernel_runs import assert_within, multiply, put, randn, run_linear
 from matrices import BF16, FP16, FP32, Scheme, build, minifloat
 from moe_quant_plugin import ops
 from moe_quant_plugin.kernels import dispatch, specs
-from moe_quant_plugin.kernels.tiles import CudaCoreTile
 from moe_quant_plugin.ops import fp8, launches
 
 E4M3 = torch.float8_e4m3fn

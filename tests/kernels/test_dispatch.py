@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from moe_quant_plugin.kernels.tiles import MAX_UNSORTED_SLOTS
+from moe_quant_plugin.runtime.kernel import Card
 
 from host import H100
 from moe_quant_plugin.formats.layout import Format, Layout, ScaleType, ceil_div
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import cards, dispatch
-from moe_quant_plugin.kernels.tiles import MAX_UNSORTED_SLOTS
-from moe_quant_plugin.runtime.kernel import Card
 
 INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import MarlinTile
 
 from kernel_runs import SMALL, WGMMA, Layer, assert_within, multiply, randn, run_linear
 from matrices import FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
-from moe_quant_plugin.kernels.tiles import MarlinTile
 
 LARGE = MarlinTile(4, 1, 1, 2, 8, 1, 4)  # has short sums on Turing
 each_loop = pytest.mark.parametrize("tile", [SMALL, LARGE, WGMMA], ids=["small", "large", "wgmma"])

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile, WgmmaTile
 
 from grouped_runs import check_contiguous, check_masked
 from host import run_sanitized
@@ -32,7 +33,6 @@ from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats import marlin
 from moe_quant_plugin.kernels import specs
-from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile, WgmmaTile
 from moe_quant_plugin.ops import launches
 
 MXFP4 = Scheme("mxfp4", BF16, 32)

@@ -34,7 +34,7 @@ class Tally:
         self.bytes += math.prod(shape) * dtype.itemsize
         return meta(*shape, dtype=dtype)
 
-    def map_rows(self, *matrix):
+    def tensor_map(self, *matrix):
         return b""
 
     def launch(self, kernel, grid, params):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import WgmmaTile
 
 from host import H100
 from kernel_runs import (
@@ -21,7 +22,6 @@ from kernel_runs import (
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
 from moe_quant_plugin.kernels import specs, tile_lists
-from moe_quant_plugin.kernels.tiles import WgmmaTile
 
 GPTQ = Scheme("int4", FP16, 128)
 SCHEMES = [

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import WgmmaTile
 
 from kernel_runs import MOE_TILES, SMALL, WGMMA, Layer, route, route_to_each_width
 from matrices import BF16, FP16, FP32, Scheme
-from moe_quant_plugin.kernels.tiles import WgmmaTile
 from moe_quant_plugin.ops import Activation
 
 GPTQ = Scheme("int4", FP16, 128)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import MarlinTile
 
 from kernel_runs import (
     SMALL,
@@ -19,7 +20,6 @@ from kernel_runs import (
 from matrices import FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.kernels import dispatch, specs, tile_lists
-from moe_quant_plugin.kernels.tiles import MarlinTile
 from moe_quant_plugin.ops import launches
 
 GPTQ, BLOCKS = Scheme("int4", FP16, 128), Scheme("fp8", FP16, 128, scale_dtype=FP32, block_rows=128)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile
 
 import rounded_runs
 from host import H100
@@ -22,7 +23,6 @@ from kernel_runs import (
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
 from moe_quant_plugin.kernels import specs, tile_lists
-from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile
 
 BLOCKS, CHANNEL = Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), Scheme("fp8", BF16, scale_dtype=FP32)
 TENSOR = Scheme("fp8", FP16, scale_dtype=FP32, block_rows=2**20)

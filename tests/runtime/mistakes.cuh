@@ -2,6 +2,7 @@
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/pdl.cuh"
 
 namespace mq {
 
@@ -34,7 +35,7 @@ struct Flawed {
     i64 mistake;
   };
   static constexpr int kThreads = 64;
-  static constexpr int kSharedBytes = 64 * 16;
+  static constexpr int kSmemBytes = 64 * 16;
 
   static MQ_DEVICE Quad* shifted(Quad* address, int bytes) {
     return reinterpret_cast<Quad*>(reinterpret_cast<u8*>(address) + bytes);
@@ -43,19 +44,19 @@ struct Flawed {
   static MQ_DEVICE void run(const Params& p) {
     const auto has = [&](Mistake mistake) { return p.mistake == mistake; };
     const int i = thread_index();
-    Quad* staged = reinterpret_cast<Quad*>(shared_memory());
-    if (!has(kNoKernelWait)) wait_for_previous_kernel();
+    Quad* staged = reinterpret_cast<Quad*>(dynamic_smem());
+    if (!has(kNoKernelWait)) pdl_wait();
 
     Quad* from = has(kWildRead) ? nullptr : shifted(p.in + i + has(kReadPastInput), 8 * has(kMisalignedCopy));
-    if (!has(kNoCopy)) copy_async(staged + i + has(kCopyPastShared), from);
+    if (!has(kNoCopy)) cp_async(staged + i + has(kCopyPastShared), from);
     if (has(kStoreDuringCopy)) staged[i] = {};
-    if (!has(kNoCommit)) commit_copies();
-    if (!has(kNoCopyWait)) wait_copies<0>();
+    if (!has(kNoCommit)) cp_async_commit();
+    if (!has(kNoCopyWait)) cp_async_wait<0>();
     if (!has(kNoBarrier)) sync_block();
 
     if (has(kWritePastShared)) staged[64] = {};
     if (has(kHalfWarpBallot) && i % 2) ballot(true);
-    if (has(kUnusedReadPastInput)) prefetch(p.in, 65 * 16);
+    if (has(kUnusedReadPastInput)) prefetch_l2(p.in, 65 * 16);
     Quad* to = shifted(p.out + i + has(kWritePastOutput) - has(kWriteBeforeOutput), 4 * has(kMisalignedStore));
     *to = staged[63 - i + has(kReadPastShared)];
   }
@@ -68,7 +69,7 @@ struct Hoard {
     volatile float* out;
   };
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 0;
+  static constexpr int kSmemBytes = 0;
 
   static MQ_DEVICE void run(const Params& p) {
     float kept[96];

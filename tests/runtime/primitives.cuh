@@ -2,6 +2,7 @@
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/pdl.cuh"
 
 namespace mq {
 
@@ -12,12 +13,12 @@ struct Probe {
     Out* out;
   };
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kSharedBytes = kBytes;
+  static constexpr int kSmemBytes = kBytes;
 };
 
 template <class T>
 MQ_DEVICE T* shared_as() {
-  return reinterpret_cast<T*>(shared_memory());
+  return reinterpret_cast<T*>(dynamic_smem());
 }
 
 using Words = Vector<u32, 4>;
@@ -26,7 +27,7 @@ using Words = Vector<u32, 4>;
 template <class In, class Out, class Function>
 struct Map : Probe<In, Out, 256> {
   static MQ_DEVICE void run(const typename Map::Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     const u32 i = block_x() * 256 + thread_index();
     p.out[i] = Function::of(p.in[i]);
   }
@@ -42,13 +43,13 @@ struct Bits : Map<Words, Vector<u32, 8>, Bits> {
 
 struct TopBits : Map<Words, Vector<u32, 2>, TopBits> {
   static MQ_DEVICE Vector<u32, 2> of(Words x) {
-    return {{u32(count_leading_zeros(x.at[3])), permute_or_spread(x.at[0], x.at[1], x.at[2])}};
+    return {{u32(count_leading_zeros(x.at[3])), permute_bytes_or_signs(x.at[0], x.at[1], x.at[2])}};
   }
 };
 
 struct Extremes : Map<Vector<float, 2>, Vector<u32, 2>, Extremes> {
   static MQ_DEVICE Vector<u32, 2> of(Vector<float, 2> x) {
-    return {{bits_of(smaller(x.at[0], x.at[1])), bits_of(larger(x.at[0], x.at[1]))}};
+    return {{bits_of(min_nan(x.at[0], x.at[1])), bits_of(max_nan(x.at[0], x.at[1]))}};
   }
 };
 
@@ -72,7 +73,7 @@ struct Round : Map<Vector<u32, 2>, u32, Round<T>> {
 
 template <class T>
 struct Widen : Map<u16, float, Widen<T>> {
-  static MQ_DEVICE float of(u16 bits) { return widen<T>(bits); }
+  static MQ_DEVICE float of(u16 bits) { return to_float<T>(bits); }
 };
 
 struct Functions : Map<float, Vector<float, 4>, Functions> {
@@ -84,12 +85,12 @@ struct Ballot : Map<u32, u32, Ballot> {
 };
 
 struct FromLane : Map<int, int, FromLane> {
-  static MQ_DEVICE int of(int word) { return from_lane(word, word & 31); }
+  static MQ_DEVICE int of(int word) { return shfl(word, word & 31); }
 };
 
 struct Positions : Probe<u32, Vector<u32, 4>, 40> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     const u32 block = (block_z() * grid_y() + block_y()) * grid_x() + block_x();
     p.out[block * kThreads + thread_index()] = {{block_z() + 100 * grid_z(), block_y(), block_x(), thread_index()}};
   }
@@ -99,7 +100,7 @@ struct Positions : Probe<u32, Vector<u32, 4>, 40> {
 template <int kBytes>
 struct Reverse : Probe<Words, Words, 128, kBytes> {
   static MQ_DEVICE void run(const typename Reverse::Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     Words* staged = shared_as<Words>() + kBytes / 16 - 128;
     staged[thread_index()] = p.in[thread_index()];
     sync_block();
@@ -112,18 +113,18 @@ struct Pipeline : Probe<Words, Words, 64, 3 * 64 * 16> {
   static MQ_DEVICE void start(const Params& p, int row) {
     const u32 i = thread_index();
     Words* to = shared_as<Words>() + row % 3 * 64 + i;
-    if (row < 8 && i % 3 == 0) copy_async(to, p.in + row * 64 + i);
-    if (row < 8 && i % 3 != 0) copy_async_or_zero(to, i % 3 == 1 ? p.in + row * 64 + i : nullptr, i % 3 == 1);
-    commit_copies();
+    if (row < 8 && i % 3 == 0) cp_async(to, p.in + row * 64 + i);
+    if (row < 8 && i % 3 != 0) cp_async_zfill(to, i % 3 == 1 ? p.in + row * 64 + i : nullptr, i % 3 == 1);
+    cp_async_commit();
   }
 
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
-    if (thread_index() == 0) prefetch(p.in, 8 * 64 * 16);
+    pdl_wait();
+    if (thread_index() == 0) prefetch_l2(p.in, 8 * 64 * 16);
     start(p, 0);
     start(p, 1);
     for (int row = 0; row < 8; ++row) {
-      wait_copies<1>();
+      cp_async_wait<1>();
       sync_block();
       start(p, row + 2);
       p.out[row * 64 + thread_index()] = shared_as<Words>()[row % 3 * 64 + 63 - thread_index()];
@@ -134,18 +135,18 @@ struct Pipeline : Probe<Words, Words, 64, 3 * 64 * 16> {
 // Two of three warps copy a float each, and then report their mirror's and the largest of all.
 struct SomeWarps : Probe<float, Vector<float, 2>, 96, 65 * 4> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     const u32 i = thread_index();
     int* largest = shared_as<int>() + 64;
     if (i == 64) *largest = 0;
     sync_block();
     if (i < 64) {
-      copy_float_async(shared_as<float>() + i, p.in + i);
-      commit_copies();
-      wait_copies<0>();
+      cp_async_float(shared_as<float>() + i, p.in + i);
+      cp_async_commit();
+      cp_async_wait<0>();
       sync_warp();
-      raise_shared(largest, bits_of(shared_as<float>()[i ^ 31]));
-      sync_some<64>();
+      atomic_max_smem(largest, bits_of(shared_as<float>()[i ^ 31]));
+      named_barrier_sync<64>();
       p.out[i] = {{shared_as<float>()[63 - i], float_from_bits(*largest)}};
     }
     sync_block();
@@ -155,11 +156,11 @@ struct SomeWarps : Probe<float, Vector<float, 2>, 96, 65 * 4> {
 // Lane l offers row 5 l % 32.
 struct LoadMatrices : Probe<Words, Words, 32, 512> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     shared_as<Words>()[thread_index()] = p.in[thread_index()];
     sync_block();
     Words loaded;
-    load_matrices(loaded.at, shared_as<Words>() + 5 * thread_index() % 32);
+    ldmatrix_x4(loaded.at, shared_as<Words>() + 5 * thread_index() % 32);
     p.out[thread_index()] = loaded;
   }
 };
@@ -168,7 +169,7 @@ struct LoadMatrices : Probe<Words, Words, 32, 512> {
 template <class T, int kDepth>
 struct Product : Probe<u32, float> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     const u32 g = thread_index() / 4, t = thread_index() % 4;
     float sums[4] = {};
     for (int k = 0; k < kDepth; k += 16) {
@@ -183,18 +184,18 @@ struct Product : Probe<u32, float> {
 // Thread i claims i + 1 places, and reports where they start.
 struct Claim : Probe<u32, int, 96, 16> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     if (thread_index() == 0) *shared_as<int>() = 0;
     sync_block();
-    p.out[thread_index()] = add_shared(shared_as<int>(), thread_index() + 1);
+    p.out[thread_index()] = atomic_add_smem(shared_as<int>(), thread_index() + 1);
   }
 };
 
 // Each thread draws from one counter, and stores the byte that it got if that is even.
 struct Draw : Probe<u32, u8, 32> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
-    const u32 drawn = draw(p.in, 48);
+    pdl_wait();
+    const u32 drawn = atomic_inc_wrap(p.in, 48);
     store_byte_if(drawn % 2 == 0, p.out + block_x() * 32 + thread_index(), 0x500 + drawn);
   }
 };
@@ -202,16 +203,16 @@ struct Draw : Probe<u32, u8, 32> {
 // Each block writes a row of 64 vectors, and the last to arrive sums the rows into the one after them.
 struct LastBlockSums : Probe<int, Quad, 64, 16> {
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
+    pdl_wait();
     const u32 i = thread_index();
     p.out[block_x() * 64 + i] = {{float(block_x()), float(i), 1, -2}};
     sync_block();
-    if (i == 0) *shared_as<int>() = arrive(p.in);
+    if (i == 0) *shared_as<int>() = atomic_arrive(p.in);
     sync_block();
     if (*shared_as<u32>() != grid_x() - 1) return;
     Quad total = {};
-    for (int row = 0; row < load_fresh(p.in); ++row) {
-      const Quad term = load_fresh(p.out[row * 64 + i].at);
+    for (int row = 0; row < load_cg(p.in); ++row) {
+      const Quad term = load_cg(p.out[row * 64 + i].at);
       for (int j = 0; j < 4; ++j) total.at[j] += term.at[j];
     }
     p.out[grid_x() * 64 + i] = total;
@@ -221,8 +222,8 @@ struct LastBlockSums : Probe<int, Quad, 64, 16> {
 // Lets the next kernel start at once, so that in a chain of these only the wait keeps the order.
 struct Step : Probe<u32, u32, 256> {
   static MQ_DEVICE void run(const Params& p) {
-    release_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const u32 i = block_x() * 256 + thread_index();
     p.out[i] = p.in[grid_x() * 256 - 1 - i] + 1;
   }

@@ -5,10 +5,10 @@ import struct
 from pathlib import Path
 
 import torch
+from moe_quant_plugin.runtime.kernel import Device, Kernel
 from torch import Tensor
 
 from host import Guarded
-from moe_quant_plugin.runtime.kernel import Device, Kernel
 
 HERE = Path(__file__).resolve().parent
 PARAMS = struct.Struct("PP")

@@ -36,11 +36,11 @@ def test_the_kernel_is_right_without_a_mistake(portable_fibers: bool) -> None:
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("NoKernelWait", "without calling wait_for_previous_kernel"),
+        ("NoKernelWait", "without calling pdl_wait"),
         ("StoreDuringCopy", "written while a copy to it was under way"),
-        ("MisalignedCopy", "copy_async: .* is not aligned to 16"),
+        ("MisalignedCopy", "cp_async: .* is not aligned to 16"),
         ("MisalignedStore", r"mistakes.cuh:\d+: .* is not aligned for its type"),
-        ("CopyPastShared", "thread 63: copy_async: offset 1024 is outside the 1024 bytes"),
+        ("CopyPastShared", "thread 63: cp_async: offset 1024 is outside the 1024 bytes"),
         ("WritePastShared", "wrote at offset 1024, outside its 1024 bytes"),
         ("WildRead", "Segmentation fault"),
         ("HalfWarpBallot", "only 16 lanes"),

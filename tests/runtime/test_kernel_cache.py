@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from moe_quant_plugin.runtime.kernel import Kernel
 
 from moe_quant_plugin.runtime import cache, compiler
-from moe_quant_plugin.runtime.kernel import Kernel
 
 # An entry repeats its writer's letter. Once one is in place, no reader may ever miss or see a mixture.
 RACER = """
@@ -30,7 +30,7 @@ OUTER = """
 template <int kAdded>
 struct Write {{
   struct Params {{ int* out; }};
-  static constexpr int kThreads = 32, kSharedBytes = 0;
+  static constexpr int kThreads = 32, kSmemBytes = 0;
   static MQ_DEVICE void run(const Params& p) {{ *p.out = kValue + kAdded; }}
 }};
 """

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
+from moe_quant_plugin.runtime.kernel import Card
 
 from host import H100
 from moe_quant_plugin.kernels import cards
@@ -19,7 +20,6 @@ from moe_quant_plugin.runtime import emulation
 from moe_quant_plugin.runtime import gpu as launcher
 from moe_quant_plugin.runtime.driver import Driver, DriverError
 from moe_quant_plugin.runtime.gpu import Gpu, gpu
-from moe_quant_plugin.runtime.kernel import Card
 from probes import HERE, PARAMS, probe, random_words
 
 STREAM = 0x7F12_3456_7000  # needs all of a pointer's bits
@@ -70,7 +70,7 @@ def test_the_driver_reads_what_was_asked(cuda: Driver, index: int, card: Card) -
 def test_the_driver_maps_the_rows_that_were_asked(cuda: Driver) -> None:
     device = open_gpu(cuda)
     for matrix in ((ADDRESSES[0], 7, 200, 2**32 - 16, 96), (ADDRESSES[0], 8, 200, 416, 96)):
-        assert struct.unpack("5Q88x", device.map_rows(*matrix)) == matrix
+        assert struct.unpack("5Q88x", device.tensor_map(*matrix)) == matrix
     assert cuda.library.fake_contexts_pushed() == 0
 
 

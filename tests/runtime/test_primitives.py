@@ -8,13 +8,13 @@ import re
 
 import pytest
 import torch
+from moe_quant_plugin.runtime.kernel import Device
 from torch import Tensor
 
 from host import Guarded, HostDevice
 from host.build import HERE as HOST
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.runtime.headers import CSRC
-from moe_quant_plugin.runtime.kernel import Device
 from probes import PARAMS, probe, random_words, run
 
 each_type = pytest.mark.parametrize(("name", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
@@ -46,7 +46,7 @@ def test_twin_has_the_same_functions(header: str) -> None:
         for root in (CSRC, HOST)
     )
     assert real
-    assert real - {"shared_address"} == twin - {"shared_address"}  # which only the inline PTX needs
+    assert real - {"smem_address"} == twin - {"smem_address"}  # which only the inline PTX needs
 
 
 def test_bit_operations(device: Device) -> None:

@@ -7,20 +7,24 @@ from pathlib import Path
 import torch
 
 from moe_quant_plugin.cli.build.targets import card_of
-from moe_quant_plugin.formats.layout import Format, Layout, ScaleType
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import Format, ScaleType
+from moe_quant_plugin.formats.options import KernelPolicy
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.formats.survey import choose_order
-from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.formats.selection import choose_order
+from moe_quant_plugin.kernels import auxiliary, cards, dispatch
+from moe_quant_plugin.kernels.cards import Card
+from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.runtime.compiler import portable_key, precompile
-from moe_quant_plugin.runtime.kernel import Card, Kernel
 
 
 def _formats(row: cards.Architecture) -> Iterator[Format]:
-    """docs/install.md lists these."""
+    """The formats of common checkpoints, as docs/install.md lists them."""
     for dtype in row.dtypes:
         for group in (32, 64, 128):
             for has_zeros in (False, True):
-                scale_type = ScaleType.MODEST if dtype is torch.bfloat16 else ScaleType.HALF
+                scale_type = ScaleType.BOUNDED if dtype is torch.bfloat16 else ScaleType.HALF
                 yield Format(WeightType.INT4, dtype, scale_type, group, has_zeros)
         yield Format(WeightType.INT8, dtype, ScaleType.HALF, 128, False)
     usual = torch.bfloat16 if torch.bfloat16 in row.dtypes else torch.float16  # such checkpoints are BF16 models
@@ -32,14 +36,24 @@ def _formats(row: cards.Architecture) -> Iterator[Format]:
 
 
 def bundled_kernels(card: Card) -> set[Kernel]:
-    found = {*specs.REPACK.values(), *specs.ROUTE}
-    for form in _formats(cards.architecture(card.arch)):
+    found = {*auxiliary.REPACK.values(), *auxiliary.ROUTE}
+    for form in _formats(card.architecture):
         # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without.
-        rounds = cards.multiplies_fp8(card.arch, form.weight_type)
-        for fp8 in {rounds, rounds and form.weight_type is WeightType.FP8}:
-            ordered = replace(form, order=choose_order(form, fp8, True))
-            # Kernels do not depend on a matrix's size.
-            plain, gated = (Layout(ordered, 128, 128, is_gated, 2, 1, 0, True, fp8) for is_gated in (False, True))
+        can_use_fp8 = cards.multiplies_fp8(card.arch, form.weight_type)
+        for takes_fp8 in {can_use_fp8, can_use_fp8 and form.weight_type is WeightType.FP8}:
+            # Kernels do not depend on a matrix's size, so any will do. `gathered` adds the gather kernel.
+            plain = MatrixSpec(
+                format=replace(form, order=choose_order(form, takes_fp8, panels_share_scales=True)),
+                rows=128,
+                columns=128,
+                gated=False,
+                chunks=2,
+                records=1,
+                lead=0,
+                gathered=True,
+                policy=KernelPolicy(activations=ActivationFormat.FP8 if takes_fp8 else ActivationFormat.A16),
+            )
+            gated = replace(plain, gated=True)
             found.update(dispatch.linear_kernels(plain, card), dispatch.moe_kernels(gated, plain, "silu", card))
     return found
 

@@ -2,18 +2,16 @@
 
 import os
 import re
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from moe_quant_plugin.runtime.kernel import Card
+    from moe_quant_plugin.kernels.cards import Card
 
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
 
-# A card's kernels depend on its compute capability and on its shared memory, which that fixes. For each capability,
-# this is the row of cards.ARCHITECTURES with as much shared memory, going by the toolkit's cuda_occupancy.h.
-SHARED_MEMORY_AS = {75: 75, 80: 80, 86: 86, 87: 80, 88: 86, 89: 89, 90: 90}
-SHARED_MEMORY_AS |= {100: 100, 103: 100, 110: 100, 120: 120, 121: 120}
+# The compute capabilities whose shared memory kernels/cards.py knows. That module needs torch, so they are repeated
+# here, and a test compares the two.
+KNOWN_ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 
 # The words that torch takes in place of numbers, with those of their capabilities that we run on.
 _WORDS: dict[str, tuple[int, ...]] = {
@@ -36,7 +34,7 @@ def requested() -> tuple[list[int], list[str]]:
     for entry in re.findall(r"""[^\s;,"']+""", os.environ.get(VARIABLE, "")):
         word = entry.removesuffix("+PTX")
         if number := re.fullmatch(r"([0-9]{1,2})\.([0-9])[af]?", word):
-            known = {int(number[1] + number[2])} & SHARED_MEMORY_AS.keys()
+            known = {int(number[1] + number[2])} & set(KNOWN_ARCHS)
         elif word in _WORDS:
             known = set(_WORDS[word])
         else:
@@ -53,10 +51,10 @@ def card_of(arch: int) -> "Card":
     """A card that loads the same kernels as every real one of this compute capability."""
     from moe_quant_plugin.kernels import cards
 
-    cards.architecture(arch)  # refuses older cards
-    if arch not in SHARED_MEMORY_AS:
+    architecture = cards.architecture(arch)  # refuses older cards
+    if arch not in KNOWN_ARCHS:
         raise ValueError(
             f"the shared memory of sm{arch} is not known, and its kernels depend on that. Choose among "
-            f"{', '.join(f'sm{known}' for known in SHARED_MEMORY_AS)}, or build on such a card with no --arch"
+            f"{', '.join(f'sm{known}' for known in KNOWN_ARCHS)}, or build on such a card with no --arch"
         )
-    return replace(cards.ARCHITECTURES[SHARED_MEMORY_AS[arch]].card, arch=arch)
+    return architecture.card

@@ -13,7 +13,7 @@ from moe_quant_plugin.runtime.driver import Driver, DriverError
 from moe_quant_plugin.settings import NAME
 
 if TYPE_CHECKING:
-    from moe_quant_plugin.runtime.kernel import Device
+    from moe_quant_plugin.runtime.device import Device
 
 _CUDA = 13  # the major version of the machine code
 
@@ -75,10 +75,10 @@ def _torch() -> Iterator[Finding]:
 
 
 def _nvrtc() -> Iterator[Finding]:
-    from moe_quant_plugin.kernels import specs
+    from moe_quant_plugin.kernels import auxiliary
     from moe_quant_plugin.runtime.compiler import compile_kernel, compiler_version
 
-    compile_kernel(specs.GATHER, 90)
+    compile_kernel(auxiliary.GATHER, 90)
     yield Finding("NVRTC", f"{compiler_version().partition('+')[0]}, which compiled a test kernel")
 
 
@@ -88,7 +88,7 @@ def _cache() -> Iterator[Finding]:
     text = f"{place} has {len(sizes)} kernels in {sum(sizes) / 2**20:.1f} MiB"
     try:
         tempfile.TemporaryFile(dir=next(folder for folder in (place, *place.parents) if folder.exists())).close()
-    except OSError as error:  # no problem for an image whose kernels are all ready-made
+    except OSError as error:  # no problem for an image whose kernels are all precompiled
         text += f", and cannot be written ({error.strerror}).\nAny other kernel compiles at each start; "
         text += "to keep it, set MOE_QUANT_CACHE_DIR to a writable folder."
     yield Finding("cache", text)

@@ -1,4 +1,4 @@
-// The epilogue of an expert's first GEMM: the activation function.
+// The epilogue of the experts' first GEMM: the activation function, fused with the gate's multiplication.
 #pragma once
 #include "epilogue/epilogue.cuh"
 
@@ -6,7 +6,7 @@ namespace mq {
 
 enum class Function { silu, gelu, gelu_tanh, relu2, silu_capped, situ };
 
-// activation.py gives the formulas.
+// kernels/activation.py gives the formulas.
 template <Function kFunction, bool kGated>
 struct Activation {
   float limit;
@@ -14,8 +14,9 @@ struct Activation {
   float beta;
 
   template <int N>
-  MQ_DEVICE Vector<float, kGated ? N / 2 : N> operator()(const Piece<N>& piece) const {
-    const auto input = [&](int i) { return piece.product(i) * piece.routing_weight + piece.biases.at[i]; };
+  MQ_DEVICE Vector<float, kGated ? N / 2 : N> operator()(const AccumFragment<N>& fragment) const {
+    static_assert(!kGated || N % 2 == 0, "a fragment has the up row of each of its gate rows");
+    const auto input = [&](int i) { return fragment.scaled(i) * fragment.routing_weight + fragment.biases.at[i]; };
     Vector<float, kGated ? N / 2 : N> values;
 #pragma unroll
     for (int i = 0; i < (kGated ? N / 2 : N); ++i) {
@@ -26,7 +27,7 @@ struct Activation {
 
  private:
   MQ_DEVICE float of_gate(float g) const {
-    const float c = smaller(g, limit);
+    const float c = min_nan(g, limit);
     switch (kFunction) {
       case Function::silu:
         return c * sigmoid(alpha * c);
@@ -35,74 +36,106 @@ struct Activation {
       case Function::gelu_tanh:
         return c * sigmoid(1.59576912f * (c + 0.044715f * c * c * c));  // (1 + tanh(y)) / 2 is sigmoid(2 y)
       case Function::relu2:
-        return larger(c, 0.0f) * larger(c, 0.0f);
+        return max_nan(c, 0.0f) * max_nan(c, 0.0f);
       case Function::silu_capped:
-        return smaller(g * sigmoid(alpha * g), limit);
-      default:
+        return min_nan(g * sigmoid(alpha * g), limit);
+      default:  // situ
         return alpha * hyperbolic_tangent(g * reciprocal(alpha)) * sigmoid(g);
     }
   }
 
   MQ_DEVICE float of_up(float up) const {
-    if (kFunction == Function::situ && limit < float_from_bits(0x7f800000)) {
+    constexpr u32 kInfinityBits = 0x7f800000;
+    if (kFunction == Function::situ && limit < float_from_bits(kInfinityBits)) {
       return limit * hyperbolic_tangent(up * reciprocal(limit)) + beta;
     }
-    return larger(smaller(up, limit), -limit) + beta;
+    return max_nan(min_nan(up, limit), -limit) + beta;
+  }
+};
+
+// What the first GEMM of an unsorted call zeroes for epilogue/combine.cuh, which saves a launch: the arrival counters,
+// and the call's output, since no block would visit a token that has no expert on this device.
+struct ZeroFill {
+  int* counters;
+  u16* out;
+  u32 counter_count;
+  u32 out_count;
+
+  // All blocks of the grid share the work.
+  template <int kThreads>
+  MQ_DEVICE void run() const {
+    const i64 first = static_cast<i64>(block_x()) * kThreads + thread_index();
+    const i64 step = static_cast<i64>(grid_x()) * kThreads;
+#pragma unroll 1
+    for (i64 i = first; i < counter_count; i += step) counters[i] = 0;
+#pragma unroll 1
+    for (i64 i = first; i < out_count; i += step) out[i] = 0;
   }
 };
 
 template <Function kFunction, bool kIsGated>
-struct Activate : EpilogueDefaults {
+struct ActivateEpilogue : EpilogueBase {
   struct Params {
-    void* hidden;                  // [slot][outputs]
-    const float* routing_weights;  // null unless they multiply the input
+    void* hidden;                  // [slot][n], or [slot][n / 2] if gated
+    const float* routing_weights;  // [slot]; null unless they multiply the input
     Activation<kFunction, kIsGated> activation;
-    // Cleared for epilogue/combine.cuh: its counters, and the output, since no block visits a token without experts.
-    int* counters;
-    u16* out;
-    u32 counter_count;
-    u32 out_count;
+    ZeroFill zero_fill;
   };
   static constexpr bool kGated = kIsGated;
-  static constexpr bool kScheduleMustWait = true;
 
   static MQ_DEVICE const float* routing_weights(const Params& params) { return params.routing_weights; }
 
   template <int kThreads>
   static MQ_DEVICE void begin(const Params& params) {
-    const i64 first = static_cast<i64>(block_x()) * kThreads + thread_index();
-    const i64 step = static_cast<i64>(grid_x()) * kThreads;
-#pragma unroll 1
-    for (i64 i = first; i < params.counter_count; i += step) params.counters[i] = 0;
-#pragma unroll 1
-    for (i64 i = first; i < params.out_count; i += step) params.out[i] = 0;
+    params.zero_fill.template run<kThreads>();
   }
 
-  template <class T, bool kWholePieces, int N>
-  static MQ_DEVICE void put(const Params& params, const Piece<N>& piece, int rows) {
+  template <class T, bool kIsAligned, int N>
+  static MQ_DEVICE void store(const Params& params, const AccumFragment<N>& fragment, int n) {
     u16* hidden = static_cast<u16*>(params.hidden);
-    store_values<T, kWholePieces>(hidden, rows >> kGated, piece.slot, piece.row >> kGated, params.activation(piece));
+    store_values<T, kIsAligned>(hidden, n >> kGated, fragment.slot, fragment.n_idx >> kGated,
+                                params.activation(fragment));
   }
 };
 
-// The same, after adding an adapter's share to each slot's products.
+// The base of an epilogue whose Params has ActivateEpilogue's as its member `activate`.
+template <Function kFunction, bool kIsGated>
+struct ExtendsActivate : EpilogueBase {
+  using Activate = ActivateEpilogue<kFunction, kIsGated>;
+  static constexpr bool kGated = kIsGated;
+
+  template <class Params>
+  static MQ_DEVICE const float* routing_weights(const Params& params) {
+    return Activate::routing_weights(params.activate);
+  }
+
+  template <int kThreads, class Params>
+  static MQ_DEVICE void begin(const Params& params) {
+    Activate::template begin<kThreads>(params.activate);
+  }
+};
+
+// Adds a LoRA adapter's result to each slot's, and then applies the activation function.
 template <Function kFunction, bool kGated>
-struct AddAndActivate : Activate<kFunction, kGated> {
-  struct Params : Activate<kFunction, kGated>::Params {
-    const u16* addend;  // [slot][rows], in the checkpoint's order
+struct AddActivateEpilogue : ExtendsActivate<kFunction, kGated> {
+  using Activate = ActivateEpilogue<kFunction, kGated>;
+  struct Params {
+    typename Activate::Params activate;
+    const u16* addend;  // [slot][n], in the checkpoint's order of rows
   };
 
-  template <class T, bool kWholePieces, int N>
-  static MQ_DEVICE void put(const Params& params, Piece<N> piece, int rows) {
-    if (piece.slot < 0) return;
-    const u16* addend = params.addend + static_cast<i64>(piece.slot) * rows;
+  template <class T, bool kIsAligned, int N>
+  static MQ_DEVICE void store(const Params& params, AccumFragment<N> fragment, int n) {
+    if (fragment.slot < 0) return;
+    const u16* addend = params.addend + static_cast<i64>(fragment.slot) * n;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (kWholePieces || piece.row + i < rows) {
-        piece.biases.at[i] += widen<T>(addend[stored_order<kGated>(piece.row + i, rows)]) * piece.routing_weight;
+      if (kIsAligned || fragment.n_idx + i < n) {
+        fragment.biases.at[i] +=
+            to_float<T>(addend[checkpoint_row<kGated>(fragment.n_idx + i, n)]) * fragment.routing_weight;
       }
     }
-    Activate<kFunction, kGated>::template put<T, kWholePieces>(params, piece, rows);
+    Activate::template store<T, kIsAligned>(params.activate, fragment, n);
   }
 };
 

@@ -1,52 +1,54 @@
-// The epilogue of an expert's second GEMM: a token's weighted sum over its experts. A split of K uses it too.
+// The epilogue of the experts' second GEMM, and of split-K: it stores each slot's weighted result as a partial.
 //
-// Each slot's term goes to global memory. With counters, the block that brings a token's last term adds them all;
-// without, kernels/sum.cuh does.
+// kernels/reduce_partials.cuh then adds them up. An unsorted call saves that launch: blocks count their arrivals for
+// each token, and the one that brings the last partial reduces them all.
 #pragma once
-#include "epilogue/terms.cuh"
+#include "epilogue/partials.cuh"
 
 namespace mq {
 
-struct Combine : EpilogueDefaults {
+template <class Partial>
+struct CombineEpilogue : EpilogueBase {
   struct Params {
-    Terms terms;
-    const float* routing_weights;  // null if they multiplied the input, and for a split
-    int* counters;                 // [token][row block], zero at the start; may be null
+    Partials<Partial> partials;
+    const float* routing_weights;  // [slot]; null if they multiplied the input, and with split-K
+    int* counters;                 // [token][n_block], zero at the start; null unless the call is unsorted
   };
-  // The first GEMM lets this kernel start only after its own wait, so the routing is complete.
-  static constexpr bool kScheduleMustWait = false;
 
   static MQ_DEVICE const float* routing_weights(const Params& params) { return params.routing_weights; }
 
   template <class, class Results>
-  static MQ_DEVICE void finish(const Params& params, Results& results, int rows) {
-    results.each_piece(rows, [&](const auto& piece) {
-      auto term = piece.sums;
+  static MQ_DEVICE void finish(const Params& params, Results& results, int n) {
+    results.for_each_fragment(n, [&](const auto& fragment) {
+      auto partial = fragment.accum;
 #pragma unroll
-      for (int i = 0; i < sizeof term / sizeof(float); ++i) {
-        term.at[i] = (piece.product(i) + piece.biases.at[i]) * piece.routing_weight;
+      for (int i = 0; i < sizeof partial / sizeof(float); ++i) {
+        partial.at[i] = (fragment.scaled(i) + fragment.biases.at[i]) * fragment.routing_weight;
       }
-      params.terms.store<Results::Format::kIsFp8>(piece.slot, piece.row, term);
+      params.partials.store(fragment.slot, fragment.n_idx, partial);
     });
   }
 
-  template <class Results, class Schedule>
-  static MQ_DEVICE void end(const Params& params, Results& results, const Schedule& work, int rows) {
-    if (Results::Format::kIsFp8 || !params.counters) return;  // calls with FP8 activations are always sorted
-    const Terms& terms = params.terms;
-    const auto is_served = [&](u32 slot) { return work.is_served(slot); };
-    int* completed = results.factors.slots;  // each becomes its token if that has all its terms now, and else -1
-    sync_block();
+  template <class Results, class Scheduler>
+  static MQ_DEVICE void end(const Params& params, Results& results, const Scheduler& scheduler, int n) {
+    constexpr bool kIsBf16 = Partials<Partial>::kIsBf16;
+    static_assert(!kIsBf16 || !Scheduler::kMayBeUnsorted, "BF16 partials are loaded through L1, so not in this kernel");
+    static_assert(Results::kVectorN == 4, "Partials::reduce takes four columns");
+    if (kIsBf16 || !params.counters) return;
+    const Partials<Partial>& partials = params.partials;
+    const auto is_served = [&](u32 slot) { return scheduler.is_served(slot); };
+    // Each slot is replaced by its token if that now has all its partials, and else by -1.
+    int* completed = results.factors.slots;
+    sync_block();  // so that each arrival below publishes all of the block's stores
 #pragma unroll 1
-    for (int i = thread_index(); i < results.tokens; i += Results::kThreads) {
-      const u32 token = completed[i] / terms.top_k, row_blocks = (rows + Results::kRows - 1) / Results::kRows;
-      const int earlier = arrive(params.counters + token * row_blocks + results.row_block);
-      completed[i] = earlier + 1 == work.count_served(token * terms.top_k, terms.top_k) ? token : -1;
+    for (int i = thread_index(); i < results.valid_m; i += Results::kThreads) {
+      const u32 token = completed[i] / partials.per_token, n_blocks = (n + Results::kBlockN - 1) / Results::kBlockN;
+      const int earlier = atomic_arrive(params.counters + token * n_blocks + results.n_block);
+      completed[i] = earlier + 1 == scheduler.count_served(token * partials.per_token, partials.per_token) ? token : -1;
     }
     sync_block();
-    static_assert(Results::kPieceRows == 4);
-    results.share_out(rows, [&](int i, int, int row) {
-      if (completed[i] >= 0) terms.add_up<typename Results::T, false>(completed[i], row, rows, is_served);
+    results.distribute(n, [&](int i, int, int n_idx) {
+      if (completed[i] >= 0) partials.template reduce<typename Results::T>(completed[i], n_idx, n, is_served);
     });
   }
 };

@@ -1,78 +1,84 @@
-// A GEMM on mma.sync, made of a weight format, a tile, a schedule and an epilogue.
+// The GEMM on mma.sync, made of a weight format, a tile, a scheduler and an epilogue. Each block takes one M block and
+// one N block, and several blocks share an SM.
 #pragma once
-#include "decode/fp8_as_fp8.cuh"
-#include "decode/int4_as_int8.cuh"
-#include "decode/int4_by_fma.cuh"
-#include "epilogue/activate_to_fp8.cuh"
+#include "dequant/fp8_as_fp8.cuh"
+#include "dequant/int4_as_int8.cuh"
+#include "dequant/int4_by_fma.cuh"
+#include "epilogue/activate_quant.cuh"
 #include "epilogue/combine.cuh"
-#include "epilogue/staged.cuh"
+#include "epilogue/marlin_results.cuh"
 #include "epilogue/store.cuh"
-#include "mainloop/marlin.cuh"
-#include "schedule/dense.cuh"
-#include "schedule/indexed.cuh"
-#include "schedule/masked.cuh"
+#include "mainloop/sm80/mainloop.cuh"
+#include "ptx/pdl.cuh"
+#include "scheduler/dense.cuh"
+#include "scheduler/indexed.cuh"
+#include "scheduler/masked.cuh"
 
 namespace mq {
 
-template <class Format, class Tile, template <int, int> class ScheduleOf, class Epilogue>
+template <class Format, class Tile, template <int, int> class SchedulerOf, class Epilogue, RoutingState kRouting>
 struct MarlinGemm {
-  using Schedule = ScheduleOf<Tile::kTokens, Tile::kThreads>;
-  using Loop = MarlinLoop<Format, Tile>;
-  using Block = StagedResults<Format, Tile>;
-  using Params = GemmParams<Schedule, Epilogue>;
+  using Scheduler = SchedulerOf<Tile::kBlockM, Tile::kThreads>;
+  using Mainloop = MarlinMainloop<Format, Tile>;
+  using Results = MarlinResults<Format, Tile>;
+  using Params = GemmParams<Scheduler, Epilogue>;
 
-  static constexpr int kFactorsAt = kMax<Loop::kSharedBytes, sizeof(typename Block::Sums)>;
-  static constexpr int kScheduleAt = kFactorsAt + sizeof(typename Block::Factors);
-  static constexpr int kSharedBytes = kScheduleAt + Schedule::kSharedBytes;
+  // Shared memory: the pipeline's stages, which the accumulators later overwrite; the factors; the scheduler's.
+  static constexpr int kFactorsOffset = kMax<Mainloop::kSmemBytes, sizeof(typename Results::SmemAccumulators)>;
+  static constexpr int kSchedulerOffset = kFactorsOffset + sizeof(typename Results::Factors);
+  static constexpr int kSmemBytes = kSchedulerOffset + Scheduler::kSmemBytes;
   static constexpr int kThreads = Tile::kThreads;
-  static_assert(kHasAsyncCopies || kSharedBytes <= 64 * 1024, "Turing's shared memory");
+  static constexpr bool kSchedulesEarly = kMayScheduleBeforePdlWait<Scheduler, kRouting>;
+  static_assert(kHasCpAsync || kSmemBytes <= 64 * 1024, "Turing's shared memory");
+  static_assert(!kSame<typename Format::Operands, E5m2ByE4m3>, "mma_fp8 takes only E4M3 weights");
 
   static MQ_DEVICE void run(const Params& params) {
-    u8* shared = shared_memory();
+    u8* smem = dynamic_smem();
     const Weights& weights = params.weights;
-    const int row_block = block_x() % params.row_blocks, first_tile = row_block * Tile::kRowTiles;
+    const int n_block = block_x() % params.n_blocks, first_tile = n_block * Tile::kTilesN;
 
-    // Find the work, and start the weights on their way, as early as the kernel before allows.
-    if constexpr (Epilogue::kScheduleMustWait) wait_for_previous_kernel();
-    const Schedule work(params.schedule, block_x() / params.row_blocks, shared + kScheduleAt);
+    // Find the work and prefetch its weights, before the PDL wait if the routing allows that.
+    if constexpr (!kSchedulesEarly) pdl_wait();
+    const Scheduler work(params.scheduler, block_x() / params.n_blocks, smem + kSchedulerOffset);
     if (work.count > 0) {
-      prefetch_weights<Format, Tile::kRowTiles, kThreads>(weights, work.expert, first_tile,
-                                                          {0, params.prefetch_chunks});
+      prefetch_weights<Format, Tile::kTilesN, kThreads>(weights, work.expert, first_tile, {0, params.prefetch_chunks});
     }
-    if constexpr (!Epilogue::kScheduleMustWait) wait_for_previous_kernel();
-    release_next_kernel();
+    if constexpr (kSchedulesEarly) pdl_wait();
+    pdl_launch_dependents();
     Epilogue::template begin<kThreads>(params.epilogue);
 
 #pragma unroll 1
-    for (int first = 0; first < work.count; first += Tile::kTokens) {
-      const int tokens = work.count - first < Tile::kTokens ? work.count - first : Tile::kTokens;
+    for (int first = 0; first < work.count; first += Tile::kBlockM) {
+      const int valid_m = work.count - first < Tile::kBlockM ? work.count - first : Tile::kBlockM;
       const auto slot_of = [&](int token) { return work.slot(first + token); };
       const auto new_loader = [&] {
-        return typename Loop::Loader(weights, params.input, work.expert, first_tile, tokens, slot_of);
+        return typename Mainloop::Loader(weights, params.input, work.expert, first_tile, valid_m, slot_of);
       };
-      if (first > 0) sync_block();  // the last round's epilogue has finished with shared memory
+      if (first > 0) sync_block();  // the previous iteration's epilogue has finished with shared memory
 
       auto loader = new_loader();
-      Loop loop(shared);
-      Block block = {loop, *reinterpret_cast<typename Block::Sums*>(shared),
-                     *reinterpret_cast<typename Block::Factors*>(shared + kFactorsAt), row_block, tokens};
-      loop.start(loader);
-      block.template load_factors<Epilogue::kGated>(weights, params.input, work.expert,
-                                                    Epilogue::routing_weights(params.epilogue), slot_of);
-      loop.template run<Tile::kShortSums>(loader, weights.chunks);
-      block.collect();
-      Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
-      if constexpr (Tile::kShortSums) {
-        if (block.find_misfits()) {  // then all over again, in FP32
+      Mainloop mainloop(smem);
+      Results results = {mainloop, *reinterpret_cast<typename Results::SmemAccumulators*>(smem),
+                         *reinterpret_cast<typename Results::Factors*>(smem + kFactorsOffset), n_block, valid_m};
+      mainloop.prologue(loader);
+      results.template load_factors<Epilogue::kGated>(weights, params.input, work.expert,
+                                                      Epilogue::routing_weights(params.epilogue), slot_of);
+      mainloop.template run<Tile::kFp16Accum>(loader, weights.chunks);
+      results.collect();
+      Epilogue::template finish<Epilogue>(params.epilogue, results, weights.n);
+
+      // If FP16 accumulators overflowed or underflowed, compute the tile again in FP32.
+      if constexpr (Tile::kFp16Accum) {
+        if (results.needs_fp32_retry()) {
           auto again = new_loader();
-          loop.start(again);
-          loop.template run<false>(again, weights.chunks);
-          block.collect();
-          Epilogue::template finish<Epilogue>(params.epilogue, block, weights.rows);
+          mainloop.prologue(again);
+          mainloop.template run<false>(again, weights.chunks);
+          results.collect();
+          Epilogue::template finish<Epilogue>(params.epilogue, results, weights.n);
         }
       }
-      Epilogue::end(params.epilogue, block, work, weights.rows);
-      if constexpr (!Schedule::kMayExceedTile) break;
+      Epilogue::end(params.epilogue, results, work, weights.n);
+      if constexpr (!Scheduler::kMayExceedBlockM) break;
     }
   }
 };

@@ -1,30 +1,35 @@
-// Rows of codes to a packed order, as pack_codes in formats/marlin.py does. A block takes one chunk of one panel,
-// and a thread makes 16 bytes.
+// Packs row-major codes into the Marlin layout while a model loads. It must match pack_codes in formats/marlin.py, which
+// draws the layout. Block (x, y) takes one chunk of one panel of expert y, and each thread writes 16 bytes.
 #pragma once
 #include "ptx/arithmetic.cuh"
+#include "ptx/pdl.cuh"
 
 namespace mq {
 
-enum class Order { marlin, spread, signs, direct };
+enum class CodeOrder { marlin, spread, signs, direct };
 
-template <int kBits, Order kOrder>
+template <int kBits, CodeOrder kOrder>
 struct Repack {
+  static_assert(kBits == 4 || kBits == 8, "the layout has only these");
+  static_assert(kOrder == CodeOrder::marlin || kBits == (kOrder == CodeOrder::direct ? 8 : 4),
+                "the direct order is for 8-bit codes, and spread and signs are for 4-bit ones");
+
   using Words = Vector<u32, 4>;
   struct Params {
     const u8* codes;  // [expert][row][chunk][8 kBits bytes]
     Words* packed;
-    int rows;
+    int n;
     u32 chunks;
     int is_gated;
   };
-  static constexpr int kHalves = kBits / 4, kThreads = 128 * kHalves, kSharedBytes = 0;
+  static constexpr int kHalves = kBits / 4, kThreads = 128 * kHalves, kSmemBytes = 0;
 
   static MQ_DEVICE void run(const Params& params) {
     const u32 lane = thread_index() % 32, half = thread_index() / 32 % kHalves;
-    wait_for_previous_kernel();
+    pdl_wait();
 
     Words packed = {};
-    if constexpr (kOrder == Order::direct) {
+    if constexpr (kOrder == CodeOrder::direct) {
       const u32 g = lane / 8 + lane / 4 % 2 * 4;
       const Words source = reinterpret_cast<const Words*>(chunk_of(params, g, half))[lane % 4 ^ g % 4];
 #pragma unroll
@@ -43,17 +48,17 @@ struct Repack {
   }
 
  private:
-  // The block's chunk of row r of lanes g, in this thread's tile.
+  // The source of this block's chunk for row r of lanes g, in this thread's tile. Padding repeats the last row.
   static MQ_DEVICE const u8* chunk_of(const Params& params, int g, int r) {
     const int tile = block_x() / params.chunks * 4 + thread_index() / (32 * kHalves);
-    const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.rows - (params.is_gated ? 2 - r : 1);
+    const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.n - (params.is_gated ? 2 - r : 1);
     const int row = wanted < last ? wanted : last;
     const i64 stored =
-        static_cast<i64>(block_y()) * params.rows + (params.is_gated ? row / 2 + r * (params.rows / 2) : row);
+        static_cast<i64>(block_y()) * params.n + (params.is_gated ? row / 2 + r * (params.n / 2) : row);
     return params.codes + (stored * params.chunks + block_x() % params.chunks) * 8 * kBits;
   }
 
-  // Lane t's pairs of 16 bytes of a row.
+  // The word of lane t: its pairs of codes out of 16 bytes of a row.
   static MQ_DEVICE u32 word_of(const u32* source, u32 t) {
     u32 word = 0;
 #pragma unroll
@@ -69,10 +74,10 @@ struct Repack {
     return word;
   }
 
-  // Where a pair of 4-bit codes goes in its word.
+  // Moves the bits of pair `index` of 4-bit codes to their places in the word.
   static MQ_DEVICE u32 placed(u32 pair, int index) {
-    if (kOrder == Order::marlin) return pair << 4 * index;
-    if (kOrder == Order::signs) {
+    if (kOrder == CodeOrder::marlin) return pair << 4 * index;
+    if (kOrder == CodeOrder::signs) {
       return (pair & kTwice<7>) << 4 * index | ((pair & 8) << 4 | (pair >> 16 & 8)) << 8 * index;
     }
     if (index == 3) return (pair >> 1 & kTwice<3>) | (pair & kTwice<8>) | (pair & kTwice<1>) << 4;

@@ -1,138 +1,145 @@
-// A persistent GEMM on wgmma, made of a main loop, a weight format, a tile, a schedule and an epilogue.
+// The persistent, warp-specialized GEMM on wgmma, made of a main loop, a weight format, a tile, a scheduler and an
+// epilogue.
 //
-// The first warpgroup walks the schedule and loads. The others multiply, and finish their sums straight from registers
-// while the next block's operands arrive.
+// The first warpgroup runs the scheduler and loads. The others multiply, and run the epilogue from their registers while
+// the next work tile's operands arrive.
 #pragma once
-#include "decode/fp4_as_fp8.cuh"
-#include "decode/fp8_as_fp8.cuh"
-#include "decode/int4_as_int8.cuh"
-#include "decode/int4_by_fma.cuh"
-#include "epilogue/activate_to_fp8.cuh"
+#include "dequant/fp4_as_fp8.cuh"
+#include "dequant/fp8_as_fp8.cuh"
+#include "dequant/int4_as_int8.cuh"
+#include "dequant/int4_by_fma.cuh"
+#include "epilogue/activate_quant.cuh"
 #include "epilogue/combine.cuh"
-#include "epilogue/direct.cuh"
-#include "epilogue/registers.cuh"
+#include "epilogue/rs_results.cuh"
+#include "epilogue/ss_results.cuh"
 #include "epilogue/store.cuh"
-#include "mainloop/direct.cuh"
-#include "mainloop/producer.cuh"
-#include "mainloop/wgmma.cuh"
-#include "schedule/contiguous.cuh"
-#include "schedule/dense.cuh"
-#include "schedule/indexed.cuh"
-#include "schedule/masked.cuh"
-#include "schedule/split.cuh"
-#include "schedule/turns.cuh"
+#include "mainloop/sm90/producer.cuh"
+#include "mainloop/sm90/rs_mainloop.cuh"
+#include "mainloop/sm90/ss_mainloop.cuh"
+#include "ptx/pdl.cuh"
+#include "scheduler/contiguous.cuh"
+#include "scheduler/dense.cuh"
+#include "scheduler/indexed.cuh"
+#include "scheduler/masked.cuh"
+#include "scheduler/split_k.cuh"
+#include "scheduler/tile_scheduler.cuh"
 
 namespace mq {
 
-// The parameters of a kernel whose rows of activations are consecutive end with their map.
-template <class Plain, bool kIsMapped>
-struct WithRowMap : Plain {
-  int rows;
-  u8 padding[60 - sizeof(Plain) % 64];
-  RowMap map;
+// Appends the activations' tensor map to a kernel's parameters, if it loads them by TMA.
+template <class Base, bool kUsesTma>
+struct WithTensorMap : Base {
+  int input_rows;
+  u8 padding[60 - sizeof(Base) % 64];  // explicit, since the host build's TensorMap has no 64-byte alignment
+  TensorMap tensor_map;
 
-  MQ_DEVICE MappedRows mapped_rows() const { return {&map, rows}; }
+  MQ_DEVICE TmaInput tma_input() const { return {&tensor_map, input_rows}; }
 };
 
-template <class Plain>
-struct WithRowMap<Plain, false> : Plain {
-  MQ_DEVICE MappedRows mapped_rows() const { return {}; }
+template <class Base>
+struct WithTensorMap<Base, false> : Base {
+  MQ_DEVICE TmaInput tma_input() const { return {}; }
 };
 
-template <template <class, class> class LoopOf, class Format, class Tile, template <int, int> class ScheduleOf,
-          class Epilogue>
+template <template <class, class> class MainloopOf, class Format, class Tile, template <int, int> class SchedulerOf,
+          class Epilogue, RoutingState kRouting>
 struct WgmmaGemm {
-  using Schedule = ScheduleOf<Tile::kTokens, Tile::kProducers>;
-  using Shared = Ring<Format, Tile>;
-  using Loop = LoopOf<Format, Tile>;
-  using Feeder = Producer<Format, Tile, Schedule::kRowsAreConsecutive>;
-  using Params = WithRowMap<GemmParams<Schedule, Epilogue>, Schedule::kRowsAreConsecutive>;
-  static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSharedBytes = sizeof(Shared);
+  using Scheduler = SchedulerOf<Tile::kBlockM, Tile::kProducers>;
+  static constexpr bool kUsesTma = Scheduler::kRowsAreConsecutive;  // for the activations; the weights always do
+  using Smem = SharedStorage<Format, Tile>;
+  using Mainloop = MainloopOf<Format, Tile>;
+  using Loader = Producer<Format, Tile, kUsesTma>;
+  using Params = WithTensorMap<GemmParams<Scheduler, Epilogue>, kUsesTma>;
+  static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSmemBytes = sizeof(Smem);
+  static constexpr bool kSchedulesEarly = kMayScheduleBeforePdlWait<Scheduler, kRouting>;
+  static_assert(kSmemBytes <= 227 * 1024, "Hopper's shared memory");
 
   static MQ_DEVICE void run(const Params& params) {
-    Shared& ring = *reinterpret_cast<Shared*>(shared_memory());
-    if (Schedule::kRowsAreConsecutive && thread_index() == 0) prefetch_map(*params.mapped_rows().map);
-    ring.init(Feeder::kArrivals);
-    if constexpr (Schedule::kIsKnownEarly && !Epilogue::kScheduleMustWait) prefetch_first_job(params);
-    wait_for_previous_kernel();
-    release_next_kernel();
-    if (from_lane(thread_index(), 0) < Tile::kProducers) {
-      shrink_registers<Tile::kProducerRegisters>();
-      produce(params, ring);
+    Smem& smem = *reinterpret_cast<Smem*>(dynamic_smem());
+    if (kUsesTma && thread_index() == 0) prefetch_tensor_map(*params.tma_input().map);
+    smem.init(Loader::kArrivals);
+    if constexpr (kSchedulesEarly && Scheduler::kHasCheapFirstTile) prefetch_first_tile(params);
+    pdl_wait();
+    pdl_launch_dependents();
+    if (shfl(thread_index(), 0) < Tile::kProducers) {
+      setmaxnreg_dec<Tile::kProducerRegisters>();
+      produce(params, smem);
     } else {
-      grow_registers<Tile::kConsumerRegisters>();
-      consume(params, ring);
+      setmaxnreg_inc<Tile::kConsumerRegisters>();
+      consume(params, smem);
     }
   }
 
  private:
-  using Order = Turns<Schedule, Params, Tile>;
+  using Tiles = TileScheduler<Scheduler, Params, Tile>;
 
-  static MQ_DEVICE void prefetch_first_job(const Params& params) {
+  static MQ_DEVICE void prefetch_first_tile(const Params& params) {
     if (thread_index() >= Tile::kProducers) return;
-    const Order turns(params);
-    if (block_x() >= turns.count()) return;
-    turns.each_job(block_x(), [&](u32 row_block, const Run& run, auto) {
-      constexpr int kTiles = Tile::kRows / 16;
-      prefetch_weights<Format, kTiles, Tile::kProducers>(params.weights, run.expert, row_block * kTiles,
-                                                         run.span.cut_at(run.span.first + params.prefetch_chunks));
+    const Tiles tiles(params);
+    if (block_x() >= tiles.count()) return;
+    tiles.for_each_tile_at(block_x(), [&](u32 n_block, const WorkTile& tile, auto) {
+      constexpr int kTilesN = Tile::kBlockN / 16;
+      prefetch_weights<Format, kTilesN, Tile::kProducers>(
+          params.weights, tile.expert, n_block * kTilesN,
+          tile.chunks.cut_at(tile.chunks.first + params.prefetch_chunks));
     });
   }
 
-  static MQ_DEVICE void produce(const Params& params, Shared& ring) {
-    Feeder producer(ring, params.weights, params.input, params.mapped_rows());
-    Order(params).each_own_job(ring.drawn_turns, [&](u32 row_block, const Run& run, auto slot_of) {
-      producer.template feed<Epilogue::kGated>(run, row_block, slot_of, Epilogue::routing_weights(params.epilogue));
+  static MQ_DEVICE void produce(const Params& params, Smem& smem) {
+    Loader loader(smem, params.weights, params.input, params.tma_input());
+    Tiles(params).for_each_own_tile(smem.fetched_indices, [&](u32 n_block, const WorkTile& tile, auto slot_of) {
+      loader.template load_tile<Epilogue::kGated>(tile, n_block, slot_of, Epilogue::routing_weights(params.epilogue));
     });
-    producer.finish();
+    loader.finish();
   }
 
-  // The depth group with part 0 adds the others' sums to its own, in a fixed order.
-  template <int kSums>
-  static MQ_DEVICE void add_parts(float (&sums)[Tile::kWarpRowTiles][kSums], u32 part, Quad* shared) {
-    constexpr int kQuads = Tile::kWarpRowTiles * kSums / 4, kMembers = 128 * Tile::kRowGroups;
-    const auto each_sum = [&](u32 of_part, auto visit) {
+  // Adds up the accumulators of the warpgroups that shared K, into those of the one with k_part 0. The order is that of
+  // the parts and not of the warpgroups, so it does not depend on which tiles the block had before.
+  template <int kAccums>
+  static MQ_DEVICE void reduce_over_k(float (&accum)[Tile::kWarpTilesN][kAccums], u32 k_part, Quad* buffer) {
+    constexpr int kQuads = Tile::kWarpTilesN * kAccums / 4, kGroupThreads = 128 * Tile::kWarpgroupsN;
+    const auto for_each_accumulator = [&](u32 part, auto visit) {
 #pragma unroll
       for (int i = 0; i < 4 * kQuads; ++i) {
-        Quad& quad = shared[((of_part - 1) * kQuads + i / 4) * kMembers + Tile::member(thread_index())];
-        visit(sums[i / kSums][i % kSums], quad.at[i % 4]);
+        Quad& quad = buffer[((part - 1) * kQuads + i / 4) * kGroupThreads + Tile::index_in_k_group(thread_index())];
+        visit(accum[i / kAccums][i % kAccums], quad.at[i % 4]);
       }
     };
-    sync_some<Tile::kConsumers>();  // the last job's have been read
-    if (part > 0) each_sum(part, [](float own, float& passed) { passed = own; });
-    sync_some<Tile::kConsumers>();
-    if (part > 0) return;
+    named_barrier_sync<Tile::kConsumers>();  // the buffer has been read for the previous work tile
+    if (k_part > 0) for_each_accumulator(k_part, [](float own, float& passed) { passed = own; });
+    named_barrier_sync<Tile::kConsumers>();
+    if (k_part > 0) return;
 #pragma unroll 1
-    for (u32 other = 1; other < Tile::kDepthGroups; ++other) {
-      each_sum(other, [](float& own, float passed) { own += passed; });
+    for (u32 other = 1; other < Tile::kWarpgroupsK; ++other) {
+      for_each_accumulator(other, [](float& own, float passed) { own += passed; });
     }
   }
 
-  template <int kParts, int kSums>
-  static MQ_DEVICE auto results_of(float (&sums)[kParts][kSums], typename Shared::Job& job) {
-    if constexpr (Tile::kIsDirect) {
-      return DirectResults<Format, Tile, kParts>(sums, job);
+  template <int kMmas, int kAccums>
+  static MQ_DEVICE auto results_of(float (&accum)[kMmas][kAccums], typename Smem::TileInfo& info) {
+    if constexpr (Tile::kIsSs) {
+      return SsResults<Format, Tile, kMmas>(accum, info);
     } else {
-      return RegisterResults<Format, Tile, 2 * kSums>(sums, job);
+      return RsResults<Format, Tile, 2 * kAccums>(accum, info);
     }
   }
 
-  static MQ_DEVICE void consume(const Params& params, Shared& ring) {
-    Loop loop(ring);
+  static MQ_DEVICE void consume(const Params& params, Smem& smem) {
+    Mainloop mainloop(smem);
 #pragma unroll 1
     for (u32 done = 0;; ++done) {
-      const Queue<2>::Cursor at = {done % 2, done / 2 % 2};
-      ring.job_queue.wait_until_filled(at);
-      auto& job = ring.jobs[at.index];
-      const int tokens = from_lane(job.tokens, 0);
-      if (tokens == 0) return;
-      loop.run(tokens, from_lane(job.stages, 0), [&](auto& sums, u32 part) {
-        if constexpr (Tile::kDepthGroups > 1) add_parts(sums, part, ring.partial_sums);
-        if (part > 0) return;
-        auto results = results_of(sums, job);
-        Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.rows);
+      const PipelineState<2> state = {done % 2, done / 2 % 2};
+      smem.tile_pipeline.consumer_wait(state);
+      auto& info = smem.tiles[state.index];
+      const int valid_m = shfl(info.valid_m, 0);
+      if (valid_m == 0) return;
+      mainloop.run(valid_m, shfl(info.stages, 0), [&](auto& accum, u32 k_part) {
+        if constexpr (Tile::kWarpgroupsK > 1) reduce_over_k(accum, k_part, smem.k_reduction);
+        if (k_part > 0) return;
+        auto results = results_of(accum, info);
+        Epilogue::template finish<Epilogue>(params.epilogue, results, params.weights.n);
       });
-      ring.job_queue.release(at.index);
+      smem.tile_pipeline.consumer_release(state.index);
     }
   }
 };

@@ -1,4 +1,4 @@
-// Bit operations, arithmetic on pairs of 16-bit floats, and the float functions of the activations.
+// Bit operations, arithmetic on pairs of 16-bit floats, and the math of the activation functions.
 #pragma once
 #include "ptx/thread.cuh"
 
@@ -11,21 +11,21 @@ MQ_DEVICE u32 rotate_right(u32 word, int bits) { return __funnelshift_r(word, wo
 // Byte i of the result is byte (selector >> 4 i) & 7 of the eight bytes high:low.
 MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
 
-// The same, except that a digit with its fourth bit set fills the byte with the top bit of the one it selects.
-MQ_DEVICE u32 permute_or_spread(u32 low, u32 high, u32 selector) {
+// prmt in full: as permute_bytes, but a selector digit of 8 or more gives eight copies of the selected byte's sign bit.
+MQ_DEVICE u32 permute_bytes_or_signs(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
 }
 
-// (a & mask) ^ b in one instruction. The compiler would spend two when both are constants.
+// (a & mask) ^ b as one lop3. The compiler would use two instructions when `mask` and `b` are both constants.
 MQ_DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
   return result;
 }
 
-// a * b + c in one instruction, which the compiler would split to shrink the constants.
+// a * b + c as one mad. The compiler would split it in two, to factor out the constants.
 MQ_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   u32 result;
   asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -35,8 +35,8 @@ MQ_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 MQ_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 MQ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 
-// Unlike fminf and fmaxf, these let a NaN through.
-MQ_DEVICE float smaller(float a, float b) {
+// Unlike fminf and fmaxf, these propagate NaN, so that clamping cannot hide one.
+MQ_DEVICE float min_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
@@ -46,7 +46,7 @@ MQ_DEVICE float smaller(float a, float b) {
 #endif
 }
 
-MQ_DEVICE float larger(float a, float b) {
+MQ_DEVICE float max_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
@@ -94,7 +94,7 @@ MQ_DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
   return result;
 }
 
-// A pair's element kWhich in both halves. Written as moves, which fold into the instruction that uses it.
+// Element kWhich of a pair, in both halves. As moves it is free: ptxas folds them into the consumer's operand selector.
 template <int kWhich>
 MQ_DEVICE u32 broadcast(u32 pair) {
   u16 half[2];
@@ -121,14 +121,14 @@ MQ_DEVICE u32 round_to_pair(float first, float second) {
   return result;
 }
 
-// Two E4M3 bytes, the first in the low one. Sizes above 448 become 448. Needs sm89.
+// Rounds to two E4M3 bytes, with `first` in the low one. It saturates at 448. Needs sm89.
 MQ_DEVICE u32 round_to_e4m3(float first, float second) {
   u16 result;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(result) : "f"(first), "f"(second));
   return result;
 }
 
-// Two E4M3 bytes, exactly. Needs sm89.
+// Converts two E4M3 bytes, exactly. Needs sm89.
 MQ_DEVICE u32 e4m3_to_f16_pair(u16 bytes) {
   u32 result;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(bytes));
@@ -136,7 +136,7 @@ MQ_DEVICE u32 e4m3_to_f16_pair(u16 bytes) {
 }
 
 template <class T>
-MQ_DEVICE float widen(u16 bits) {
+MQ_DEVICE float to_float(u16 bits) {
   if constexpr (T::kIsBf16) {
     return float_from_bits(static_cast<u32>(bits) << 16);
   } else {
@@ -146,7 +146,7 @@ MQ_DEVICE float widen(u16 bits) {
   }
 }
 
-// Good to 2 units in the last place, for sizes from 2^-126 to 2^126.
+// Accurate to 2 ulp, for magnitudes from 2^-126 to 2^126.
 MQ_DEVICE float reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -1,20 +1,20 @@
 // A thread's 16-byte copies from global to shared memory, which are in flight while it computes.
 //
-// From sm80 on they go straight there. Turing loads them into registers, and `land` must then store each one.
+// From sm80 they are cp.async. Turing has none, so `start` loads into registers, and `land` must store them later.
 #pragma once
 #include "ptx/memory.cuh"
 
 namespace mq {
 
-constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
+constexpr bool kHasCpAsync = __CUDA_ARCH__ >= 800;
 
-// `index` tells the kCopies of one group apart, and must be a constant once loops are unrolled.
+// `index` numbers the kCopies of one group. It selects registers, so it must be a constant once loops are unrolled.
 template <int kCopies>
 struct Copies {
 #if __CUDA_ARCH__ >= 800
-  MQ_DEVICE void start(int, void* to, const void* from) { copy_async(to, from); }
-  MQ_DEVICE void start(int, void* to, const void* from, bool inside) { copy_async_or_zero(to, from, inside); }
-  MQ_DEVICE void commit() { commit_copies(); }
+  MQ_DEVICE void start(int, void* to, const void* from) { cp_async(to, from); }
+  MQ_DEVICE void start(int, void* to, const void* from, bool inside) { cp_async_zfill(to, from, inside); }
+  MQ_DEVICE void commit() { cp_async_commit(); }
 #else
   Vector<u32, 4> held[kCopies];
 

@@ -58,24 +58,24 @@ bool finish_a_transfer() {
   return true;
 }
 
-void init_barrier(void* barrier, unsigned arrivals) {
-  require_shared("init_barrier", barrier, 8, 8);
+void mbarrier_init(void* barrier, unsigned arrivals) {
+  require_shared("mbarrier_init", barrier, 8, 8);
   barriers[barrier] = {arrivals, arrivals, 0, 0, {}};
 }
 
-void arrive_at(void* barrier, unsigned expected_bytes) { count(barrier, 1, expected_bytes); }
+void mbarrier_arrive(void* barrier, unsigned expected_bytes) { count(barrier, 1, expected_bytes); }
 
-void arrive_after_copies(void* barrier) { transfers.push_back({take_started_copies(), barrier, 1, 0}); }
+void cp_async_mbarrier_arrive(void* barrier) { transfers.push_back({take_started_copies(), barrier, 1, 0}); }
 
-void wait_at(void* barrier, unsigned parity) {
+void mbarrier_wait(void* barrier, unsigned parity) {
   while (state_of(barrier).phase == parity) {
     state_of(barrier).waiting.push_back(position.thread);
     suspend();
   }
 }
 
-void copy_bulk(void* to, const void* from, unsigned bytes, void* barrier) {
-  if (bytes % 16) fail("copy_bulk: %u bytes is not a multiple of 16", bytes);
+void tma_load_1d(void* to, const void* from, unsigned bytes, void* barrier) {
+  if (bytes % 16) fail("tma_load_1d: %u bytes is not a multiple of 16", bytes);
   Transfer& transfer = transfers.emplace_back(Transfer{{}, barrier, 0, bytes});
   for (unsigned at = 0; at < bytes; at += 16) {
     transfer.copies.push_back(begin_copy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, 16));

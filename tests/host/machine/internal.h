@@ -28,6 +28,11 @@ void reset_barriers();
 // Lands the oldest copy that reports to a barrier, if there is one.
 bool finish_a_transfer();
 
+// --- pdl.cpp
+
+// Exchanges the bytes that the previous kernel wrote with those that were there before it.
+void swap_stale_bytes();
+
 // --- wgmma.cpp
 
 void reset_wgmma(unsigned threads);

@@ -23,11 +23,15 @@ extern Position position;
 // --- threads.cpp
 
 void sync_block();
-void sync_some(unsigned threads, unsigned name);
+void named_barrier_sync(unsigned threads, unsigned name);
 
 // Waits for the warp's 32 lanes, then calls `operation` once with each lane's `operands`.
 using WarpOperation = void (*)(void* const* operands_by_lane);
 void across_warp(WarpOperation operation, void* operands);
+
+// --- pdl.cpp
+
+void pdl_wait();
 
 // --- memory.cpp
 
@@ -36,16 +40,16 @@ void require_global(const char* what, const void* address, unsigned alignment);
 
 // Takes the 4 or 16 bytes now, and leaves poison at `to` until the wait that covers them.
 void start_copy(void* to, const void* bytes, unsigned size);
-void commit_copies();
-void wait_copies(unsigned pending_groups);
+void cp_async_commit();
+void cp_async_wait(unsigned pending_groups);
 
 // --- barriers.cpp
 
-void init_barrier(void* barrier, unsigned arrivals);
-void arrive_at(void* barrier, unsigned expected_bytes);
-void arrive_after_copies(void* barrier);
-void wait_at(void* barrier, unsigned parity);
-void copy_bulk(void* to, const void* from, unsigned bytes, void* barrier);
+void mbarrier_init(void* barrier, unsigned arrivals);
+void mbarrier_arrive(void* barrier, unsigned expected_bytes);
+void cp_async_mbarrier_arrive(void* barrier);
+void mbarrier_wait(void* barrier, unsigned parity);
+void tma_load_1d(void* to, const void* from, unsigned bytes, void* barrier);
 
 // --- wgmma.cpp
 
@@ -54,27 +58,27 @@ struct Wgmma {
   Type a_type, b_type;
   unsigned width;
   bool adds;
-  void* sums;  // ints for kInt8, else floats
+  void* accum;  // ints for kInt8, else floats
   const unsigned* a;
   unsigned b;         // an offset in shared memory
   unsigned shared_a;  // the same, if `a` is null; b's rows then have 64 bytes
 };
-void open_wgmma_group();
+void wgmma_fence();
 void start_wgmma(const Wgmma& wgmma);
-void commit_wgmma_group();
-void wait_wgmma_groups(unsigned pending_groups);
+void wgmma_commit();
+void wgmma_wait(unsigned pending_groups);
 
 // --- numbers.cpp
 
-float widen(bool is_bf16, unsigned short bits);
-float widen_e4m3(unsigned char byte);
+float to_float(bool is_bf16, unsigned short bits);
+float e4m3_to_float(unsigned char byte);
 unsigned round_to_pair(bool is_bf16, float first, float second);
 unsigned round_to_e4m3(float value);
 unsigned multiply_pairs(bool is_bf16, unsigned a, unsigned b);
 unsigned subtract_pairs(bool is_bf16, unsigned a, unsigned b);
 
 struct MmaOperands {
-  float* sums;
+  float* accum;
   const unsigned* a;
   unsigned b[2];
 };
@@ -82,7 +86,7 @@ void mma_f16(void* const* operands_by_lane);
 void mma_bf16(void* const* operands_by_lane);
 
 struct IntegerMmaOperands {
-  int* sums;
+  int* accum;
   const unsigned* a;
   unsigned b[2];
 };
@@ -92,6 +96,6 @@ struct MatrixOperands {
   unsigned* to;
   const void* row;
 };
-void load_matrices(void* const* operands_by_lane);
+void ldmatrix_x4(void* const* operands_by_lane);
 
 }  // namespace mq::host

@@ -93,7 +93,7 @@ void require_global(const char* what, const void* address, unsigned alignment) {
 }
 
 Copy begin_copy(void* to, const void* bytes, unsigned size) {
-  require_shared("copy_async", to, size, size);
+  require_shared("cp_async", to, size, size);
   Copy copy = {static_cast<unsigned char*>(to), {}, size, copies[position.thread].groups};
   memcpy(copy.bytes, bytes, size);
   memset(to, kPoison, size);
@@ -116,9 +116,9 @@ std::vector<Copy> take_started_copies() {
   return taken;
 }
 
-void commit_copies() { ++copies[position.thread].groups; }
+void cp_async_commit() { ++copies[position.thread].groups; }
 
-void wait_copies(unsigned pending_groups) {
+void cp_async_wait(unsigned pending_groups) {
   Copies& mine = copies[position.thread];
   for (; mine.delivered < mine.started.size(); ++mine.delivered) {
     const Copy& copy = mine.started[mine.delivered];

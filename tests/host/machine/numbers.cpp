@@ -56,7 +56,7 @@ template <bool kIsBf16>
 void mma(void* const* operands_by_lane) {
   using Row = float __attribute__((vector_size(8 * sizeof(float))));
   float a[16][16];
-  Row b[16], sums[16];
+  Row b[16], accum[16];
   for (int lane = 0; lane < kLanes; ++lane) {
     const MmaOperands& operands = *static_cast<MmaOperands*>(operands_by_lane[lane]);
     const int g = lane / 4, t = lane % 4;
@@ -64,7 +64,7 @@ void mma(void* const* operands_by_lane) {
     for (int i = 0; i < 4; ++i) {
       a[g + 8 * (i % 2)][2 * t + 8 * (i / 2)] = first_of(kIsBf16, operands.a[i]);
       a[g + 8 * (i % 2)][2 * t + 8 * (i / 2) + 1] = second_of(kIsBf16, operands.a[i]);
-      sums[g + 8 * (i / 2)][2 * t + i % 2] = operands.sums[i];
+      accum[g + 8 * (i / 2)][2 * t + i % 2] = operands.accum[i];
     }
 #pragma GCC unroll 2
     for (int i = 0; i < 2; ++i) {
@@ -77,21 +77,21 @@ void mma(void* const* operands_by_lane) {
     Row products = a[row][0] * b[0];
 #pragma GCC unroll 16
     for (int k = 1; k < 16; ++k) products += a[row][k] * b[k];
-    sums[row] += products;
+    accum[row] += products;
   }
   for (int lane = 0; lane < kLanes; ++lane) {
-    float* to = static_cast<MmaOperands*>(operands_by_lane[lane])->sums;
+    float* to = static_cast<MmaOperands*>(operands_by_lane[lane])->accum;
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) to[i] = sums[lane / 4 + 8 * (i / 2)][2 * (lane % 4) + i % 2];
+    for (int i = 0; i < 4; ++i) to[i] = accum[lane / 4 + 8 * (i / 2)][2 * (lane % 4) + i % 2];
   }
 }
 
 }  // namespace
 
-float widen(bool is_bf16, unsigned short bits) { return first_of(is_bf16, bits); }
+float to_float(bool is_bf16, unsigned short bits) { return first_of(is_bf16, bits); }
 
-float widen_e4m3(unsigned char byte) {
-  return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * widen(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
+float e4m3_to_float(unsigned char byte) {
+  return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * to_float(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
 }
 
 unsigned round_to_pair(bool is_bf16, float first, float second) { return narrow_pair(is_bf16, first, second); }
@@ -130,12 +130,12 @@ void mma_int8(void* const* operands_by_lane) {
     for (int i = 0; i < 4; ++i) {
       int sum = 0;
       for (int k = 0; k < 32; ++k) sum += a[lane / 4 + 8 * (i / 2)][k] * b[2 * (lane % 4) + i % 2][k];
-      operands(lane)->sums[i] += sum;
+      operands(lane)->accum[i] += sum;
     }
   }
 }
 
-void load_matrices(void* const* operands_by_lane) {
+void ldmatrix_x4(void* const* operands_by_lane) {
   const auto operands = [&](int lane) { return static_cast<MatrixOperands*>(operands_by_lane[lane]); };
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < 4; ++i) {

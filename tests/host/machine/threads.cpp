@@ -115,7 +115,7 @@ void run_block() {
              block[0], block[1], block[2], offset, position.shared_bytes);
   } else if (!position.has_waited) {
     // Were every block to do that, the next kernel could start while the previous one still ran.
-    snprintf(message, sizeof message, "block (%u, %u, %u) finished without calling wait_for_previous_kernel", block[0],
+    snprintf(message, sizeof message, "block (%u, %u, %u) finished without calling pdl_wait", block[0],
              block[1], block[2]);
   }
 }
@@ -172,7 +172,7 @@ void resume(unsigned thread) {
   ready[ready_count++] = thread;
 }
 
-void sync_some(unsigned count, unsigned name) {
+void named_barrier_sync(unsigned count, unsigned name) {
   auto& waiting = at_partial_barriers[name];
   waiting.push_back(position.thread);
   if (waiting.size() < count) return suspend();
@@ -215,6 +215,7 @@ extern "C" const char* mq_launch(void (*entry)(const void*), const void* params,
     position.block[0] = block % x;
     position.block[1] = block / x % y;
     position.block[2] = block / x / y;
+    swap_stale_bytes();  // pdl_wait swaps them back
     run_block();
     if (*message) return message;
   }

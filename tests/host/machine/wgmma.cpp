@@ -1,5 +1,5 @@
 // wgmma, a warp at a time. It runs as late as it may, at the wait that covers it, so whatever overwrites its operands
-// or reads its sums before that gets a wrong result.
+// or reads its accum before that gets a wrong result.
 #include <cstring>
 #include <deque>
 
@@ -19,12 +19,12 @@ struct Pending {
 
 float value_at(Type type, const void* values, int index) {
   if (type == Type::kF16 || type == Type::kBf16) {
-    return widen(type == Type::kBf16, static_cast<const unsigned short*>(values)[index]);
+    return to_float(type == Type::kBf16, static_cast<const unsigned short*>(values)[index]);
   }
   const unsigned byte = static_cast<const unsigned char*>(values)[index];
   if (type == Type::kInt8) return static_cast<signed char>(byte);
-  if (type == Type::kE5m2) return widen(false, byte << 8);
-  return widen_e4m3(byte);
+  if (type == Type::kE5m2) return to_float(false, byte << 8);
+  return e4m3_to_float(byte);
 }
 
 void multiply(Pending* lanes) {
@@ -60,12 +60,12 @@ void multiply(Pending* lanes) {
       for (int k = 0; k < 4 * per_word; ++k) total += a[4 * per_word * half + k] * value_at(first.b_type, piece, k);
     }
     for (int row = 0; row < 16; ++row) {
-      void* sums = lanes[row % 8 * 4 + token % 8 / 2].started.front().sums;
+      void* accum = lanes[row % 8 * 4 + token % 8 / 2].started.front().accum;
       const int at = token / 8 * 4 + row / 8 * 2 + token % 2;
       const auto add = [&](auto* typed, auto value) { typed[at] = first.adds ? typed[at] + value : value; };
       // A float holds a step's 32 integer products exactly.
-      first.a_type == Type::kInt8 ? add(static_cast<int*>(sums), int(total[row]))
-                                  : add(static_cast<float*>(sums), float(total[row]));
+      first.a_type == Type::kInt8 ? add(static_cast<int*>(accum), int(total[row]))
+                                  : add(static_cast<float*>(accum), float(total[row]));
     }
   }
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane].started.pop_front();
@@ -89,21 +89,21 @@ void reset_wgmma(unsigned threads) {
   }
 }
 
-void open_wgmma_group() { pending[position.thread].is_open = true; }
+void wgmma_fence() { pending[position.thread].is_open = true; }
 
 void start_wgmma(const Wgmma& wgmma) {
   Pending& mine = pending[position.thread];
-  if (!mine.is_open) fail("wgmma without open_wgmma_group before it");
+  if (!mine.is_open) fail("wgmma without wgmma_fence before it");
   mine.started.push_back(wgmma);
   ++mine.uncommitted;
 }
 
-void commit_wgmma_group() {
+void wgmma_commit() {
   Pending& mine = pending[position.thread];
   mine.group_sizes.push_back(mine.uncommitted);
   mine.uncommitted = mine.is_open = 0;
 }
 
-void wait_wgmma_groups(unsigned pending_groups) { across_warp(finish_groups, &pending_groups); }
+void wgmma_wait(unsigned pending_groups) { across_warp(finish_groups, &pending_groups); }
 
 }  // namespace mq::host

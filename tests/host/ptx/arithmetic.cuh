@@ -16,7 +16,7 @@ MQ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return byte(0) | byte(1) | byte(2) | byte(3);
 }
 
-MQ_DEVICE u32 permute_or_spread(u32 low, u32 high, u32 selector) {
+MQ_DEVICE u32 permute_bytes_or_signs(u32 low, u32 high, u32 selector) {
   u32 bytes = permute_bytes(low, high, selector);
   for (int i = 0; i < 4; ++i) {
     if (selector >> 4 * i & 8) bytes = bytes >> 8 * i & 0x80 ? bytes | 0xffu << 8 * i : bytes & ~(0xffu << 8 * i);
@@ -31,8 +31,8 @@ MQ_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return a * b + c; }
 MQ_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 MQ_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 
-MQ_DEVICE float smaller(float a, float b) { return a != a || b != b ? float_from_bits(0x7fffffff) : a < b ? a : b; }
-MQ_DEVICE float larger(float a, float b) { return a != a || b != b ? float_from_bits(0x7fffffff) : a < b ? b : a; }
+MQ_DEVICE float min_nan(float a, float b) { return a != a || b != b ? float_from_bits(0x7fffffff) : a < b ? a : b; }
+MQ_DEVICE float max_nan(float a, float b) { return a != a || b != b ? float_from_bits(0x7fffffff) : a < b ? b : a; }
 
 template <class T>
 MQ_DEVICE u32 multiply_pairs(u32 a, u32 b) {
@@ -47,7 +47,7 @@ MQ_DEVICE u32 subtract_pairs(u32 a, u32 b) {
 // Exact in FP32 for the sizes that kernels use, so rounding through it changes nothing.
 MQ_DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
   const auto of = [&](int shift) {
-    return __builtin_fmaf(host::widen(true, a >> shift), host::widen(true, b >> shift), host::widen(true, c >> shift));
+    return __builtin_fmaf(host::to_float(true, a >> shift), host::to_float(true, b >> shift), host::to_float(true, c >> shift));
   };
   return host::round_to_pair(true, of(0), of(16));
 }
@@ -67,12 +67,12 @@ MQ_DEVICE u32 round_to_e4m3(float first, float second) {
 }
 
 MQ_DEVICE u32 e4m3_to_f16_pair(u16 bytes) {
-  return host::round_to_pair(false, host::widen_e4m3(bytes), host::widen_e4m3(bytes >> 8));
+  return host::round_to_pair(false, host::e4m3_to_float(bytes), host::e4m3_to_float(bytes >> 8));
 }
 
 template <class T>
-MQ_DEVICE float widen(u16 bits) {
-  return host::widen(T::kIsBf16, bits);
+MQ_DEVICE float to_float(u16 bits) {
+  return host::to_float(T::kIsBf16, bits);
 }
 
 MQ_DEVICE float reciprocal(float x) { return 1.0f / x; }

@@ -4,14 +4,14 @@
 
 namespace mq {
 
-constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
+constexpr bool kHasCpAsync = __CUDA_ARCH__ >= 800;
 
 template <int kCopies>
 struct Copies {
 #if __CUDA_ARCH__ >= 800
-  MQ_DEVICE void start(int, void* to, const void* from) { copy_async(to, from); }
-  MQ_DEVICE void start(int, void* to, const void* from, bool inside) { copy_async_or_zero(to, from, inside); }
-  MQ_DEVICE void commit() { commit_copies(); }
+  MQ_DEVICE void start(int, void* to, const void* from) { cp_async(to, from); }
+  MQ_DEVICE void start(int, void* to, const void* from, bool inside) { cp_async_zfill(to, from, inside); }
+  MQ_DEVICE void commit() { cp_async_commit(); }
 #else
   Vector<u32, 4> held[kCopies];
   void* targets[kCopies] = {};

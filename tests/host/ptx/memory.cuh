@@ -4,46 +4,46 @@
 
 namespace mq {
 
-MQ_DEVICE void copy_async(void* to, const void* from) {
-  host::require_global("copy_async", from, 16);
+MQ_DEVICE void cp_async(void* to, const void* from) {
+  host::require_global("cp_async", from, 16);
   host::start_copy(to, from, 16);
 }
 
-MQ_DEVICE void copy_async_or_zero(void* to, const void* from, bool inside) {
+MQ_DEVICE void cp_async_zfill(void* to, const void* from, bool inside) {
   static constexpr u8 kZeros[16] = {};
-  if (inside) host::require_global("copy_async_or_zero", from, 16);
+  if (inside) host::require_global("cp_async_zfill", from, 16);
   host::start_copy(to, inside ? from : kZeros, 16);
 }
 
 template <int kOffset>
-MQ_DEVICE void copy_from_row_async(u8* to, const void* first, u32 row, u32 row_bytes, u32 rows) {
+MQ_DEVICE void cp_async_row_zfill(u8* to, const void* first, u32 row, u32 row_bytes, u32 rows) {
   const u8* from = row < rows ? static_cast<const u8*>(first) + static_cast<u64>(row) * row_bytes : nullptr;
-  copy_async_or_zero(to + kOffset, from, row < rows);
+  cp_async_zfill(to + kOffset, from, row < rows);
 }
 
-MQ_DEVICE void copy_float_async(float* to, const float* from) {
-  host::require_global("copy_float_async", from, 4);
+MQ_DEVICE void cp_async_float(float* to, const float* from) {
+  host::require_global("cp_async_float", from, 4);
   host::start_copy(to, from, 4);
 }
 
-MQ_DEVICE void commit_copies() { host::commit_copies(); }
+MQ_DEVICE void cp_async_commit() { host::cp_async_commit(); }
 
 template <int kPending>
-MQ_DEVICE void wait_copies() {
-  host::wait_copies(kPending);
+MQ_DEVICE void cp_async_wait() {
+  host::cp_async_wait(kPending);
 }
 
 // Reads both ends, so that a range outside its tensor is caught like any other access.
-MQ_DEVICE void prefetch(const void* from, u32 bytes) {
-  host::require_global("prefetch", from, 16);
-  if (bytes % 16) host::fail("prefetch: %u bytes is not a multiple of 16", bytes);
+MQ_DEVICE void prefetch_l2(const void* from, u32 bytes) {
+  host::require_global("prefetch_l2", from, 16);
+  if (bytes % 16) host::fail("prefetch_l2: %u bytes is not a multiple of 16", bytes);
   if (bytes == 0) return;
   const volatile u8* range = static_cast<const u8*>(from);
   [[maybe_unused]] const u8 first = range[0], last = range[bytes - 1];
 }
 
-MQ_DEVICE Vector<u32, 4> load_once(const void* from) {
-  host::require_global("load_once", from, 16);
+MQ_DEVICE Vector<u32, 4> load_no_allocate(const void* from) {
+  host::require_global("load_no_allocate", from, 16);
   return *static_cast<const Vector<u32, 4>*>(from);
 }
 
@@ -60,37 +60,37 @@ MQ_DEVICE void store_byte_if(bool wanted, u8* to, u32 word) {
   *to = word;
 }
 
-MQ_DEVICE Quad load_fresh(const float* from) {
-  host::require_global("load_fresh", from, 16);
+MQ_DEVICE Quad load_cg(const float* from) {
+  host::require_global("load_cg", from, 16);
   return {{from[0], from[1], from[2], from[3]}};
 }
 
-MQ_DEVICE int load_fresh(const int* from) {
-  host::require_global("load_fresh", from, 4);
+MQ_DEVICE int load_cg(const int* from) {
+  host::require_global("load_cg", from, 4);
   return *from;
 }
 
-MQ_DEVICE int arrive(int* counter) {
-  host::require_global("arrive", counter, 4);
+MQ_DEVICE int atomic_arrive(int* counter) {
+  host::require_global("atomic_arrive", counter, 4);
   return (*counter)++;
 }
 
-MQ_DEVICE u32 draw(u32* counter, u32 period) {
-  host::require_global("draw", counter, 4);
+MQ_DEVICE u32 atomic_inc_wrap(u32* counter, u32 period) {
+  host::require_global("atomic_inc_wrap", counter, 4);
   const u32 old = *counter;
   *counter = old >= period - 1 ? 0 : old + 1;
   return old;
 }
 
-MQ_DEVICE int add_shared(int* counter, int amount) {
-  host::require_shared("add_shared", counter, 4, 4);
+MQ_DEVICE int atomic_add_smem(int* counter, int amount) {
+  host::require_shared("atomic_add_smem", counter, 4, 4);
   const int old = *counter;
   *counter += amount;
   return old;
 }
 
-MQ_DEVICE void raise_shared(int* largest, int value) {
-  host::require_shared("raise_shared", largest, 4, 4);
+MQ_DEVICE void atomic_max_smem(int* largest, int value) {
+  host::require_shared("atomic_max_smem", largest, 4, 4);
   if (value > *largest) *largest = value;
 }
 

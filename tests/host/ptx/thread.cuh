@@ -5,6 +5,8 @@
 
 #define MQ_DEVICE inline
 
+#define MQ_OFFSETOF __builtin_offsetof
+
 #define MQ_KERNEL(name, Body, min_blocks)                 \
   extern "C" void name(const void* bytes) {               \
     Body::run(*static_cast<const Body::Params*>(bytes));  \
@@ -20,7 +22,7 @@ MQ_DEVICE u32 grid_x() { return host::position.grid[0]; }
 MQ_DEVICE u32 grid_y() { return host::position.grid[1]; }
 MQ_DEVICE u32 grid_z() { return host::position.grid[2]; }
 
-MQ_DEVICE u8* shared_memory() { return host::position.shared; }
+MQ_DEVICE u8* dynamic_smem() { return host::position.shared; }
 
 MQ_DEVICE void sync_block() { host::sync_block(); }
 
@@ -34,16 +36,16 @@ MQ_DEVICE bool sync_block_any(bool vote) {
   return any;
 }
 
-template <int kThreads, int kName = 1>
-MQ_DEVICE void sync_some() {
-  host::sync_some(kThreads, kName);
+template <int kThreads, int kBarrierId = 1>
+MQ_DEVICE void named_barrier_sync() {
+  host::named_barrier_sync(kThreads, kBarrierId);
 }
 
 MQ_DEVICE void sync_warp() {
   host::across_warp([](void* const*) {}, nullptr);
 }
 
-MQ_DEVICE int from_lane(int value, u32 from) {
+MQ_DEVICE int shfl(int value, u32 from) {
   struct Exchange {
     int offered, received;
     u32 from;
@@ -59,9 +61,9 @@ MQ_DEVICE int from_lane(int value, u32 from) {
   return mine.received;
 }
 
-MQ_DEVICE int from_partner(int value, u32 bits) { return from_lane(value, thread_index() ^ bits); }
+MQ_DEVICE int shfl_xor(int value, u32 bits) { return shfl(value, thread_index() ^ bits); }
 
-MQ_DEVICE int largest_in_warp(int value) {
+MQ_DEVICE int warp_reduce_max(int value) {
   host::across_warp(
       [](void* const* values) {
         const auto at = [&](int lane) -> int& { return *static_cast<int*>(values[lane]); };
@@ -72,11 +74,11 @@ MQ_DEVICE int largest_in_warp(int value) {
   return value;
 }
 
-MQ_DEVICE u32 kept(u32 value) { return value; }
+MQ_DEVICE u32 keep_in_register(u32 value) { return value; }
 
-MQ_DEVICE void pin(float&) {}
-MQ_DEVICE void pin(int&) {}
-MQ_DEVICE void pin(u32&) {}
+MQ_DEVICE void fence_operand(float&) {}
+MQ_DEVICE void fence_operand(int&) {}
+MQ_DEVICE void fence_operand(u32&) {}
 
 MQ_DEVICE u32 ballot(bool vote) {
   u32 word = vote;
@@ -89,10 +91,5 @@ MQ_DEVICE u32 ballot(bool vote) {
       &word);
   return word;
 }
-
-MQ_DEVICE void wait_for_previous_kernel() { host::position.has_waited = true; }
-
-// Kernels never overlap here.
-MQ_DEVICE void release_next_kernel() {}
 
 }  // namespace mq

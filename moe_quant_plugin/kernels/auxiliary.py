@@ -1,0 +1,140 @@
+"""The kernels around the GEMMs: routing, sorting, gathering, quantizing, reducing and repacking."""
+
+import functools
+
+import torch
+
+from moe_quant_plugin.formats.layout import FP8_BLOCK, Format, ceil_div, round_up
+from moe_quant_plugin.formats.limits import MAX_EXPERTS, MAX_TOP_K
+from moe_quant_plugin.kernels import params
+from moe_quant_plugin.kernels.dequant import ACTIVATION_ORDERS
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.kernels.specs import CPP_TYPES, GemmSpec
+from moe_quant_plugin.kernels.structs import layout_of
+
+# --- The router
+
+LOGIT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of RouteSoftmax::LogitType
+MAX_ROUTED_EXPERTS, MAX_ROUTED_CHOICES = 1024, 32  # a lane holds up to 32 logits, and one choice
+ROUTE = [
+    Kernel(
+        name=f"route_softmax_{32 * logits_per_lane}",
+        header="kernels/route_softmax.cuh",
+        body=f"RouteSoftmax<{logits_per_lane}>",
+        threads=128,
+        params=layout_of(params.RouteParams),
+    )
+    for logits_per_lane in (1, 2, 4, 8, 16, 32)
+]
+
+
+def route(experts: int) -> Kernel:
+    """The smallest softmax and top-k kernel that holds so many logits."""
+    return ROUTE[(ceil_div(experts, 32) - 1).bit_length()]
+
+
+# --- Sorting slots by expert
+
+_SORTED_EXPERTS_PER_BLOCK = 8
+SORT = Kernel(
+    name="sort_slots",
+    header="kernels/sort_slots.cuh",
+    body="SortSlots",
+    threads=1024,
+    params=layout_of(params.SortParams),
+    shared_bytes=4 * (MAX_EXPERTS + _SORTED_EXPERTS_PER_BLOCK),
+)
+
+
+def sort_blocks(experts: int) -> int:
+    return ceil_div(experts, _SORTED_EXPERTS_PER_BLOCK)
+
+
+# --- Preparing a GEMM's activations
+
+GATHER = Kernel(
+    name="gather_columns",
+    header="kernels/gather_columns.cuh",
+    body="GatherColumns",
+    threads=256,
+    params=layout_of(params.GatherParams),
+)
+
+QUANT_SEGMENT = 32  # the columns that a thread quantizes at a time
+
+
+@functools.cache
+def quant(form: Format, spec: GemmSpec) -> Kernel:
+    """What quantizes 16-bit activations for this GEMM. For routed experts with FP8, it also sorts the slots."""
+    dtype, order = CPP_TYPES[form.dtype], ACTIVATION_ORDERS[form.weight_type]
+    types = f"{dtype}_for_{form.weight_type.value}".lower()
+    if not spec.activations.has_block_scales:
+        return Kernel(
+            name=f"quant_per_token_{types}",
+            header="kernels/quant_per_token.cuh",
+            body=f"QuantPerToken<{dtype}, {'ToFp8' if spec.activations.is_fp8 else 'ToInt8'}, {order}>",
+            threads=128,
+            params=layout_of(params.QuantParams),
+            shared_bytes=16,
+        )
+    if spec.is_indexed:
+        return Kernel(
+            name=f"sort_and_quant_{types}",
+            header="kernels/quant_per_block.cuh",
+            body=f"SortAndQuant<{dtype}, {order}>",
+            threads=SORT.threads,
+            params=layout_of(params.SortAndQuantParams),
+            shared_bytes=SORT.shared_bytes,
+        )
+    return Kernel(
+        name=f"quant_per_block_{types}",
+        header="kernels/quant_per_block.cuh",
+        body=f"QuantPerBlock<{dtype}, {order}>",
+        threads=128,
+        params=layout_of(params.QuantParams),
+    )
+
+
+def quant_blocks(kernel: Kernel, spec: GemmSpec, rows: int, padded_k: int) -> int:
+    """The blocks of `kernel` that quantize: one a row for per-token scales, and else a thread for each segment."""
+    if not spec.activations.has_block_scales:
+        return rows
+    return ceil_div(rows * round_up(padded_k, FP8_BLOCK), QUANT_SEGMENT * kernel.threads)
+
+
+# --- Adding up partials
+
+REDUCE_VECTOR = 4  # the columns that a thread adds up; a row of partials is padded to a multiple of this
+
+
+@functools.cache
+def reduce(form: Format, spec: GemmSpec) -> Kernel:
+    """What adds up the partials of a GEMM that has the combine epilogue."""
+    assert spec.partials_dtype, f"{spec.name} writes no partials"
+    out, partial = CPP_TYPES[form.dtype], CPP_TYPES[spec.partials_dtype]
+    return Kernel(
+        name=f"reduce_partials_{partial}_to_{out}".lower(),
+        header="kernels/reduce_partials.cuh",
+        body=f"ReducePartials<{out}, {partial}>",
+        threads=128,
+        params=layout_of(params.ReduceParams),
+        shared_bytes=MAX_TOP_K,
+    )
+
+
+# --- Packing weights
+
+REPACK = {
+    (bits, order): Kernel(
+        name=f"repack_{bits}bit_{order}",
+        header="kernels/repack.cuh",
+        body=f"Repack<{bits}, CodeOrder::{order}>",
+        threads=32 * bits,
+        params=layout_of(params.RepackParams),
+    )
+    for bits, order in ((4, "marlin"), (4, "spread"), (4, "signs"), (8, "marlin"), (8, "direct"))
+}
+
+
+def repack(form: Format) -> Kernel:
+    return REPACK[form.weight_type.bits, form.order]

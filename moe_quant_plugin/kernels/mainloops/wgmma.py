@@ -1,0 +1,275 @@
+"""The two wgmma main loops (csrc/mainloop/sm90/), on Hopper: their tiles, their resource rules and their cost.
+
+RS dequantizes the weights into registers, as wgmma's A operand. SS reads FP8 weights and activations from shared memory
+as they are. The two share their producer and their pipeline, and so most of these rules.
+"""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Self
+
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, ceil_div, round_up
+from moe_quant_plugin.formats.options import KernelPolicy
+from moe_quant_plugin.kernels import dequant
+from moe_quant_plugin.kernels.cards import Card
+from moe_quant_plugin.kernels.cost_constants import CostConstants
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.kernels.mainloops.tile import MainloopCycles, TensorCoreTile, Work, token_bytes
+from moe_quant_plugin.kernels.specs import GemmSpec, Scheduler
+
+STAGE_CHUNKS = 2  # a pipeline stage has 128 columns
+_MAX_STAGES = 12
+_WARPGROUP_THREADS = 128
+_CONSUMER_REGISTERS = {2: 232, 4: 104}  # WgmmaTile::kConsumerRegisters, by the number of consumer warpgroups
+
+
+class _PanelCost(NamedTuple):
+    """What the consumers spend on one panel of one stage."""
+
+    dequant: float  # cycles
+    mma: float  # relative to 16-bit MMAs that need no promotion
+    m_step: int  # a work tile's tokens are padded to a multiple of this
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaTile(TensorCoreTile):
+    """WgmmaTile in csrc/mainloop/sm90/tile.cuh. A block has an SM to itself, and as many stages as fit there.
+
+    Attributes:
+        warpgroups_n, warpgroups_k: How many consumer warpgroups share the block along each axis.
+    """
+
+    warpgroups_n: int
+    warpgroups_k: int
+    is_persistent: ClassVar[bool] = True
+
+    @property
+    def warpgroups(self) -> int:
+        """Of consumers. One more produces."""
+        return self.warpgroups_n * self.warpgroups_k
+
+    @property
+    def warp_tiles_n(self) -> int:
+        return self.block_n // (PANEL_ROWS * self.warpgroups_n)
+
+    @property
+    def producer_teams(self) -> int:
+        return min(max(self.warpgroups_k, self.warpgroups // 2), _WARPGROUP_THREADS // self.block_m)
+
+    def uses_tma(self, spec: GemmSpec) -> bool:
+        return not spec.is_indexed  # routed tokens are not consecutive rows
+
+    def kernel(self, form: Format, spec: GemmSpec, card: Card) -> Kernel:
+        stages = self.stages(form, spec, card)
+        mainloop, tile = self._cpp_types(stages)
+        return Kernel(
+            name=self.kernel_name(form, spec),
+            header="kernels/wgmma_gemm.cuh",
+            body=f"WgmmaGemm<{mainloop}, {dequant.format_type(form, spec)}, {tile}, {spec.template_arguments()}>",
+            threads=_WARPGROUP_THREADS * (1 + self.warpgroups),
+            params=spec.params(self.uses_tma(spec)),
+            shared_bytes=self.shared_bytes(form, spec, stages),
+        )
+
+    @abstractmethod
+    def _cpp_types(self, stages: int) -> tuple[str, str]:
+        """The main loop and the tile."""
+
+    # --- Resources
+
+    def fit(self, form: Format, spec: GemmSpec, card: Card, policy: KernelPolicy) -> Self | None:
+        if not (card.architecture.has_wgmma and self._suits(form, spec)):
+            return None
+        return self if self.shared_bytes(form, spec, self.stages(form, spec, card)) <= card.shared_per_block else None
+
+    @abstractmethod
+    def _suits(self, form: Format, spec: GemmSpec) -> bool: ...
+
+    def stages(self, form: Format, spec: GemmSpec, card: Card) -> int:
+        """The most that fit, as a multiple of the warpgroups and of the producer teams that take them in turn."""
+        counts = range(2 * self.warpgroups_k, _MAX_STAGES + 1, max(self.warpgroups_k, self.producer_teams))
+        return max((n for n in counts if self.shared_bytes(form, spec, n) <= card.shared_per_block), default=counts[0])
+
+    def shared_bytes(self, form: Format, spec: GemmSpec, stages: int) -> int:
+        """sizeof(SharedStorage), in csrc/mainloop/sm90/shared_storage.cuh. An unused array there has 16 bytes."""
+        tiles = self.block_n // TILE_ROWS
+        activations = token_bytes(spec.activations) * self.block_m + 16 * (not spec.activations.has_block_scales)
+        records = max(16, tiles * form.record_bytes * (1 if form.group == STAGE_CHUNKS * CHUNK_COLUMNS else 2))
+        stage = round_up(activations + STAGE_CHUNKS * tiles * form.tile_bytes + records, 1024)
+        tile_info = 8 * self.block_n + 16 * self.block_m + 16
+        k_reduction = max(16, 4 * (self.warpgroups_k - 1) * self.block_n * self.block_m)
+        mbarriers, fetched_indices = 16 * (stages + 2), 8
+        return round_up(stages * stage + 2 * tile_info + k_reduction + mbarriers + fetched_indices, 1024)
+
+    # --- Cost
+
+    def cycles(self, work: Work, constants: CostConstants) -> MainloopCycles:
+        blocks = math.ceil(work.blocks_per_sm - 1e-6)
+        return MainloopCycles(
+            fixed=constants.wgmma_launch,
+            issuing=blocks * self._n_block_cycles(work, constants) / work.m_blocks,
+            loading=blocks * work.block_bytes / constants.sm_bandwidth,
+        )
+
+    def _n_block_cycles(self, work: Work, constants: CostConstants) -> float:
+        """For all the work tiles of one block along N, over every matrix."""
+        dequantizing, mma, m_step = self._panel_cost(work, constants)
+        panels, stages = self.block_n // PANEL_ROWS, ceil_div(work.layout.chunks, STAGE_CHUNKS)
+        producing = constants.wgmma_fill / self.producer_teams
+        if work.spec.is_indexed:
+            producing += constants.wgmma_gather * self.block_m
+            mma *= constants.wgmma_gather_slowdown
+
+        def work_tile(tokens: int) -> float:
+            m = round_up(tokens, m_step)
+            stage = max(panels * (dequantizing + constants.wgmma_mma * m * mma), producing)
+            return constants.wgmma_work_tile + stages * stage + constants.wgmma_epilogue * panels * m
+
+        cuts = ((matrices, *divmod(tokens, self.block_m)) for matrices, tokens in work.load)
+        return sum(n * (full * work_tile(self.block_m) + (rest > 0) * work_tile(rest)) for n, full, rest in cuts)
+
+    @abstractmethod
+    def _panel_cost(self, work: Work, constants: CostConstants) -> _PanelCost: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class RsTile(WgmmaTile):
+    """A tile of the RS main loop.
+
+    Attributes:
+        m_step: The loop is compiled for each multiple of this up to `block_m`, so that fewer tokens cost less.
+    """
+
+    m_step: int
+
+    def __str__(self) -> str:
+        return f"wgmma_rs_m{self.block_m}n{self.block_n}_wg{self.warpgroups_n}x{self.warpgroups_k}_step{self.m_step}"
+
+    def _cpp_types(self, stages: int) -> tuple[str, str]:
+        sizes = self.block_m, self.block_n, self.warpgroups_n, self.warpgroups_k, self.m_step, stages
+        return "RsMainloop", f"WgmmaTile<{', '.join(map(str, sizes))}>"
+
+    def _suits(self, form: Format, spec: GemmSpec) -> bool:
+        if _can_use_ss(form, spec) and self.block_m > 64:
+            return False  # SS is faster from there on
+        # Promotion needs a second set of accumulators. The largest tiles have no registers for that beside 16-bit
+        # operands, nor beside the weights' scales if the loop is compiled for several M.
+        if spec.activations.is_quantized:
+            has_scales = form.has_fp32_scales if spec.activations.is_fp8 else form.record_bytes > 0
+            is_tight = has_scales and self.m_step < self.block_m
+        else:
+            is_tight = form.has_fp32_scales
+        accumulators, operands_and_addresses = (self.warp_tiles_n + 1) * self.block_m // 2, 56
+        return not is_tight or accumulators + operands_and_addresses <= _CONSUMER_REGISTERS[self.warpgroups]
+
+    def _panel_cost(self, work: Work, constants: CostConstants) -> _PanelCost:
+        form, activations = work.layout.format, work.spec.activations
+        stalls = 1 + constants.wgmma_stalls / (self.warpgroups * self.warp_tiles_n)
+        dequantizing = STAGE_CHUNKS * constants.wgmma_dequant * dequant.relative_cost(form, work.spec, constants)
+        if activations is ActivationFormat.INT8:
+            mma = 0.5 + constants.promoted_int8 * (128 / form.group if form.record_bytes else 0)
+        elif activations.is_fp8:
+            block_scales = constants.promoted_block_scales * activations.has_block_scales
+            mma = constants.promoted_fp8 + block_scales * (1 + form.has_fp32_scales)
+        else:
+            mma = constants.promoted_16_bits if form.has_fp32_scales else 1.0
+        return _PanelCost(dequant=dequantizing * stalls, mma=mma, m_step=self.m_step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SsTile(WgmmaTile):
+    """A tile of the SS main loop: SsTile in csrc/mainloop/sm90/ss_mainloop.cuh. `block_n` is 128 or 256."""
+
+    block_m: int = field(default=128, init=False)
+    warpgroups_n: int = field(default=2, init=False)
+    warpgroups_k: int = field(default=1, init=False)
+
+    def __str__(self) -> str:
+        return f"wgmma_ss_m{self.block_m}n{self.block_n}"
+
+    @property
+    def m_step(self) -> int:
+        """With 128 rows the warpgroups share M, and so always multiply all of it."""
+        return self.block_m // self.warp_tiles_n
+
+    def _cpp_types(self, stages: int) -> tuple[str, str]:
+        return "SsMainloop", f"SsTile<{self.block_n}, {stages}>"
+
+    def _suits(self, form: Format, spec: GemmSpec) -> bool:
+        return _can_use_ss(form, spec)
+
+    def _panel_cost(self, work: Work, constants: CostConstants) -> _PanelCost:
+        return _PanelCost(dequant=0, mma=constants.promoted_ss, m_step=self.m_step)
+
+
+def _can_use_ss(form: Format, spec: GemmSpec) -> bool:
+    return form.order == "direct" and spec.activations.is_fp8
+
+
+# Each list runs from few tokens to many. Within those it runs from narrow blocks, which fill the SMs, to wide ones.
+_LINEAR_TILES = (
+    RsTile(block_m=32, block_n=64, warpgroups_n=1, warpgroups_k=4, m_step=16),
+    RsTile(block_m=32, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=16),
+    RsTile(block_m=64, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=64),
+    RsTile(block_m=64, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=64),
+    RsTile(block_m=128, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
+    RsTile(block_m=96, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=96),
+    RsTile(block_m=128, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=128),
+)
+_SPLIT_K_TILES = (
+    RsTile(block_m=32, block_n=64, warpgroups_n=1, warpgroups_k=4, m_step=16),
+    RsTile(block_m=64, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=64),
+    RsTile(block_m=128, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
+)
+_MOE_TILES = (
+    RsTile(block_m=32, block_n=256, warpgroups_n=4, warpgroups_k=1, m_step=16),
+    RsTile(block_m=64, block_n=256, warpgroups_n=4, warpgroups_k=1, m_step=16),
+    RsTile(block_m=96, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=32),
+    RsTile(block_m=128, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=32),
+)
+_8_BIT_LINEAR_TILES = (
+    RsTile(block_m=32, block_n=64, warpgroups_n=1, warpgroups_k=4, m_step=16),
+    RsTile(block_m=32, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=16),
+    RsTile(block_m=64, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=64),
+    RsTile(block_m=64, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=64),
+    RsTile(block_m=128, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
+    RsTile(block_m=128, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=128),
+    SsTile(block_n=128),
+    SsTile(block_n=256),
+)
+# A block of 256 gate and up rows has all 128 results that share a scale, so its epilogue can quantize them.
+_8_BIT_MOE_TILES = (
+    RsTile(block_m=32, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=16),
+    RsTile(block_m=64, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=16),
+    RsTile(block_m=96, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=32),
+    RsTile(block_m=128, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=32),
+    SsTile(block_n=256),
+)
+_GROUPED_TILES = (
+    RsTile(block_m=32, block_n=256, warpgroups_n=2, warpgroups_k=2, m_step=16),
+    RsTile(block_m=64, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=32),
+    RsTile(block_m=128, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=128),
+)
+# No warpgroups share K, so all of these accumulate in the same order.
+_BATCH_INVARIANT_TILES = (
+    RsTile(block_m=32, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=16),
+    RsTile(block_m=128, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
+    RsTile(block_m=96, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=32),
+)
+
+
+def candidates(spec: GemmSpec, card: Card, policy: KernelPolicy) -> tuple[WgmmaTile, ...]:
+    """The tiles to try for this GEMM. `fit` then drops those that do not suit its format."""
+    if not card.architecture.has_wgmma:
+        return ()
+    if policy.batch_invariant:
+        return _BATCH_INVARIANT_TILES
+    if spec.splits_k:
+        return _SPLIT_K_TILES
+    if not spec.activations.is_quantized:
+        return _LINEAR_TILES if spec.scheduler is Scheduler.DENSE else _MOE_TILES
+    if spec.scheduler is Scheduler.DENSE:
+        return _8_BIT_LINEAR_TILES
+    return _8_BIT_MOE_TILES if spec.is_indexed else _GROUPED_TILES

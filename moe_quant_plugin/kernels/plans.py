@@ -1,0 +1,81 @@
+"""From a choice of tile to a launch plan: the kernels of one GEMM, and the sizes that its launch needs."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from moe_quant_plugin.formats.layout import TILE_ROWS, Layout, ceil_div, round_up
+from moe_quant_plugin.kernels import auxiliary
+from moe_quant_plugin.kernels.cards import RESERVED_SHARED_BYTES, Card
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.kernels.mainloops.tile import Tile
+from moe_quant_plugin.kernels.specs import MAX_UNSORTED_BLOCK_M, MAX_UNSORTED_SLOTS, GemmSpec, Scheduler
+
+_MAX_GRID_X = 2**31 - 1
+_MAX_PREFETCHED_ROW_CHUNKS = 1024  # rows times chunks; a block that prefetches more delays its own first loads
+
+
+class GemmPlan(NamedTuple):
+    """One GEMM launch, with all that can be worked out before its tensors are known."""
+
+    kernel: Kernel
+    spec: GemmSpec
+    tile: Tile
+    n_blocks: int
+    max_grid: int  # the number of SMs, if the kernel is persistent
+    prefetch_chunks: int  # of weights, which each block asks L2 for before its PDL wait
+    uses_tma: bool
+    part_chunks: int  # of each part of K with split-K, and else 0
+    quant_kernel: Kernel | None  # which comes first, if the op must quantize the activations
+    reduce_kernel: Kernel | None  # which comes after, if the GEMM leaves partials
+    kernels: tuple[Kernel, ...]  # all that must be loaded
+
+
+class MoePlan(NamedTuple):
+    """The GEMMs by w13 and by w2. With `sorts`, a sort comes before them and a reduction after."""
+
+    first: GemmPlan
+    second: GemmPlan
+    sorts: bool
+
+
+def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunks: int = 0) -> GemmPlan:
+    kernel = tile.kernel(layout.format, spec, card)
+    # The grouped GEMMs' activations arrive in FP8.
+    quantizes = spec.activations.is_quantized and spec.scheduler in (Scheduler.DENSE, Scheduler.INDEXED)
+    quant = auxiliary.quant(layout.format, spec) if quantizes else None
+    reduce = auxiliary.reduce(layout.format, spec) if spec.partials_dtype else None
+    gather = auxiliary.GATHER if layout.gathered else None
+    return GemmPlan(
+        kernel=kernel,
+        spec=spec,
+        tile=tile,
+        n_blocks=ceil_div(round_up(layout.rows, 2 * TILE_ROWS), tile.block_n),  # rows interleave over pairs of tiles
+        max_grid=card.sms if tile.is_persistent else _MAX_GRID_X,
+        prefetch_chunks=_prefetch_chunks(layout, tile, spec) if card.architecture.has_pdl else 0,
+        uses_tma=tile.uses_tma(spec),
+        part_chunks=part_chunks,
+        quant_kernel=quant,
+        reduce_kernel=reduce,
+        kernels=tuple(filter(None, (gather, quant, kernel, reduce))),
+    )
+
+
+def _prefetch_chunks(layout: Layout, tile: Tile, spec: GemmSpec) -> int:
+    wanted = {Scheduler.DENSE: 8 if tile.is_persistent else 16, Scheduler.SPLIT_K: 8, Scheduler.INDEXED: 4}
+    return min(layout.chunks, wanted.get(spec.scheduler, 0), _MAX_PREFETCHED_ROW_CHUNKS // tile.block_n)
+
+
+def must_sort(slots: int, block_m: int) -> bool:
+    """Whether an MoE call is too large for each block to find its own slots, as csrc/scheduler/indexed.cuh can."""
+    return slots > MAX_UNSORTED_SLOTS or block_m > MAX_UNSORTED_BLOCK_M
+
+
+def spread_over_sms(kernel: Kernel, blocks: int, card: Card) -> Kernel:
+    """The kernel with so much spare shared memory that no SM holds more than its share of the blocks.
+
+    With PDL, blocks start as the previous kernel's end. They would crowd on the SMs that are free first.
+    """
+    too_many = ceil_div(blocks, card.sms) + 1
+    allocation_unit = 128
+    spare = card.shared_per_sm // too_many - RESERVED_SHARED_BYTES + allocation_unit - kernel.shared_bytes
+    return replace(kernel, spare_bytes=spare) if card.architecture.has_pdl and spare > 0 else kernel

@@ -1,0 +1,74 @@
+"""The workspace of one MoE call. Only this module knows where its parts lie."""
+
+import torch
+from torch import Tensor
+
+from moe_quant_plugin.formats.layout import round_up
+from moe_quant_plugin.kernels.auxiliary import REDUCE_VECTOR
+from moe_quant_plugin.kernels.params import PartialsParams, SortedSlotsParams, ZeroFillParams
+from moe_quant_plugin.kernels.plans import MoePlan
+
+_WORD_BYTES = 4
+_UNSORTED, _NO_ZERO_FILL = SortedSlotsParams(), ZeroFillParams()
+
+
+def partials_stride(n: int) -> int:
+    return round_up(n, REDUCE_VECTOR)
+
+
+class MoeWorkspace:
+    """One allocation of `words` 32-bit words, since each allocation costs host time. Its parts are, in order:
+
+    | Call     | Part      | Shape                   | Written by                                       |
+    |----------|-----------|-------------------------|--------------------------------------------------|
+    | any      | partials  | [slots][stride]         | the second GEMM, in its spec's `partials_dtype`  |
+    | sorted   | slots     | [max_m_blocks][block_m] | the sort                                         |
+    | sorted   | m_blocks  | [max_m_blocks][2]       | the sort                                         |
+    | sorted   | counters  | [2]                     | the sort; the GEMMs' tile scheduler counts there |
+    | unsorted | arrivals  | [tokens][n_blocks]      | the first GEMM zeroes them, the second counts    |
+
+    The methods take the allocation, and give the parameter structs that point into it.
+    """
+
+    DTYPE = torch.float32
+
+    def __init__(self, plan: MoePlan, *, tokens: int, top_k: int, experts: int, n: int) -> None:
+        slots, block_m, partials_dtype = tokens * top_k, plan.first.tile.block_m, plan.second.spec.partials_dtype
+        assert partials_dtype is not None
+        self._sorts, self._top_k, self._stride = plan.sorts, top_k, partials_stride(n)
+        self._outputs = tokens * n
+        # Every expert that is in use may have one M block that is not full. Unsorted, one block takes all its slots.
+        self.max_m_blocks = min(slots, experts) + (slots // block_m if plan.sorts else 0)
+
+        # Offsets, in words.
+        self._after_partials = slots * self._stride * partials_dtype.itemsize // _WORD_BYTES
+        if plan.sorts:
+            self._m_blocks = self._after_partials + self.max_m_blocks * block_m
+            self._counters = self._m_blocks + 2 * self.max_m_blocks
+            self.words = self._counters + 2
+        else:
+            self.words = self._after_partials + tokens * plan.second.n_blocks
+
+    def partials(self, memory: Tensor, out: Tensor) -> PartialsParams:
+        return PartialsParams(values=memory.data_ptr(), out=out.data_ptr(), stride=self._stride, per_token=self._top_k)
+
+    def sorted_slots(self, memory: Tensor) -> SortedSlotsParams:
+        if not self._sorts:
+            return _UNSORTED
+        start = memory.data_ptr()
+        return SortedSlotsParams(
+            slots=start + _WORD_BYTES * self._after_partials,
+            m_blocks=start + _WORD_BYTES * self._m_blocks,
+            counters=start + _WORD_BYTES * self._counters,
+        )
+
+    def zero_fill(self, memory: Tensor, out: Tensor) -> ZeroFillParams:
+        """What the first GEMM of an unsorted call clears. Its `counters` are the arrivals, or null if sorted."""
+        if self._sorts:
+            return _NO_ZERO_FILL
+        return ZeroFillParams(
+            counters=memory.data_ptr() + _WORD_BYTES * self._after_partials,
+            out=out.data_ptr(),
+            counter_count=self.words - self._after_partials,
+            out_count=self._outputs,
+        )
