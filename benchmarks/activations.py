@@ -29,9 +29,10 @@ from benchmarks.run import new_run, save
 from benchmarks.schedule import Results
 from moe_quant_plugin import ops
 from moe_quant_plugin.kernels import cards, dispatch, specs
-from moe_quant_plugin.kernels.dispatch import Gemm
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.kernels.plans import GemmPlan
 from moe_quant_plugin.ops import PackedMatrix, launches
-from moe_quant_plugin.runtime.kernel import Device, Kernel
+from moe_quant_plugin.runtime.device import Device
 
 SHAPES = ("1024x2048", "2048x1024", "2048x2048", "2048x4096", "4096x2048", "4096x4096", "2048x8192", "8192x2048")
 ROWS = tuple(2**power for power in range(13))
@@ -51,7 +52,7 @@ class Launch(NamedTuple):
 
     device: Device
     activations: str  # what its weights were packed for
-    gemm: Gemm
+    gemm: GemmPlan
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -128,14 +129,14 @@ def measure_shape(meter: Meter, weights: Weights, plans: dict[int, dict[str, Lau
         graphs: list[Sequence[Call]] = [[functools.partial(torch.nn.functional.linear, x, w) for w in dense]]
         places, facts = {TORCH: 0}, {}
         # Columns that launch the same kernel in the same way share one graph.
-        known: dict[tuple[Device, Gemm], tuple[int, float | None]] = {}
+        known: dict[tuple[Device, GemmPlan], tuple[int, float | None]] = {}
         for column, (device, activations, gemm) in plan.items():
             if (device, gemm) not in known:
                 calls = [functools.partial(launches.linear, device, x, w, None, gemm) for w in packed[activations]]
                 known[device, gemm] = len(graphs), worst_error(calls[-1](), expected)
                 graphs.append(calls)
             places[column], error = known[device, gemm]
-            facts[column] = {"kernel": gemm.kernel.name, "activations": gemm.role.activations, "error": error}
+            facts[column] = {"kernel": gemm.kernel.name, "activations": gemm.spec.activations, "error": error}
         times = meter.interleaved_microseconds(graphs)
         us = {column: round(times[place], 2) for column, place in places.items()}
         yield {"shape": f"{outputs}x{columns}", "rows": rows, "us": us, "launches": facts}

@@ -1,8 +1,8 @@
 """The job that measures the card's limits: how fast it reads, and how fast it multiplies."""
 
 import functools
-import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,14 +10,26 @@ from torch import Tensor
 
 from benchmarks.meter import Meter
 from benchmarks.schedule import Results
-from moe_quant_plugin.runtime.kernel import Device, Kernel
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.kernels.structs import Pointer, layout_of
+from moe_quant_plugin.runtime.device import Device
+
+
+@dataclass
+class ReadParams:
+    """Read::Params in read.cuh."""
+
+    data: Pointer
+
 
 HEADER = Path(__file__).resolve().with_name("read.cuh")
-READ = Kernel("floor_read", str(HEADER), "Read", threads=256, params_bytes=8, shared_bytes=16 << 10)
+READ = Kernel(
+    name="floor_read", header=str(HEADER), body="Read", threads=256, params=layout_of(ReadParams), shared_bytes=16 << 10
+)
 
 
 def read(device: Device, data: Tensor) -> None:
-    device.launch(READ, (data.nbytes // READ.shared_bytes, 1, 1), struct.pack("P", data.data_ptr()))
+    device.launch(READ, (data.nbytes // READ.shared_bytes, 1, 1), READ.params.pack(ReadParams(data.data_ptr())))
 
 
 def measure_floor(meter: Meter | None = None, data_bytes: int = 512 << 20, side: int = 8192) -> Iterator[Results]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
-from moe_quant_plugin.runtime.kernel import Device
 
 Call = Callable[[], object]
 
@@ -44,7 +44,7 @@ class Meter:
 
     @functools.cached_property
     def runtime_without_early_start(self) -> Device:
-        return gpu(0).without_early_start()
+        return gpu(0).without_pdl()
 
     def dtype(self) -> torch.dtype:
         """Of activations: BF16, but for Turing, which has none."""

@@ -1,6 +1,7 @@
 // A kernel that only reads, 16 KiB a block. Copies to shared memory need no registers and are never optimized away.
 #pragma once
 #include "ptx/memory.cuh"
+#include "ptx/pdl.cuh"
 
 namespace mq {
 
@@ -9,28 +10,28 @@ struct Read {
     const u8* data;
   };
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 16 << 10;
+  static constexpr int kSmemBytes = 16 << 10;
 
   static MQ_DEVICE void run(const Params& p) {
-    wait_for_previous_kernel();
-    const u8* from = p.data + i64{block_x()} * kSharedBytes;
+    pdl_wait();
+    const u8* from = p.data + i64{block_x()} * kSmemBytes;
 #if __CUDA_ARCH__ >= 800
 #pragma unroll
-    for (int pass = 0; pass < kSharedBytes / (16 * kThreads); ++pass) {
+    for (int pass = 0; pass < kSmemBytes / (16 * kThreads); ++pass) {
       const u32 offset = 16 * (pass * kThreads + thread_index());
-      copy_async(shared_memory() + offset, from + offset);
+      cp_async(dynamic_smem() + offset, from + offset);
     }
-    commit_copies();
-    wait_copies<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
 #else
     // Turing has no such copies. A volatile store of what all the words add up to keeps the loads.
     u32 sum = 0;
 #pragma unroll
-    for (int pass = 0; pass < kSharedBytes / (16 * kThreads); ++pass) {
+    for (int pass = 0; pass < kSmemBytes / (16 * kThreads); ++pass) {
       const auto words = reinterpret_cast<const Vector<u32, 4>*>(from)[pass * kThreads + thread_index()];
       sum += words.at[0] + words.at[1] + words.at[2] + words.at[3];
     }
-    reinterpret_cast<volatile u32*>(shared_memory())[thread_index()] = sum;
+    reinterpret_cast<volatile u32*>(dynamic_smem())[thread_index()] = sum;
 #endif
   }
 };

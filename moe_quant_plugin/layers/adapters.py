@@ -25,7 +25,7 @@ class AdaptedExperts(LoRAExpertsMixin, StandardExperts):
         self, out: Tensor, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, expert_map: Tensor | None
     ) -> None:
         context, layout = self._lora_context, experts.w13.layout
-        if context is None or (_has_no_adapter(context) and not layout.batch_invariant):
+        if context is None or (_has_no_adapter(context) and not layout.policy.batch_invariant):
             return super()._compute(out, x, experts, weights, ids, expert_map)
         routing = Routing(weights.float().contiguous(), ids.int().contiguous(), expert_map, False)
         (tokens, top_k), hidden = ids.shape, layout.columns

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moe_quant_plugin.formats.layout import Layout, ScaleType
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import ScaleType
 from moe_quant_plugin.formats.marlin import change_order
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.ops import PackedMatrix
 
 
@@ -18,16 +20,17 @@ def describe(packed: PackedMatrix) -> str:
     return "; ".join([packed.layout.description, *packed.layout.notes, *static, f"key {packed.layout.key}"])
 
 
-def conform(packed: PackedMatrix, others: Sequence[Layout], reason: str) -> PackedMatrix:
+def conform(packed: PackedMatrix, others: Sequence[MatrixSpec], reason: str) -> PackedMatrix:
     """Give up, in place, each faster path that one of the other layouts lacks. No tensor changes its size.
 
     `reason` is what the summary says if FP8 activations are among them.
     """
     layout, form = packed.layout, packed.layout.format
-    if layout.rounds_to_fp8 and not all(other.rounds_to_fp8 for other in others):
+    if layout.policy.activations.is_fp8 and not all(other.policy.activations.is_fp8 for other in others):
         notes = *layout.notes, f"it keeps 16-bit activations, since {reason}"
-        layout, packed = replace(layout, rounds_to_fp8=False, notes=notes), replace(packed, input_scale=None)
-    if form.scale_type is ScaleType.MODEST and any(other.format.scale_type is ScaleType.HALF for other in others):
+        layout = replace(layout.with_policy(activations=ActivationFormat.A16), notes=notes)
+        packed = replace(packed, input_scale=None)
+    if form.scale_type is ScaleType.BOUNDED and any(other.format.scale_type is ScaleType.HALF for other in others):
         form = replace(form, scale_type=ScaleType.HALF)
     orders = {form.order, *(other.format.order for other in others)}
     # The spread order suits any FP4 matrix that does not round, and the Marlin order any matrix.

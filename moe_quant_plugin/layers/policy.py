@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_quant_plugin.formats.layout import Layout
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels import cards, costs
+from moe_quant_plugin.kernels import cards
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.settings import Settings
@@ -73,11 +74,11 @@ class Policy:
         activations, _ = self.activations(kind, schemes)
         return Options(activations, self.settings.accumulation, self.settings.cuda_core_gemm, self.batch_invariant)
 
-    def rounding(self, layouts: Sequence[Layout]) -> str | None:
+    def rounding(self, layouts: Sequence[MatrixSpec]) -> str | None:
         """The 8-bit type that a layer's large calls may round their activations to."""
-        if self.arch is not None and all(layout.rounds_to_int8 for layout in layouts):
+        if self.arch is not None and all(layout.policy.activations is ActivationFormat.INT8 for layout in layouts):
             return "INT8"
-        return "FP8" if all(layout.rounds_to_fp8 for layout in layouts) else None
+        return "FP8" if all(layout.policy.activations.is_fp8 for layout in layouts) else None
 
     @property
     def kernel(self) -> str:
@@ -97,7 +98,7 @@ class Policy:
         if self._has_wgmma:
             return ["Marlin (mma.sync) serves small calls, and wgmma large ones"]
         remarks = ["Marlin (mma.sync) serves calls of every size, since only sm90 has wgmma"]
-        if cards.architecture(self.arch).has_short_sums and self.settings.accumulation == "auto":
+        if cards.architecture(self.arch).has_fast_fp16_accum and self.settings.accumulation == "auto":
             remarks.append('Large calls add short runs of products in FP16; "accumulation": "fp32" turns that off')
         return remarks
 
@@ -109,4 +110,5 @@ class Policy:
             return []
         if setting == "on":
             return ["FP8 linear layers run calls of up to 4 rows on the CUDA cores"]
-        return ["Small FP8 linear layers run calls of 1 or 2 rows on the CUDA cores"] * costs.converts_fp8(self.arch)
+        has_fp8 = cards.architecture(self.arch).has_fp8
+        return ["Small FP8 linear layers run calls of 1 or 2 rows on the CUDA cores"] * has_fp8

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 
-from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.runtime.gpu import gpu
 
@@ -21,7 +21,7 @@ class SoftmaxRouter(FusedTopKRouter):
         logits, is_padding = router_logits, get_moe_padding_mask(len(router_logits))
         is_usual = logits.is_cuda and logits.shape[1:] == (self.global_num_experts,) and logits.is_contiguous()
         has_usual_mask = is_padding is None or (is_padding.dtype is torch.bool and len(is_padding) == len(logits))
-        if torch.compiler.is_compiling() or not (is_usual and has_usual_mask and logits.dtype in specs.LOGIT_TYPES):
+        if torch.compiler.is_compiling() or not (is_usual and has_usual_mask and logits.dtype in auxiliary.LOGIT_TYPES):
             return super()._compute_routing(hidden_states, logits, indices_type, **extras)
         return launches.top_k(gpu(logits.get_device()), logits, self.top_k, self.renormalize, is_padding)
 
@@ -31,6 +31,6 @@ def take_over(router: Any, device: torch.device) -> None:
     if device.type != "cuda" or type(router) is not FusedTopKRouter or router.scoring_func != "softmax":
         return
     experts = router.global_num_experts
-    if experts <= specs.MAX_ROUTED_EXPERTS and router.top_k <= min(experts, specs.MAX_ROUTED_CHOICES):
-        gpu(device.index).load([specs.route(experts)])
+    if experts <= auxiliary.MAX_ROUTED_EXPERTS and router.top_k <= min(experts, auxiliary.MAX_ROUTED_CHOICES):
+        gpu(device.index).load([auxiliary.route(experts)])
         router.__class__ = SoftmaxRouter

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from moe_quant_plugin.formats.layout import Layout
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.scheme import Scheme
@@ -34,7 +34,7 @@ class Summary:
     def note(self, layer: str, note: str) -> None:
         self.notes.setdefault(note, []).append(layer)
 
-    def add(self, layer: str, kind: str, schemes: Sequence[Scheme], layouts: Sequence[Layout]) -> None:
+    def add(self, layer: str, kind: str, schemes: Sequence[Scheme], layouts: Sequence[MatrixSpec]) -> None:
         policy, weights = self._policy, ", then ".join(dict.fromkeys(map(str, schemes)))
         self.groups.setdefault(Group(kind, weights, policy.kernel, policy.rounding(layouts)), []).append(layer)
         self._has_fp8_linear |= kind == "linear" and schemes[0].weight_type is WeightType.FP8

@@ -226,7 +226,12 @@ class Staging:
             reuse_scales=scales,
             **vars(options),
         )
-        if static and self.scheme.input_scale and packed.layout.rounds_to_fp8 and packed.input_scale is None:
+        if (
+            static
+            and self.scheme.input_scale
+            and packed.layout.policy.activations.is_fp8
+            and packed.input_scale is None
+        ):
             note = "it has no input_scale, so its FP8 activations get dynamic scales"
             packed = replace(packed, layout=replace(packed.layout, notes=(*packed.layout.notes, note)))
         self.tensors, self._loaded, self._input_scales = {}, set(), []

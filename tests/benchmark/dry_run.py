@@ -30,9 +30,8 @@ from benchmarks.grouped import measure_grouped
 from benchmarks.meter import Meter
 from benchmarks.schedule import Results
 from host import H100, HostDevice
-from moe_quant_plugin.kernels.cards import ARCHITECTURES
+from moe_quant_plugin.kernels.cards import ARCHITECTURES, Card
 from moe_quant_plugin.runtime.emulation import emulated_card
-from moe_quant_plugin.runtime.kernel import Card
 from moe_quant_plugin.testing.cpu import use_cpu_engine
 
 

@@ -77,7 +77,9 @@ def test_what_a_card_cannot_run_is_refused_as_the_layers_are_built(tmp_path, car
 @pytest.mark.parametrize("setting", ["auto", "16bit", "int8"])
 def test_int4_weights_may_round_to_int8_only_if_asked(load, card, log, form, setting):
     card(75)
-    assert [layout.rounds_to_int8 for layout in load(FORMS[form], activations=setting)] == [setting == "int8"] * 3
+    assert [layout.policy.activations == "int8" for layout in load(FORMS[form], activations=setting)] == [
+        setting == "int8"
+    ] * 3
     assert ("with INT8 activations" in log.text) == (setting == "int8")
     assert "keeps 16-bit" not in log.text
 
@@ -92,7 +94,7 @@ def test_int4_weights_may_round_to_int8_only_if_asked(load, card, log, form, set
 )
 def test_the_log_names_the_layers_that_cannot_have_int8(load, card, log, form, reason):
     card(89)
-    assert not any(layout.rounds_to_int8 for layout in load(form, activations="int8"))
+    assert not any(layout.policy.activations == "int8" for layout in load(form, activations="int8"))
     assert "with INT8 activations" not in log.text
     for layer in (LINEAR, EXPERTS):
         assert f"{layer}: it keeps 16-bit activations, since {reason}" in log.text
@@ -115,7 +117,7 @@ def test_experts_round_only_if_both_matrices_can(tmp_path, load, card, log):
 def test_the_summary_gives_the_kernel_and_the_reason_for_a_fallback(load, card, log, arch, accumulation, kernels):
     card(arch)
     layouts = load(FORMS["gptq"], accumulation=accumulation)
-    assert [layout.fp32_sums for layout in layouts] == [accumulation == "fp32"] * 3
+    assert [layout.policy.fp32_accumulation for layout in layouts] == [accumulation == "fp32"] * 3
     assert f"GPTQ checkpoint on sm{arch} (" in log.text
     assert f"1 MoE layer: INT4 in groups of 128, on {kernels}\n" in log.text
     assert ("since only sm90 has wgmma" in log.text) == (arch != 90)
@@ -126,7 +128,7 @@ def test_declared_fp8_activations_that_a_card_lacks_are_reported(tmp_path, load,
     card(89)
     form = Form(FP8_BLOCKS | {"store_dtype": "mxfp4"}, mxfp4)
     layer = whole_experts(tmp_path, form, random_experts(form, *SIZES)[0], SIZES, engine_config(activations="auto"))
-    assert not layer.quant_method.w13.layout.rounds_to_fp8
+    assert not layer.quant_method.w13.layout.policy.activations.is_fp8
     assert f"{EXPERTS}: it keeps 16-bit activations, since only MXFP4 experts on sm90" in log.text
 
 

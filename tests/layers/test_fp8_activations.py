@@ -65,7 +65,7 @@ def experts_scale(module):
 def test_cards_from_ada_on_take_the_declared_activations(tmp_path, as_hopper, card, log, name, arch, setting, rounds):
     card(arch)
     layer = whole_linear(tmp_path, DECLARING[name], DECLARING[name].random(*SHAPE)[0], SHAPE, activations=setting)
-    assert layer.quant_method.weights.layout.rounds_to_fp8 == rounds
+    assert layer.quant_method.weights.layout.policy.activations.is_fp8 == rounds
     assert ("with FP8 activations where they are faster" in log.text) == rounds
     assert ("it keeps 16-bit activations" in log.text) == (arch == 86)
 
@@ -99,7 +99,7 @@ def test_the_matrix_that_mla_reads_through_an_identity_has_dynamic_scales(tmp_pa
     with as_rank(config=engine_config(activations="auto")):
         layer = ReplicatedLinear(*SHAPE[::-1], bias=False, quant_config=quant_config(tmp_path), prefix=name)
     weights = load_linear(layer, {None: tensors}).quant_method.weights
-    assert weights.layout.rounds_to_fp8
+    assert weights.layout.policy.activations.is_fp8
     assert weights.input_scale is None
 
 
@@ -108,9 +108,11 @@ def always_fp8(monkeypatch):
     """Leaves the dispatcher no choice of 16 bits."""
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 tensor cores")
-    linear_roles, moe_roles = dispatch._linear_roles, dispatch._moe_roles
-    monkeypatch.setattr(dispatch, "_linear_roles", lambda *facts: [r for r in linear_roles(*facts) if r.fp8])
-    monkeypatch.setattr(dispatch, "_moe_roles", lambda *facts: moe_roles(*facts)[-1:])
+    linear_specs, moe_specs = dispatch._linear_specs, dispatch._moe_specs
+    monkeypatch.setattr(
+        dispatch, "_linear_specs", lambda *facts: [r for r in linear_specs(*facts) if r.activations.is_fp8]
+    )
+    monkeypatch.setattr(dispatch, "_moe_specs", lambda *facts: moe_specs(*facts)[-1:])
     for name in ("_linear_plan", "_moe_plan"):
         monkeypatch.setattr(dispatch, name, getattr(dispatch, name).__wrapped__)
 
@@ -176,5 +178,5 @@ def test_experts_match_a_reference_that_rounds_alike(tmp_path, always_fp8, name,
 @pytest.mark.parametrize(("setting", "words"), [("auto", "1 or 2 rows"), ("on", "up to 4 rows"), ("off", None)])
 def test_the_cuda_core_setting_reaches_the_layout_and_the_summary(tmp_path, as_hopper, log, setting, words):
     layer = whole_linear(tmp_path, STATIC, STATIC.random(*SHAPE)[0], SHAPE, cuda_core_gemm=setting)
-    assert layer.quant_method.weights.layout.cuda_core_gemm == setting
+    assert layer.quant_method.weights.layout.policy.cuda_core_gemm == setting
     assert f"{words} on the CUDA cores" in log.text if words else "CUDA cores" not in log.text

@@ -168,7 +168,7 @@ def test_nothing_compiles_after_loading(tmp_path, monkeypatch, form):
 def test_mxfp4_experts_round_activations_only_if_declared_or_asked(tmp_path, hopper, log, form, setting, rounds):
     tensors, weights = random_experts(form, *SIZES)
     layer = whole_experts(tmp_path, form, tensors, SIZES, engine_config(activations=setting))
-    assert [layout.rounds_to_fp8 for layout, _ in layouts(layer)] == [rounds, rounds]
+    assert [layout.policy.activations.is_fp8 for layout, _ in layouts(layer)] == [rounds, rounds]
     assert ("with FP8 activations" in log.text) == rounds
     assert (f"{EXPERTS}: it keeps 16-bit activations" in log.text) == (setting == "fp8" and not rounds)
     x, routing = torch.randn(300, 256).bfloat16(), random_routing(300, 2)

@@ -117,7 +117,7 @@ def test_no_rank_rounds_to_fp8_if_one_expert_cannot(tmp_path, two_ranks, card):
     write_folder(tmp_path, form.config, tensors)
     ranks = two_ranks(tmp_path, tensors, activations="fp8")
     first, second = (layer.quant_method for layer in ranks)
-    assert (first.w13.layout.rounds_to_fp8, first.w2.layout.rounds_to_fp8) == (True, False)
+    assert (first.w13.layout.policy.activations.is_fp8, first.w2.layout.policy.activations.is_fp8) == (True, False)
     assert (first.w13.layout, first.w2.layout) == (second.w13.layout, second.w2.layout)
     assert "load balancing" in first.w2.layout.notes[0]
     assert_swap_changes_nothing(ranks, weights)

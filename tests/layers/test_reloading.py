@@ -153,7 +153,7 @@ def test_numbers_that_could_take_a_faster_layout_keep_the_old_one(tmp_path, card
     write_folder(tmp_path, form.config, old)
     layer = load_experts(built(tmp_path, config=engine_config(activations="fp8")), old)
     reload(layer, feed_experts, new)
-    assert not layer.quant_method.w2.layout.rounds_to_fp8
+    assert not layer.quant_method.w2.layout.policy.activations.is_fp8
     x, routing = torch.randn(6, 256).bfloat16(), random_routing(6, 4)
     assert_close(run_experts(layer, x, routing), expected_experts(x, routing, weights))
 

@@ -54,8 +54,8 @@ def test_batch_invariance_reaches_every_matrix_and_rules_out_rounding(
         monkeypatch.setattr(ops, name, lambda *_: None)
     experts, _, linear, _ = both_layers(tmp_path, form, activations=activations)
     for matrix in (experts.quant_method.w13, experts.quant_method.w2, linear.quant_method.weights):
-        assert matrix.layout.batch_invariant
-        assert not (matrix.layout.rounds_to_fp8 or matrix.layout.rounds_to_int8)
+        assert matrix.layout.policy.batch_invariant
+        assert not (matrix.layout.policy.activations.is_fp8 or matrix.layout.policy.activations == "int8")
     for layer in (EXPERTS, LINEAR):
         assert f"{layer}: it keeps 16-bit activations, since rounding only large calls" in log.text
 

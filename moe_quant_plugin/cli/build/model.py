@@ -11,18 +11,21 @@ from moe_quant_plugin.cli.build.targets import card_of
 from moe_quant_plugin.cli.inspect.forecast import Forecast
 from moe_quant_plugin.cli.inspect.model import TESTED
 from moe_quant_plugin.cli.inspect.rehearsal import Slice, rehearse
-from moe_quant_plugin.formats.layout import Layout, ScaleType
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import ScaleType
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.formats.scales import COMPACT
-from moe_quant_plugin.formats.survey import choose_order, why_not_int8
-from moe_quant_plugin.kernels import dispatch, specs
+from moe_quant_plugin.formats.selection import choose_order, why_not_int8
+from moe_quant_plugin.kernels import auxiliary, dispatch
 from moe_quant_plugin.kernels.activation import FUNCTIONS
+from moe_quant_plugin.kernels.cards import Card
+from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.runtime import cache
 from moe_quant_plugin.runtime.compiler import CompileError, precompile
 from moe_quant_plugin.runtime.gpu import gpu
-from moe_quant_plugin.runtime.kernel import Card, Kernel
 
 _GROUPS = (16, 32, 64, 128)
 
@@ -36,7 +39,7 @@ def cards(archs: Sequence[int] | None) -> list[Card]:
     return [gpu(index).real_card for index in range(torch.cuda.device_count())]
 
 
-def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Layout]:
+def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[MatrixSpec]:
     """Headers do not tell whether zero points matter, which form holds the scales, or the activation order."""
     scheme, columns, found = piece.scheme, piece.columns, set()
     for symmetric, reordered in itertools.product({scheme.symmetric, True}, {scheme.reordered, False}):
@@ -50,15 +53,17 @@ def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Layo
         for scale_type, group, is_usual in itertools.product(scale_types, groups, (True, False)):
             other = replace(form, scale_type=scale_type, group=group)
             # Unusual numbers cost MXFP4 its FP8 activations, and FP8 its direct order.
-            fp8 = layout.rounds_to_fp8 and (form.weight_type is WeightType.FP8 or (is_usual and scale_type is compact))
-            options = {
-                "rounds_to_fp8": fp8,
-                "rounds_to_int8": activations == "int8" and not why_not_int8(other, columns.length),
-                "cuda_core_gemm": policy.settings.cuda_core_gemm,
-                "fp32_sums": policy.settings.accumulation == "fp32",
-            }
+            fp8 = layout.policy.activations.is_fp8 and (
+                form.weight_type is WeightType.FP8 or (is_usual and scale_type is compact)
+            )
+            int8 = activations == ActivationFormat.INT8 and not why_not_int8(other, columns.length)
+            granted = layout.with_policy(
+                activations=ActivationFormat.FP8 if fp8 else ActivationFormat.INT8 if int8 else ActivationFormat.A16,
+                cuda_core_gemm=policy.settings.cuda_core_gemm,
+                fp32_accumulation=policy.settings.accumulation == "fp32",
+            )
             other = replace(other, order=choose_order(other, fp8, is_usual))
-            found.add(replace(layout, format=other, **options))  # type: ignore[arg-type]
+            found.add(replace(granted, format=other))
     return found
 
 
@@ -69,10 +74,10 @@ def model_kernels(checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Seq
         pieces |= {piece for piece in Forecast(checkpoint, policy, 1).pieces if len(piece[1]) == 2}
     # A model's class chooses its experts' function, and need not go by the config.
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
-    found = set(specs.ROUTE)
+    found = set(auxiliary.ROUTE)
     for activations, slices in pieces:
         for first, *rest in itertools.product(*(possible_layouts(piece, policy, activations) for piece in slices)):
-            found.update(specs.repack(layout.format) for layout in (first, *rest))
+            found.update(auxiliary.repack(layout.format) for layout in (first, *rest))
             if rest:
                 found.update(*(dispatch.moe_kernels(first, rest[0], function, card) for function in functions))
             else:

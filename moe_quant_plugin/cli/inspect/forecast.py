@@ -9,8 +9,8 @@ import torch
 from moe_quant_plugin.cli.inspect.experts import matrix_size, read_experts
 from moe_quant_plugin.cli.inspect.model import TESTED, Model, Split, leaf, split_of
 from moe_quant_plugin.cli.inspect.rehearsal import Slice, rehearse
-from moe_quant_plugin.formats.layout import Layout
 from moe_quant_plugin.formats.limits import check_routing
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.layers.parameters import naming
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, Policy, is_read_by_attention
 from moe_quant_plugin.layers.slices import expert_share
@@ -40,7 +40,7 @@ class Forecast:
         self.caveats: list[str] = []
         self.pieces: set[tuple[str, tuple[Slice, ...]]] = set()
         self._checkpoint, self._model = checkpoint, Model(checkpoint, ranks)
-        self._rehearsed: dict[tuple, tuple[Layout, int]] = {}
+        self._rehearsed: dict[tuple, tuple[MatrixSpec, int]] = {}
         self._walk()
 
     def _walk(self) -> None:

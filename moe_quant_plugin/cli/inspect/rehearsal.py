@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from moe_quant_plugin.formats.layout import PANEL_ROWS, Layout
+from moe_quant_plugin.formats.layout import PANEL_ROWS
 from moe_quant_plugin.formats.limits import check_matrix
 from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.loading.scheme import Role, Scheme
 from moe_quant_plugin.loading.staging import Span, Staging
@@ -26,7 +27,7 @@ class Slice(NamedTuple):
     gated: bool = False
 
 
-def rehearse(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[Layout, int]:
+def rehearse(piece: Slice, dtype: torch.dtype, activations: str) -> tuple[MatrixSpec, int]:
     """The layout, and the bytes of one packed matrix."""
     check_matrix(1, sum(piece.parts), piece.columns.total)
     # Dropping whole periods of rows keeps the way in which the parts meet blocks of scales.
