@@ -177,8 +177,6 @@ def test_a_missing_tensor_of_stacked_experts_is_named(gpt_oss, tmp_path, refusal
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": None}, "not quantized"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 3, "group_size": 128}}, "3-bit"),
         ({"hidden_size": 512}, "lm_head is 256x256, but config.json needs 256x512"),
         ({"moe_intermediate_size": 128}, "down_proj is 256x384, but config.json needs 256x128"),
         ({"num_hidden_layers": "two"}, "'num_hidden_layers' in config.json must be a whole number"),

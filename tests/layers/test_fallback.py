@@ -182,7 +182,7 @@ def test_on_those_cards_our_layers_keep_16_bit_activations(tmp_path, card, log):
     tensors, _ = FORMS["fp8-block"].random(128, 256)
     with engine(fallback="never"):
         layer = build_linear(quant_config(write_folder(tmp_path, FP8_BLOCKS)), 128, 256)
-    assert not load_linear(layer, {None: tensors}).quant_method.weights.layout.rounds_to_fp8
+    assert not load_linear(layer, {None: tensors}).quant_method.weights.layout.policy.activations.is_fp8
     assert "this card only emulates the FP8 instruction" in log.text
 
 

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
-from loading.stored_forms import E8M0, FORMS, FP8_BLOCKS, fp8, Form, gptq, named, write_folder
+from loading.stored_forms import E8M0, FORMS, FP8_BLOCKS, Form, fp8, gptq, named, write_folder
 from vllm_layers import (
     DEVICE,
     EXPERTS,

@@ -10,8 +10,8 @@ import torch
 from moe_quant_plugin.cli.inspect.dry_pack import Slice, dry_pack
 from moe_quant_plugin.cli.inspect.experts import matrix_size, read_experts
 from moe_quant_plugin.cli.inspect.model import TESTED, Model, Split, leaf, split_of
-from moe_quant_plugin.formats.layout import Layout
 from moe_quant_plugin.formats.limits import check_routing
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, Policy, is_read_by_attention
 from moe_quant_plugin.layers.summary import Summary
 from moe_quant_plugin.loading.checkpoint import Checkpoint, common_scheme
@@ -42,7 +42,7 @@ class Forecast:
         self.caveats: list[str] = []
         self.pieces: set[tuple[str, tuple[Slice, ...]]] = set()
         self._checkpoint, self._model = checkpoint, Model(checkpoint, ranks)
-        self._dry_packed: dict[tuple, tuple[Layout, int]] = {}
+        self._dry_packed: dict[tuple, tuple[MatrixSpec, int]] = {}
         self._walk()
 
     def _walk(self) -> None:
