@@ -4,7 +4,7 @@
     python -m benchmarks.activations --shapes 4096x4096 --rows 1 2048 --output try.json
 
 It runs on any supported card. One that is newer than Turing also runs the Turing code, built for compute_75.
-Each output is checked against torch's, and the exit status is 1 if any is wrong.
+Each output is checked against an FP32 product, and a wrong one ends the run with exit status 1.
 """
 
 import argparse
@@ -12,21 +12,21 @@ import dataclasses
 import functools
 import math
 import re
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.activations_report import NO_PDL, TORCH, TURING, W4A8, W4A8_MMA, W4A16, W4A16_MMA, wrong_answers
+from benchmarks import records, reference
 from benchmarks.catalog import ROTATED_BYTES, Linear
-from benchmarks.meter import Call, Meter
-from benchmarks.report import render
-from benchmarks.run import new_run, save
-from benchmarks.schedule import Results
+from benchmarks.meter import Meter
+from benchmarks.records import Results
+from benchmarks.report.activations import NO_PDL, TORCH, TURING, W4A8, W4A8_MMA, W4A16, W4A16_MMA
+from benchmarks.report.page import render
+from benchmarks.weights import nibbles
 from moe_quant_plugin import ops
 from moe_quant_plugin.kernels import cards, dispatch, specs
 from moe_quant_plugin.kernels.dispatch import Gemm
@@ -34,20 +34,21 @@ from moe_quant_plugin.ops import PackedMatrix, launches
 from moe_quant_plugin.runtime.kernel import Device, Kernel
 
 SHAPES = ("1024x2048", "2048x1024", "2048x2048", "2048x4096", "4096x2048", "4096x4096", "2048x8192", "8192x2048")
-ROWS = tuple(2**power for power in range(13))
+M_VALUES = tuple(2**power for power in range(13))
 DTYPE = torch.float16
 MAX_COPIES = 256  # calls in a graph; enough to fill ROTATED_BYTES from 1024x2048 up
+ERROR_LIMITS = {"16bit": 0.005, "int8": 0.025}  # Quantizing normal activations to INT8 alone gives about 0.01.
 
 
 class Weights(NamedTuple):
-    """One random matrix: in FP16, and packed for each type of activations."""
+    """One random matrix: dequantized to FP32, and packed for each type of activations."""
 
-    dense: Tensor
+    exact: Tensor
     packed: dict[str, PackedMatrix]
 
 
 class Launch(NamedTuple):
-    """How one of our columns computes a cell."""
+    """The kernel behind one of the table's columns."""
 
     device: Device
     activations: str  # what its weights were packed for
@@ -59,33 +60,33 @@ class Launch(NamedTuple):
 
 
 def random_weights(shape: Linear, device: torch.device) -> Weights:
-    codes = torch.randint(256, (1, shape.rows, shape.columns // 2), dtype=torch.uint8, device=device)
-    scales = torch.empty(1, shape.rows, 1, dtype=DTYPE, device=device).uniform_(2e-3, 4e-3)
-    matrix = ops.QuantizedMatrix(weight_type=ops.WeightType.INT4, columns=shape.columns, codes=codes, scales=scales)
+    codes = torch.randint(256, (1, shape.n, shape.k // 2), dtype=torch.uint8, device=device)
+    scales = torch.empty(1, shape.n, 1, dtype=DTYPE, device=device).uniform_(2e-3, 4e-3)
+    matrix = ops.QuantizedMatrix(weight_type=ops.WeightType.INT4, columns=shape.k, codes=codes, scales=scales)
     packed = {kind: ops.pack(matrix, DTYPE, activations=kind) for kind in ("16bit", "int8")}
-    return Weights(matrix.dequantize()[0].to(DTYPE), packed)
+    return Weights((nibbles(codes[0]).float() - 8) * scales[0].float(), packed)
 
 
-def plan_build(device: Device, weights: Weights, rows: int) -> dict[str, Launch]:
-    card, plain, rounded = device.card, weights.packed["16bit"].layout, weights.packed["int8"].layout
+def plan_build(device: Device, weights: Weights, m: int) -> dict[str, Launch]:
+    card, plain, int8 = device.card, weights.packed["16bit"].layout, weights.packed["int8"].layout
     # Ada's tiles are those of a card without wgmma, and Hopper runs them as they are.
     mma_card = dataclasses.replace(card, arch=89) if cards.architecture(card.arch).has_wgmma else card
     return {
-        W4A16: Launch(device, "16bit", dispatch.linear_plan(plain.key, card, rows)),
-        W4A8: Launch(device, "int8", dispatch.linear_plan(rounded.key, card, rows)),
-        W4A16_MMA: Launch(device, "16bit", dispatch.best_gemm(plain, specs.LINEAR, mma_card, rows)),
-        W4A8_MMA: Launch(device, "int8", dispatch.best_gemm(rounded, specs.LINEAR_INT8, mma_card, rows)),
+        W4A16: Launch(device, "16bit", dispatch.linear_plan(plain.key, card, m)),
+        W4A8: Launch(device, "int8", dispatch.linear_plan(int8.key, card, m)),
+        W4A16_MMA: Launch(device, "16bit", dispatch.best_gemm(plain, specs.LINEAR, mma_card, m)),
+        W4A8_MMA: Launch(device, "int8", dispatch.best_gemm(int8, specs.LINEAR_INT8, mma_card, m)),
     }
 
 
-def plan_cell(meter: Meter, weights: Weights, rows: int) -> dict[str, Launch]:
-    """Every column of ours that this card has."""
+def plan_cell(meter: Meter, weights: Weights, m: int) -> dict[str, Launch]:
+    """A launch for each column of the table that this card can run, but for torch's."""
     native = meter.runtime()
-    plan = plan_build(native, weights, rows)
+    plan = plan_build(native, weights, m)
     if native.card.arch >= 90:
         plan[NO_PDL] = plan[W4A16]._replace(device=meter.runtime_without_early_start)
     if native.card.arch > 75:
-        plan |= {TURING + name: launch for name, launch in plan_build(meter.runtime(75), weights, rows).items()}
+        plan |= {TURING + name: launch for name, launch in plan_build(meter.runtime(75), weights, m).items()}
     return plan
 
 
@@ -113,32 +114,28 @@ def rotate_packed(packed: PackedMatrix) -> list[PackedMatrix]:
     ]
 
 
-def worst_error(got: Tensor, expected: Tensor) -> float | None:
-    error = ((got.float() - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
-    return float(f"{error:.3g}") if math.isfinite(error) else None
-
-
 def measure_shape(meter: Meter, weights: Weights, plans: dict[int, dict[str, Launch]]) -> Iterator[Results]:
-    dense = rotation(weights.dense, weights.dense.nbytes)
+    dense = rotation(weights.exact.to(DTYPE), weights.exact.numel() * DTYPE.itemsize)
     packed = {kind: rotate_packed(matrix) for kind, matrix in weights.packed.items()}
-    outputs, columns = weights.dense.shape
-    for rows, plan in plans.items():
-        x = torch.randn(rows, columns, dtype=DTYPE, device=meter.device)
-        expected = torch.nn.functional.linear(x, dense[0]).float()
-        graphs: list[Sequence[Call]] = [[functools.partial(torch.nn.functional.linear, x, w) for w in dense]]
-        places, facts = {TORCH: 0}, {}
-        # Columns that launch the same kernel in the same way share one graph.
-        known: dict[tuple[Device, Gemm], tuple[int, float | None]] = {}
+    n, k = weights.exact.shape
+    for m, plan in plans.items():
+        x = torch.randn(m, k, dtype=DTYPE, device=meter.device)
+        expected = x.float() @ weights.exact.T
+        graphs: dict[object, list[Callable[[], Tensor]]] = {
+            TORCH: [functools.partial(torch.nn.functional.linear, x, w) for w in dense]
+        }
+        keys: dict[str, object] = {TORCH: TORCH}
         for column, (device, activations, gemm) in plan.items():
-            if (device, gemm) not in known:
-                calls = [functools.partial(launches.linear, device, x, w, None, gemm) for w in packed[activations]]
-                known[device, gemm] = len(graphs), worst_error(calls[-1](), expected)
-                graphs.append(calls)
-            places[column], error = known[device, gemm]
-            facts[column] = {"kernel": gemm.kernel.name, "activations": gemm.role.activations, "error": error}
-        times = meter.interleaved_microseconds(graphs)
-        us = {column: round(times[place], 2) for column, place in places.items()}
-        yield {"shape": f"{outputs}x{columns}", "rows": rows, "us": us, "launches": facts}
+            keys[column] = device, gemm  # Columns that launch the same kernel in the same way share a graph.
+            calls = [functools.partial(launches.linear, device, x, w, None, gemm) for w in packed[activations]]
+            graphs.setdefault(keys[column], calls)
+        errors = {}
+        for column, key in keys.items():
+            limit = ERROR_LIMITS["16bit" if column == TORCH else plan[column].activations]
+            errors[column] = reference.check(graphs[key][-1](), expected, limit, f"{column} on {n}x{k} at M = {m}")
+        times = dict(zip(graphs, meter.interleaved_microseconds(list(graphs.values())), strict=True))
+        us = {column: round(times[key], 2) for column, key in keys.items()}
+        yield {"shape": f"{n}x{k}", "rows": m, "us": us, "relative_errors": errors}
 
 
 def parse_shape(text: str) -> Linear:
@@ -155,7 +152,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add, shapes = parser.add_argument, list(map(parse_shape, SHAPES))
     add("--shapes", type=parse_shape, nargs="+", default=shapes, metavar="NxK", help=f"default: {' '.join(SHAPES)}")
-    add("--rows", type=int, nargs="+", default=ROWS, help="row counts (default: 1 to 4096 in powers of two)")
+    add("--rows", type=int, nargs="+", default=M_VALUES, help="values of M (default: 1 to 4096 in powers of two)")
     add("--output", type=Path, help="the JSON file to write (default: a new one in benchmarks/results/)")
     options = parser.parse_args(argv)
     if min(options.rows) <= 0:
@@ -163,23 +160,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def main(argv: Sequence[str] | None = None, meter: Meter | None = None) -> int:
+def main(argv: Sequence[str] | None = None, meter: Meter | None = None) -> None:
     options, began, meter = parse(argv), time.monotonic(), meter or Meter()
-    run, output = new_run(options.output)
+    run, output = records.new_run(options.output)
     run |= {"card": meter.card(), "activations": []}
     torch.manual_seed(0)
     matrices = [random_weights(shape, meter.device) for shape in dict.fromkeys(options.shapes)]
-    plans = [{rows: plan_cell(meter, weights, rows) for rows in options.rows} for weights in matrices]
-    load_kernels([plan for by_rows in plans for plan in by_rows.values()])
+    plans = [{m: plan_cell(meter, weights, m) for m in options.rows} for weights in matrices]
+    load_kernels([plan for by_m in plans for plan in by_m.values()])
     print(f"{time.monotonic() - began:4.0f} s  kernels ready; results in {output}", flush=True)
-    for weights, by_rows in zip(matrices, plans, strict=True):
-        run["activations"] += measure_shape(meter, weights, by_rows)
+    for weights, by_m in zip(matrices, plans, strict=True):
+        run["activations"] += measure_shape(meter, weights, by_m)
         run["seconds"] = round(time.monotonic() - began)
-        save(run, output)
+        records.save(run, output)
         print(f"{run['seconds']:4} s  {run['activations'][-1]['shape']} finished", flush=True)
     print(render([run]))
-    return int(bool(wrong_answers(run["activations"])))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

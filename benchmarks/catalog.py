@@ -1,5 +1,6 @@
 """The layer shapes and checkpoint formats that can be timed, and each one's peers."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ STOCK = "stock"  # a whole engine without the plugin
 ROTATED_BYTES = 200e6  # of weights that a graph goes through; several times any card's L2
 MASKED_COPIES = 4  # of a masked GEMM's weights, so that no call finds them in L2
 
-# A small-batch row shows these beside the plugin and its peers. They are neither side of its speed-up.
+# The asides: a small-batch row shows these beside the plugin and its peers, but they take no part in its speed-up.
 CUDA_CORE, TENSOR_CORE = f"{PLUGIN}-cuda-core", f"{PLUGIN}-tensor-core"
 FORCED_KERNELS = {CUDA_CORE: "on", TENSOR_CORE: "off"}  # values of the setting `cuda_core_gemm`
 FP8_GEMM, SCALED_MM = f"{PLUGIN}-fp8_gemm", "scaled_mm"
@@ -22,21 +23,31 @@ BARE_GEMMS = (FP8_GEMM, SCALED_MM)
 ASIDES = (*FORCED_KERNELS, *BARE_GEMMS)
 
 SMALL, SKEWED = "small", "skewed"  # what may follow the @ in a row's name
-SKEW = 1.2  # added to every tenth expert's logit, which then take about half of the tokens
+SKEW = 1.2  # added to the logit of every tenth expert; those experts then take about half of the tokens
 
 
 @dataclass(frozen=True)
 class Linear:
-    rows: int
-    columns: int
+    n: int
+    k: int
 
     @property
     def weights(self) -> int:
-        return self.rows * self.columns
+        return self.n * self.k
 
     @property
     def channels(self) -> int:
-        return self.rows
+        return self.n
+
+
+@dataclass(frozen=True)
+class Router:
+    """A top-k router. Any but a softmax one has an expert-score correction bias, which is zero here."""
+
+    scoring: str = "softmax"  # vLLM's `scoring_func`
+    groups: int = 1
+    top_groups: int = 1
+    has_fp32_logits: bool = False  # otherwise they have the activations' type
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Experts:
     intermediate: int
     experts: int
     top_k: int
+    router: Router = Router()
     is_gpt_oss: bool = False  # has biases and an activation of its own
     attention: tuple[Linear, ...] = ()
 
@@ -62,12 +74,12 @@ class Experts:
 MODELS = {
     "qwen3-30b": Experts(2048, 768, 128, 8, attention=(Linear(5120, 2048), Linear(2048, 4096))),
     "mixtral": Experts(4096, 14336, 8, 2, attention=(Linear(6144, 4096), Linear(4096, 4096))),
-    "v4-flash": Experts(4096, 2048, 256, 6),
+    "v4-flash": Experts(4096, 2048, 256, 6, Router("sqrtsoftplus", has_fp32_logits=True)),
     "gpt-oss-120b": Experts(2880, 2880, 128, 4, is_gpt_oss=True),
     "qwen3-235b-tp8": Experts(4096, 192, 128, 8),
     "qwen3-next": Experts(2048, 512, 512, 10),
-    "v3-tp8": Experts(7168, 256, 256, 8),
-    "glm-air": Experts(4096, 1408, 128, 8),
+    "v3-tp8": Experts(7168, 256, 256, 8, Router("sigmoid", groups=8, top_groups=4)),
+    "glm-air": Experts(4096, 1408, 128, 8, Router("sigmoid", has_fp32_logits=True)),
 }
 
 
@@ -139,14 +151,13 @@ LINEAR_ROWS = (
     "8192x8192:gptq",
     *(f"{shape}:fp8-channel" for shape in ("2048x2048", "4096x4096", "8192x8192", "15360x5120")),
 )
-DEFAULT_ROWS = (*EXPERT_ROWS, *LINEAR_ROWS)
 _SMALL_BATCH_SHAPES = (
     *("4096x4096", "12800x4096", "4096x6144"),
     *("2048x2048", "5504x2048", "2048x6144"),
     *("5120x5120", "13824x5120", "5120x15360"),
 )
 SETS = {
-    "layers": DEFAULT_ROWS,
+    "layers": (*EXPERT_ROWS, *LINEAR_ROWS),
     "small-batch": tuple(f"{shape}:fp8-channel@{SMALL}" for shape in _SMALL_BATCH_SHAPES),
     "held-out": ("qwen3-235b-tp8:nvfp4", "qwen3-next:gptq", "v3-tp8:fp8-block", "glm-air:awq"),
     "skewed": tuple(f"{row}@{SKEWED}" for row in ("qwen3-30b:gptq", "qwen3-30b:fp8-block", "gpt-oss-120b:mxfp4")),
@@ -165,12 +176,12 @@ SETS["comparison"] = tuple(
 
 @dataclass(frozen=True)
 class Row:
-    """One line of the results: a layer in a format."""
+    """One row of the results: a layer in a format."""
 
     name: str
     shape: Experts | Linear
-    format: Format
-    activations: str | None = None  # "fp8" or "int8", if the plugin and Humming are told to round them
+    format_name: str
+    activations: str | None = None  # "fp8" or "int8", if the plugin and Humming are told to quantize them
     variant: str | None = None  # SMALL or SKEWED
 
     @staticmethod
@@ -183,16 +194,22 @@ class Row:
                 f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
             )
         shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
-        row = Row(name, shape, FORMATS[match[4]], match[5], match[6])
+        row = Row(name, shape, match[4], match[5], match[6])
         if row.variant == SMALL and not (match[2] and match[4] == "fp8-channel"):
             raise ValueError(f"{name!r}: @{SMALL} is only for NxK:fp8-channel.")
         if row.variant == SKEWED and match[2]:
             raise ValueError(f"{name!r}: a linear layer has no routing to skew. Name a model in place of {match[1]}.")
         if row.activations == "int8" and row.format.config.get("bits") != 4:
             raise ValueError(f"{name!r}: INT8 activations need INT4 weights. Use gptq or awq.")
+        if row.is_gpt_oss and row.format_name != "mxfp4":
+            raise ValueError(f"{name!r}: gpt-oss is stored only in mxfp4.")
         if not row.peers:
             raise ValueError(f"{name!r}: this format is only for experts. Name a model in place of {match[1]}.")
         return row
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.format_name]
 
     @property
     def is_gpt_oss(self) -> bool:
@@ -235,19 +252,19 @@ class Row:
 
     @property
     def job_bytes(self) -> int:
-        """About what one back end keeps on the GPU until its turn."""
+        """About what one back end keeps on the GPU until it is timed."""
         return self.copies * self.checkpoint_bytes
 
 
 @dataclass(frozen=True)
 class Grouped:
-    """One line of the results: a grouped GEMM of `groups` matrices. Its "tokens" are each group's rows of input."""
+    """One row of the results: a grouped GEMM of `groups` matrices. Its "tokens" are each group's M."""
 
     name: str
     is_masked: bool
     groups: int
-    rows: int
-    columns: int
+    n: int
+    k: int
     backends: tuple[str, ...] = (*SCALE_TYPES, DEEP_GEMM)
 
     @property
@@ -257,13 +274,13 @@ class Grouped:
     @property
     def job_bytes(self) -> int:
         if self.is_masked:
-            return MASKED_COPIES * self.groups * self.rows * self.columns
-        return self.groups * (self.rows * self.columns + sum(self.default_tokens) * (self.columns + 2 * self.rows))
+            return MASKED_COPIES * self.groups * self.n * self.k
+        return self.groups * (self.n * self.k + sum(self.default_tokens) * (self.k + 2 * self.n))
 
 
 @dataclass(frozen=True)
 class Engine:
-    """One line of the results: a whole engine, by default with the shape of Qwen3-30B-A3B."""
+    """One row of the results: a whole engine, by default with the shape of Qwen3-30B-A3B."""
 
     name: str = "engine"
     model: str = "qwen3-30b"
@@ -284,7 +301,13 @@ def parse_row(name: str) -> Row | Grouped | Engine:
         return Engine()
     if not (match := re.fullmatch(r"(contiguous|masked):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", name)):
         return Row.parse(name)
-    groups, rows, columns = map(int, match.groups()[1:])
-    if rows % 128 or columns % 128:
+    groups, n, k = map(int, match.groups()[1:])
+    if n % 128 or k % 128:
         raise ValueError(f"{name!r}: N and K must be multiples of 128, which is the size of DeepGEMM's blocks.")
-    return Grouped(name, match[1] == "masked", groups, rows, columns)
+    return Grouped(name, match[1] == "masked", groups, n, k)
+
+
+def with_softmax_router(row: Row | Grouped | Engine) -> Row | Grouped | Engine:
+    if isinstance(row, Row) and isinstance(row.shape, Experts):
+        return dataclasses.replace(row, shape=dataclasses.replace(row.shape, router=Router()))
+    return row

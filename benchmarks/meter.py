@@ -30,7 +30,7 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 
 class Meter:
-    """Everything that the jobs ask of CUDA."""
+    """Everything that the jobs ask of CUDA, so that a test can run them on a CPU by replacing it."""
 
     device = torch.device("cuda", 0)
     distributed_backend = "nccl"
@@ -47,7 +47,7 @@ class Meter:
         return gpu(0).without_early_start()
 
     def dtype(self) -> torch.dtype:
-        """Of activations: BF16, but for Turing, which has none."""
+        """The activations' type: BF16, or FP16 on Turing, which has no BF16."""
         return torch.bfloat16 if self.runtime().card.arch >= 80 else torch.float16
 
     def engine_options(self) -> dict[str, Any]:
@@ -65,14 +65,15 @@ class Meter:
         torch.cuda.empty_cache()
 
     def memory(self) -> tuple[int, int]:
-        """The bytes in tensors now, and the most since the last call."""
+        """The bytes in live tensors now, and the most since the last call."""
         torch.cuda.init()
+        self.release_memory()
         statistic = torch.cuda.memory_stats(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
         return statistic["requested_bytes.all.current"], statistic["requested_bytes.all.peak"]
 
     def graph_microseconds(self, calls: Sequence[Call]) -> float:
-        """The median time a call, in replays of one CUDA graph of them all."""
+        """The median time of a call, in replays of one CUDA graph of them all."""
         graph, samples = _capture(calls), []
         for _ in range(GRAPH_SAMPLES):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,39 +1,31 @@
-"""Time the plugin, its peers in vLLM and the card's floor in one run.
+"""Time the plugin, its peers in vLLM and the card's floor in one run, and check their outputs.
 
-    python -m benchmarks.run
-    python -m benchmarks.run comparison --speed-only --report
+    python -m benchmarks.run comparison
     python -m benchmarks.run qwen3-next:gptq 5120x2048:awq --tokens 1 16 --backends plugin marlin
 
 A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
-With +fp8 or +int8 after it, activations are rounded. With @skewed, a few experts take half of the tokens.
+With +fp8 or +int8 after it, activations are quantized. With @skewed, a few experts take half of the tokens.
 With @small, an FP8 linear layer is timed on 1 to 4 tokens, beside each of our kernels and torch's.
 contiguous:GxNxK and masked:GxNxK are grouped GEMMs, and engine is a whole engine.
-The results are saved as they come; `python -m benchmarks.report` makes tables of them.
-The output of any job that fails goes into a .log file beside them.
+
+Results are saved as each job ends, and `python -m benchmarks.report` puts them into the docs. A job that fails
+leaves its output in a .log file beside them. The exit status is 1 if that job is not a peer's.
 """
 
 import argparse
-import contextlib
-import datetime
-import importlib.metadata
-import json
 import os
-import platform
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS, parse_row
+from benchmarks import records
+from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS, parse_row, with_softmax_router
 from benchmarks.plan import plan
-from benchmarks.schedule import Limits, Results, log_file, run_waves
+from benchmarks.report.page import render
+from benchmarks.schedule import run_wave
 
-REST = 0.3  # seconds before each job, since a card that has hit its power limit keeps a low clock for a moment
-PACKAGES = ("moe-quant-plugin", "vllm", "humming-kernels", "torch", "triton", "nvidia-cuda-nvrtc")
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -58,109 +50,55 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--output", type=Path, help="the JSON file to write (default: a new one in benchmarks/results/)")
     add("--tokens", type=int, nargs="+", help="token counts (default: 1 to 8192 for experts, 1 to 4096 for linear)")
     add("--backends", nargs="+", help="time only these, such as: plugin marlin")
-    add("--no-cold-start", action="store_true", help="do not time loading with an empty kernel cache")
     add("--speed-only", action="store_true", help="do not measure host time, repacking or the cold start")
-    add("--report", action="store_true", help="then redraw the tables and the chart in docs/")
+    add("--softmax-router", action="store_true", help="give every model a softmax top-k router in place of its own")
     add("--processes", type=int, default=20, help="processes on the GPU at once (default: 20)")
-    add("--isolate", action="store_true", help="give every job a process of its own, which takes longer")
     add("--memory", type=float, help="GB of the GPU to plan for; lower it if memory runs out (default: the card's)")
     add("--build-limit", type=float, default=300, help="seconds for a wave of jobs to build (default: 300)")
-    add("--time-limit", type=float, default=1200, help="seconds for the whole run (default: 1200)")
     options = parser.parse_args(argv)
-    names = [name for given in options.rows for name in SETS.get(given, [given])]
+    names = dict.fromkeys(name for given in options.rows for name in SETS.get(given, [given]))
     try:
-        options.rows = [parse_row(name) for name in dict.fromkeys(names)]
+        rows = [parse_row(name) for name in names]
     except ValueError as error:
         parser.error(str(error))
-    memory = [] if options.memory is None else [options.memory]
-    if min(*(options.tokens or [1]), *memory, options.processes, options.build_limit, options.time_limit) <= 0:
-        parser.error("--tokens, --processes, --memory and the limits must be positive")
-    known = {backend for row in options.rows for backend in row.backends}
-    if unknown := set(options.backends or ()) - known:
-        parser.error(
-            f"these rows have no back end {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}"
-        )
+    options.rows = [with_softmax_router(row) for row in rows] if options.softmax_router else rows
+    numbers = (*(options.tokens or ()), options.memory, options.processes, options.build_limit)
+    if any(number is not None and number <= 0 for number in numbers):
+        parser.error("--tokens, --processes, --memory and --build-limit must be positive")
+    known = {backend for row in rows for backend in row.backends}
+    if unknown := ", ".join(sorted(set(options.backends or ()) - known)):
+        parser.error(f"these rows have no back end {unknown}; choose from {', '.join(sorted(known))}")
     return options
 
 
-def query_gpu(field: str) -> str:
-    """What nvidia-smi says of the first GPU."""
-    if not shutil.which("nvidia-smi"):
-        sys.exit("The benchmark needs an NVIDIA GPU, and nvidia-smi is not on the PATH. Install the driver.")
-    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    if answer.returncode:
-        sys.exit(f"The benchmark needs an NVIDIA GPU, and nvidia-smi says: {(answer.stdout + answer.stderr).strip()}")
-    return answer.stdout.split()[0]
-
-
 def card_bytes() -> int:
-    if not (mebibytes := query_gpu("memory.total")).isdigit():
+    if not (mebibytes := records.query_gpu("memory.total")).isdigit():
         sys.exit(f"nvidia-smi gives this GPU's memory as {mebibytes}. Pass its size in GB with --memory.")
     return int(mebibytes) << 20
-
-
-def describe_software() -> dict[str, str]:
-    """The versions of the driver and of whichever packages are installed."""
-    versions = {"driver": query_gpu("driver_version"), "python": platform.python_version()}
-    for package in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
-
-
-def save(run: Results, path: Path) -> None:
-    """Replaces the file in one step, so that a run that is cut short leaves a readable one."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_text(json.dumps(run, indent=1) + "\n")
-    draft.replace(path)
-
-
-def new_run(output: Path | None) -> tuple[Results, Path]:
-    """Results with nothing measured yet, and the file for them."""
-    now = datetime.datetime.now(datetime.UTC)
-    run: Results = {
-        "started": f"{now:%Y-%m-%dT%H:%M:%SZ}",
-        "card": None,
-        "cores": len(os.sched_getaffinity(0)),
-        "versions": describe_software(),
-        "jobs": {},
-    }
-    output = output or report.RESULTS / f"{now:%Y-%m-%d-%H%M%S}.json"
-    output.parent.mkdir(parents=True, exist_ok=True)
-    return run, output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options, began = parse(argv), time.monotonic()
     waves = plan(options, options.memory * 1e9 if options.memory else card_bytes())
-    run, output = new_run(options.output)
-    run["jobs"] = {job.name: {} for wave in waves for job in wave}
-    save(run, output)
+    run, output = records.new_run(options.output)
+    run |= {"own_routers": not options.softmax_router, "jobs": {job.name: {} for wave in waves for job in wave}}
     print(f"{len(run['jobs'])} jobs in {len(waves)} waves; results in {output}", flush=True)
-
-    def record(name: str, results: Results) -> None:
-        news = "finished" if "finished" in results else None if run["jobs"][name] else "built"
-        run["card"] = results.pop("card", run["card"])
-        run["jobs"][name].update(results)
-        if "cells" not in results:  # A job's next result follows within a second or two, and saving takes time.
-            save(run, output)
-        if "error" in results:
-            news = f"FAILED: {results['error']}"
-            with output.with_suffix(".log").open("a") as failures:
-                failures.write(f"==== {name} {news}\n{log_file(Path(logs), name).read_text(errors='replace')}\n")
-        if news:
-            print(f"{time.monotonic() - began:4.0f} s  {name} {news}", flush=True)
-
     os.environ.update(ENVIRONMENT)
-    with tempfile.TemporaryDirectory() as logs:
-        run_waves(waves, record, Path(logs), Limits(options.time_limit, options.build_limit, rest=REST))
-    run["seconds"] = round(time.monotonic() - began)
-    save(run, output)
-    print(report.render([run]))
-    if options.report:
-        files = dict.fromkeys([*sorted(report.RESULTS.glob("*.json")), output.resolve()])
-        report.publish([report.load(file) for file in files], report.DOCUMENT)
+    with tempfile.TemporaryDirectory() as folder:
+        for wave in waves:
+            for job, results in run_wave(wave, Path(folder), options.build_limit):
+                run |= {"card": results.pop("card", run["card"]), "seconds": round(time.monotonic() - began)}
+                run["jobs"][job.name] = results
+                records.save(run, output)
+                errors = [cell["relative_error"] for cell in results.get("cells", [])]
+                news = f"finished, within {max(errors):.4f} of the reference" if errors else "finished"
+                if "error" in results:
+                    news, log = f"FAILED: {results['error']}", job.log(Path(folder))
+                    with output.with_suffix(".log").open("ab") as failures:
+                        failures.write(f"==== {job.name} {news}\n".encode())
+                        failures.write(log.read_bytes() if log.exists() else b"")
+                print(f"{run['seconds']:4} s  {job.name} {news}", flush=True)
+    print(render([run]))
     ours = [job for name, job in run["jobs"].items() if name.rpartition(":")[2].startswith((PLUGIN, FLOOR, COLD_START))]
     return int(any("error" in job for job in ours))
 

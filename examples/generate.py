@@ -14,7 +14,7 @@ import torch
 
 from moe_quant_plugin.testing import use_cpu_engine, write_checkpoint
 
-# The tiny model leaves nearly all of the card to others.
+# A small KV cache, so that the tiny model does not reserve most of the GPU's memory, as vLLM does by default.
 TINY_ENGINE = {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.03}
 
 

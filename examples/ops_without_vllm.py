@@ -9,13 +9,13 @@ from torch.nn.functional import silu
 
 from moe_quant_plugin import ops
 
-TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K, GROUP = 5, 512, 256, 8, 2, 128
+TOKENS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, GROUP = 5, 512, 256, 8, 2, 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.float16
 
 
 def quantize(weights: Tensor) -> ops.QuantizedMatrix:
-    """Round [experts, rows, columns] to symmetric INT4, with a scale for each group of columns."""
+    """Quantize [experts, N, K] to symmetric INT4, with a scale for each group along K."""
     groups = weights.unflatten(-1, (-1, GROUP))
     scales = (groups.abs().amax(-1) / 7).to(DTYPE)
     codes = ((groups / scales[..., None]).round() + 8).to(torch.uint8).flatten(-2)
@@ -28,8 +28,8 @@ def quantize(weights: Tensor) -> ops.QuantizedMatrix:
     )
 
 
-def random_weights(experts: int, rows: int, columns: int) -> ops.QuantizedMatrix:
-    return quantize(torch.randn(experts, rows, columns, device=DEVICE) / columns**0.5)
+def random_weights(experts: int, n: int, k: int) -> ops.QuantizedMatrix:
+    return quantize(torch.randn(experts, n, k, device=DEVICE) / k**0.5)
 
 
 def report(name: str, result: Tensor, exact: Tensor) -> None:
@@ -39,14 +39,14 @@ def report(name: str, result: Tensor, exact: Tensor) -> None:
 
 
 def run_linear(x: Tensor) -> None:
-    matrix = random_weights(1, WIDTH, HIDDEN)
+    matrix = random_weights(1, INTERMEDIATE, HIDDEN)
     packed = ops.pack(matrix, DTYPE)
     ops.prepare_linear(packed)
     report("linear", ops.linear(x, packed), x.float() @ matrix.dequantize()[0].T)
 
 
 def run_experts(x: Tensor) -> None:
-    gate_up, down = random_weights(EXPERTS, 2 * WIDTH, HIDDEN), random_weights(EXPERTS, HIDDEN, WIDTH)
+    gate_up, down = random_weights(EXPERTS, 2 * INTERMEDIATE, HIDDEN), random_weights(EXPERTS, HIDDEN, INTERMEDIATE)
     w13, w2 = ops.pack(gate_up, DTYPE, gated=True), ops.pack(down, DTYPE)
     ops.prepare_moe(w13, w2)
     weights, ids = torch.randn(TOKENS, EXPERTS, device=DEVICE).softmax(-1).topk(TOP_K)

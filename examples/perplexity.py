@@ -27,7 +27,7 @@ def dequantize(model: Any, folder: Path, format_name: str) -> None:
     """Give the original model the weights that `folder` stands for, without the plugin's reader."""
     stored = load_file(folder / "model.safetensors")
     matrices = [(module, matrix) for module, matrix in models.matrices(model) if module != "lm_head"]
-    for module, matrix in tqdm(matrices, desc="Rounding transformers' weights", unit=" matrices"):
+    for module, matrix in tqdm(matrices, desc="Quantizing transformers' weights", unit=" matrices"):
         parts, values = FORMATS[format_name].quantize(matrix, module)
         if not all(torch.equal(stored[f"{module}.{suffix}"], tensor) for suffix, tensor in parts.items()):
             sys.exit(f"{module} in {folder} is not what the quantizer gives now; delete that folder and run again.")
@@ -62,8 +62,8 @@ def compare(original: Tensor, dequantized: Tensor, served: Tensor) -> None:
     print(f"{before:9.3f}  transformers, original weights")
     print(f"{wanted:9.3f}  transformers, dequantized weights ({wanted / before - 1:+.2%} against the original)")
     print(f"{got:9.3f}  vLLM with the plugin ({got / wanted - 1:+.2%} against the dequantized weights)")
-    plugin, rounding = (served - dequantized).abs().mean(), (dequantized - original).abs().mean()
-    print(f"A token's logprob moves by {rounding:.4f} on average through quantizing, and by {plugin:.4f} through vLLM.")
+    plugin, quant = (served - dequantized).abs().mean(), (dequantized - original).abs().mean()
+    print(f"A token's logprob moves by {quant:.4f} on average through quantizing, and by {plugin:.4f} through vLLM.")
     if not abs(got / wanted - 1) <= TOLERANCE:
         sys.exit(f"vLLM with the plugin is more than {TOLERANCE:.0%} from transformers with the same weights.")
 

@@ -67,7 +67,7 @@ def quantize(source: Path, target: Path, format_name: str) -> None:
 
 
 def prepare(model: str, format_name: str) -> tuple[Path, Path]:
-    """The folders of a model and of its quantized form, which is made unless these very files already have one."""
+    """The folders of a model and of its quantized form, which is cached by the source files' sizes and times."""
     try:
         source = Path(model).resolve()
         if not source.is_dir():
@@ -76,7 +76,7 @@ def prepare(model: str, format_name: str) -> tuple[Path, Path]:
         version = hashlib.sha256(repr(files).encode()).hexdigest()[:8]
         target = cached_assets_path("moe-quant-plugin", Path(model).name or "model", version) / format_name
         if not target.exists():
-            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # A run that is cut short leaves no half.
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # so that no partial result is cached
                 (draft := Path(scratch, format_name)).mkdir()
                 quantize(source, draft, format_name)
                 draft.rename(target)

@@ -33,7 +33,9 @@ def _refuse_misspelling(additional_config: dict) -> None:
     """Other plugins share `--additional-config`, so only a key that is clearly meant for us is refused."""
     for key in additional_config:
         letters = re.sub("[^a-z]", "", str(key).lower())
-        if key != NAME and (letters.startswith("moequant") or difflib.get_close_matches(letters, ["moequant"], 1, 0.85)):
+        if key != NAME and (
+            letters.startswith("moequant") or difflib.get_close_matches(letters, ["moequant"], 1, 0.85)
+        ):
             raise ValueError(f'--additional-config has the key {key!r}; spell it "{NAME}"')
     if stray := [key for key, choices in CHOICES.items() if additional_config.get(key) in choices]:
         example = json.dumps({NAME: {stray[0]: additional_config[stray[0]]}})

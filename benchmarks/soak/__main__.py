@@ -6,6 +6,7 @@ Other options go to `vllm serve`; give them after the model.
 
 import argparse
 import dataclasses
+import json
 import os
 import signal
 import sys
@@ -36,12 +37,24 @@ def parse_arguments(words: list[str]) -> tuple[argparse.Namespace, Plan, list[st
     parser.add_argument(
         "--timeout", type=float, default=900, help="seconds of silence that are an error (default: 900)"
     )
-    parser.add_argument("--log", type=Path, default="build/soak.log", help="the server's (default: %(default)s)")
+    parser.add_argument("--log", type=Path, default="build/soak.log", help="the server's log (default: %(default)s)")
+    parser.add_argument(
+        "--additional-config", "--additional_config", type=json.loads, default={}, metavar="JSON", help="vLLM's"
+    )
     # The model comes first or not at all, or the value of one of vLLM's options could pass for it.
     model = words[0] if words and not words[0].startswith("-") else None
     arguments, serve_words = parser.parse_known_args(words[bool(model) :], argparse.Namespace(model=model))
     if taken := {"--host", "--port", "--uds", "--api-key"} & {word.partition("=")[0] for word in serve_words}:
         parser.error(f"the server gets a free port on 127.0.0.1 and no key; leave out {', '.join(sorted(taken))}")
+    if any(word.replace("_", "-").startswith("--additional-config.") for word in serve_words):
+        parser.error("give --additional-config as one JSON object, so that the soak can add its own setting")
+    config = arguments.additional_config
+    if not isinstance(config, dict) or not isinstance(settings := config.get("moe_quant", {}), dict):
+        parser.error('--additional-config must be an object such as {"moe_quant": {"activations": "int8"}}')
+    # A layer that is left to vLLM would test vLLM's kernels under the plugin's name.
+    if settings.get("fallback", "never") != "never":
+        parser.error("the soak always sets fallback to never; leave that out of --additional-config")
+    serve_words += ["--additional-config", json.dumps(config | {"moe_quant": settings | {"fallback": "never"}})]
     if not arguments.timeout > 0:
         parser.error(f"--timeout must be above 0; got {arguments.timeout}")
     try:

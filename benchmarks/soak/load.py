@@ -27,7 +27,7 @@ class Request:
 
 
 class Traffic:
-    """Seeded requests. Lengths are even on a log scale, so that every size of kernel gets its share."""
+    """Seeded requests. Lengths are log-uniform, so that every size of kernel gets its share."""
 
     def __init__(self, seed: int, max_prompt: int, max_tokens: int, cancel_share: float) -> None:
         self._random = random.Random(seed)
@@ -86,7 +86,7 @@ async def _stream(client: openai.AsyncOpenAI, model: str, request: Request) -> A
 async def _send(server: Server, model: str, requests: Iterator[Request], streams: int) -> list[Answer]:
     answers = []
 
-    async def take_turns(client: openai.AsyncOpenAI) -> None:
+    async def run_stream(client: openai.AsyncOpenAI) -> None:
         for request in requests:
             try:
                 answers.append(await _stream(client, model, request))
@@ -104,7 +104,7 @@ async def _send(server: Server, model: str, requests: Iterator[Request], streams
         asyncio.TaskGroup() as group,
     ):
         for _ in range(streams):
-            group.create_task(take_turns(client))
+            group.create_task(run_stream(client))
     return answers
 
 

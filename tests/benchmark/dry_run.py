@@ -1,133 +1,95 @@
-"""Runs the real jobs on the CPU, on small layers or a small engine, and writes their results to a JSON file."""
+"""Runs the real jobs on small layers and a small engine on the CPU, and writes their results to a JSON file."""
 
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from benchmarks import catalog
-from benchmarks.bare_gemm import measure_bare_gemm
-from benchmarks.catalog import (
-    BARE_GEMMS,
-    COLD_START,
-    DEFAULT_ROWS,
-    FLOOR,
-    FORCED_KERNELS,
-    PLUGIN,
-    SCALE_TYPES,
-    SETS,
-    Engine,
-    Experts,
-    Linear,
-    Row,
-    parse_row,
-)
-from benchmarks.floor import measure_floor
-from benchmarks.grouped import measure_grouped
-from benchmarks.meter import Meter
-from benchmarks.schedule import Results
-from host import H100, HostDevice
+from benchmarks import catalog, reference
+from benchmarks.catalog import BARE_GEMMS, FORCED_KERNELS, PLUGIN, SCALE_TYPES, SETS, Engine, Experts, Linear, Row
+from benchmarks.jobs.bare_gemm import measure_bare_gemm
+from benchmarks.jobs.floor import measure_floor
+from benchmarks.jobs.grouped import measure_grouped
+from cpu_meter import CpuMeter
 from moe_quant_plugin.kernels.cards import ARCHITECTURES
-from moe_quant_plugin.runtime.emulation import emulated_card
-from moe_quant_plugin.runtime.kernel import Card
 from moe_quant_plugin.testing.cpu import use_cpu_engine
 
-
-class CpuMeter(Meter):
-    """Makes every call once, and invents its time."""
-
-    device = torch.device("cpu")
-    distributed_backend = "gloo"
-
-    def __init__(self, card: Card = H100) -> None:
-        self._devices = {None: HostDevice(card), 75: HostDevice(emulated_card(card, 75))}
-        self.runtime_without_early_start = HostDevice(card)
-
-    def card(self) -> str:
-        return "CPU"
-
-    def runtime(self, emulate: int | None = None) -> HostDevice:
-        return self._devices[emulate]
-
-    def engine_options(self) -> dict[str, bool]:
-        return {"enforce_eager": True}
-
-    def has_fp8(self) -> bool:
-        return self.runtime().card.arch >= 89
-
-    def synchronize(self) -> None:
-        """Calls on the CPU are done when they return."""
-
-    def release_memory(self) -> None:
-        """Nothing is cached."""
-
-    def memory(self) -> tuple[int, int]:
-        return 0, 0
-
-    def graph_microseconds(self, calls: Sequence[Callable[[], object]]) -> float:
-        for call in calls:
-            call()
-        return 1 + 64 / len(calls)
-
-    def interleaved_microseconds(self, sequences: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
-        return [place + self.graph_microseconds(calls[:1]) for place, calls in enumerate(sequences)]
-
-    def host_microseconds(self, call: Callable[[], object]) -> float:
-        return self.graph_microseconds([call])
+EXPERT_ROWS = ("qwen3-30b:gptq", "qwen3-30b:nvfp4@skewed", "mixtral:fp8-channel", "gpt-oss-120b:mxfp4")
+OWN_ROUTER_ROWS = ("v3-tp8:fp8-block", "glm-air:awq", "v4-flash:mxfp4+fp8")
+ROWS = (*EXPERT_ROWS, *OWN_ROUTER_ROWS, *(f"128x256:{name}" for name in catalog.FORMATS if name != "mxfp4"))
 
 
-def shrink(name: str) -> Row:
-    row, linear = Row.parse(name), Linear(128, 256)
+def shrink(name):
+    """The row with its own format and router, on a small shape."""
+    row = Row.parse(name)
     if isinstance(row.shape, Linear):
-        return dataclasses.replace(row, shape=linear)
-    return dataclasses.replace(row, shape=Experts(256, 128, 4, 2, row.is_gpt_oss, (linear,)))
+        return dataclasses.replace(row, shape=Linear(128, 256))
+    sizes = {"hidden": 256, "intermediate": 128, "experts": 16, "top_k": 6, "attention": (Linear(128, 256),)}
+    return dataclasses.replace(row, shape=dataclasses.replace(row.shape, **sizes))
 
 
-def merge(steps: Iterator[Results]) -> Results:
-    return {name: value for results in steps for name, value in results.items()} | {"finished": True}
+def finish(steps):
+    try:
+        built, timed = steps
+    except reference.WrongOutput as error:
+        return {"error": str(error)}
+    return built | timed | {"finished": True}
 
 
-def run_engine() -> Results:
-    from benchmarks.engine import Load, measure_engine
+def sqrtsoftplus_topk(router_logits, top_k, **_):
+    """vLLM's CPU router needs a compiled op for DeepSeek-V4's scoring, which the published wheel lacks."""
+    weights, ids = torch.nn.functional.softplus(router_logits).sqrt().topk(top_k)
+    return weights / weights.sum(1, keepdim=True), ids.int()
+
+
+def run_engine():
+    from benchmarks.jobs.engine import Load, measure_engine
 
     sizes = {"blocks": 1, "heads": 2, "kv_heads": 2, "head_size": 64, "vocabulary": 64, "cache_bytes": 1 << 24}
     loads = [Load("decode", 2, 3, 4), Load("prefill", 2, 16, 1)]
-    meter = CpuMeter()
-    meter.seconds = lambda call: call() or 0.5
-    return merge(measure_engine(Engine(shape=Experts(128, 128, 4, 2), **sizes), PLUGIN, loads, meter))
+    return finish(measure_engine(Engine(shape=Experts(128, 128, 4, 2), **sizes), PLUGIN, loads, CpuMeter()))
 
 
-def run_layers() -> list[Results]:
-    from benchmarks import jobs
+def run_layers():
+    from benchmarks.jobs import layer, vllm_layers
 
-    catalog.ROTATED_BYTES, meter = 0, CpuMeter()
-    results = {FLOOR: merge(measure_floor(meter, data_bytes=1 << 20, side=256))}
-    shared = {
-        f"{name}:{PLUGIN}": jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter=meter)
-        for name in (*DEFAULT_ROWS, "qwen3-30b:gptq+int8")
+    catalog.ROTATED_BYTES, meter, small = 0, CpuMeter(), SETS["small-batch"][0]
+    mock.patch(
+        "vllm.model_executor.layers.fused_moe.router.cpu_router._sqrtsoftplus_bias_topk", sqrtsoftplus_topk
+    ).start()
+    jobs = {
+        f"{name}:{PLUGIN}": layer.measure_layer(shrink(name), PLUGIN, [1, 80], name == ROWS[0], meter) for name in ROWS
     }
-    small, wide = SETS["small-batch"][0], Experts(128, 128, 40, 2)
-    for backend in (PLUGIN, *FORCED_KERNELS):
-        shared[f"{small}:{backend}"] = jobs.measure_layer(shrink(small), backend, [1, 3], False, meter)
+    for backend in FORCED_KERNELS:
+        jobs[f"{small}:{backend}"] = layer.measure_layer(shrink(small), backend, [3], False, meter)
     for backend in BARE_GEMMS:
-        shared[f"{small}:{backend}"] = measure_bare_gemm(shrink(small), backend, [1, 3], meter)
-    for name in ("qwen3-next:gptq", "qwen3-next:gptq@skewed"):
-        row = dataclasses.replace(Row.parse(name), shape=wide)
-        shared[f"{name}:{PLUGIN}"] = jobs.measure_layer(row, PLUGIN, [16], False, meter)
-    built = {name: next(steps) for name, steps in shared.items()}  # all build before any is timed, as in a process
-    results |= {name: built[name] | merge(steps) for name, steps in shared.items()}
-    for name, rows in (("contiguous:3x128x256", 256), ("masked:3x128x256", 5)):
+        jobs[f"{small}:{backend}"] = measure_bare_gemm(shrink(small), backend, [3], meter)
+    for name, m in (("contiguous:3x128x256", 256), ("masked:3x128x256", 5)):
         for backend in SCALE_TYPES:
-            results[f"{name}:{backend}"] = merge(measure_grouped(parse_row(name), backend, [rows], meter))
-    results[COLD_START] = merge(jobs.measure_cold_start(shrink(DEFAULT_ROWS[0]), meter))
-    turing = CpuMeter(ARCHITECTURES[75].card)
-    on_turing = {FLOOR: merge(measure_floor(turing, data_bytes=1 << 20, side=256))}
-    for name in SETS["turing"]:
-        on_turing[f"{name}:{PLUGIN}"] = merge(jobs.measure_layer(shrink(name), PLUGIN, [1, 80], meter=turing))
-    return [results, on_turing]
+            jobs[f"{name}:{backend}"] = measure_grouped(catalog.parse_row(name), backend, [m], meter)
+    jobs["floor"] = measure_floor(meter, data_bytes=1 << 20, side=256)
+    built = {name: next(steps) for name, steps in jobs.items()}  # All build before any is timed, as in a worker.
+    results = {name: finish([built[name], *steps]) for name, steps in jobs.items()}
+    results["cold-start"] = finish(layer.measure_cold_start(shrink(ROWS[0]), meter))
+
+    def measure(name, meter=meter):
+        return finish(layer.measure_layer(shrink(name), PLUGIN, [80], False, meter))
+
+    faults, arguments, tensors = {}, vllm_layers._expert_arguments, vllm_layers._expert_tensors
+
+    def swap_one_experts_halves(*given):
+        for name, tensor, shard, expert in tensors(*given):
+            yield name, tensor, {"w1": "w3", "w3": "w1"}.get(shard, shard) if expert == 7 else shard, expert
+
+    with mock.patch.object(vllm_layers, "_expert_tensors", swap_one_experts_halves):
+        faults |= {name: measure(name) for name in ("qwen3-30b:gptq", "qwen3-30b:fp8-block")}
+    with mock.patch.object(vllm_layers, "_expert_arguments", lambda shape: arguments(shrink(ROWS[0]).shape)):
+        faults |= {name: measure(name) for name in OWN_ROUTER_ROWS}
+    turing = {name: measure(name, CpuMeter(ARCHITECTURES[75].card)) for name in SETS["turing"]}
+    return {"jobs": results, "faults": faults, "turing": turing, "choice": vllm_layers.choose_plugin()}
 
 
 if __name__ == "__main__":

@@ -105,3 +105,14 @@ def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
         command.parse_arguments([option])
     assert option.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_server_never_falls_back_and_keeps_other_settings(capsys):
+    given = '{"other": 1, "moe_quant": {"activations": "int8"}}'
+    merged = '{"other": 1, "moe_quant": {"activations": "int8", "fallback": "never"}}'
+    assert command.parse_arguments([])[2] == ["--additional-config", '{"moe_quant": {"fallback": "never"}}']
+    assert command.parse_arguments(["--additional-config", given])[2] == ["--additional-config", merged]
+    for refused in ('={"moe_quant": {"fallback": "auto"}}', ".moe_quant.fallback=auto", "=[]"):
+        with pytest.raises(SystemExit):
+            command.parse_arguments([f"--additional-config{refused}"])
+        assert "--additional-config" in capsys.readouterr().err.splitlines()[-1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.meter import Meter
-from benchmarks.schedule import Results
+from benchmarks.records import Results
 from moe_quant_plugin.runtime.kernel import Device, Kernel
 
 HEADER = Path(__file__).resolve().with_name("read.cuh")
@@ -37,12 +37,14 @@ def measure_floor(meter: Meter | None = None, data_bytes: int = 512 << 20, side:
         for size in (short, long)
     )
     bytes_per_us = (long - short) / (long_us - short_us)
-    yield {"launch_us": round(short_us - short / bytes_per_us, 2), "read_tb_per_s": round(bytes_per_us / 1e6, 3)}
+    results = {"launch_us": round(short_us - short / bytes_per_us, 2), "read_tb_per_s": round(bytes_per_us / 1e6, 3)}
 
     products = {"bf16" if a.dtype is torch.bfloat16 else "fp16": functools.partial(torch.mm, a, b.T)}
     if meter.has_fp8():
-        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=meter.device)
+        a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+        one = torch.ones((), dtype=torch.float32, device=meter.device)
         products["fp8"] = functools.partial(torch._scaled_mm, a8, b8.T, one, one, out_dtype=torch.bfloat16)
     for name, product in products.items():
         product()
-        yield {f"{name}_tflops": round(2 * side**3 / meter.graph_microseconds([product]) / 1e6, 1)}
+        results[f"{name}_tflops"] = round(2 * side**3 / meter.graph_microseconds([product]) / 1e6, 1)
+    yield results

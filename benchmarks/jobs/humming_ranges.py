@@ -1,6 +1,6 @@
 """Keeps Humming from compiling kernels that a job never launches, which would take most of a run.
 
-Humming has a kernel for each range of row counts, and compiles them all at a layer's first call. Dropping the other
+Humming has a kernel for each range of M, and compiles them all at a layer's first call. Dropping the other
 ranges cannot change its choice: a count that is in none is an error.
 """
 
@@ -10,11 +10,11 @@ from typing import Any
 from unittest import mock
 
 
-def only_for(row_counts: Iterable[int]) -> AbstractContextManager[Any]:
+def only_for(m_values: Iterable[int]) -> AbstractContextManager[Any]:
     """A context for the job's calls. It may be entered again."""
     from humming.kernel.humming import HummingKernel
 
-    wanted, resolve = {1, *row_counts}, HummingKernel._resolve_configs  # its launcher always looks up one row
+    wanted, resolve = {1, *m_values}, HummingKernel._resolve_configs  # its launcher always looks up M = 1
 
     def resolve_wanted(*arguments: Any) -> tuple[Any, Any, Any]:
         layer, compute, ranges = resolve(*arguments)
@@ -22,5 +22,5 @@ def only_for(row_counts: Iterable[int]) -> AbstractContextManager[Any]:
             ranges = [entry for entry in ranges if any(entry[0] < count <= entry[1] for count in wanted)]
         return layer, compute, ranges
 
-    # The kernels that it keeps are filed by layer, and another job may time that layer at other counts.
+    # Humming caches kernels by layer, and another job may time that layer at other M, so each job gets its own cache.
     return mock.patch.multiple(HummingKernel, _resolve_configs=staticmethod(resolve_wanted), _str2kernel_cache={})

@@ -16,7 +16,7 @@ from benchmarks.catalog import (
     Row,
     parse_row,
 )
-from benchmarks.schedule import Results
+from benchmarks.records import Results
 
 EXPERTS, LINEAR, SMALL_BATCHES = "Expert layers", "Linear layers", "Small batches"
 HELD_OUT, SKEWED_ROUTING = "Held-out models", "Skewed routing"
@@ -24,7 +24,7 @@ HELD_OUT, SKEWED_ROUTING = "Held-out models", "Skewed routing"
 
 @dataclass(frozen=True)
 class Line:
-    """One row's results from one run."""
+    """One row's results from one run: each back end's job, and the floor job's rates in `limits`."""
 
     name: str
     backends: dict[str, Results]
@@ -62,10 +62,11 @@ class Line:
         return ratios
 
     def floors(self) -> dict[int, float]:
+        """The roofline at each token count: the larger of the time to read the bytes and to do the arithmetic."""
         limits = self.limits
         if not (plain := sixteen_bit_tflops(limits)):
             return {}
-        # A card may have no FP8.
+        # On a card without FP8, the 16-bit rate stands in for it.
         tflops = {"16bit": plain, "fp8": limits.get("fp8_tflops", plain), "int8": 2 * plain}[self.row.arithmetic]
         return {
             cell["tokens"]: max(
@@ -87,7 +88,7 @@ def sixteen_bit_tflops(limits: Results) -> float | None:
 
 
 def collect(runs: Sequence[Results], having: str | None = None) -> list[Line]:
-    """The rows of runs that are in order of time, each from the last run with the plugin's times, or that figure."""
+    """Each row from the last of `runs` that has the plugin's times for it, or else the figure named by `having`."""
     lines: dict[str, Line] = {}
     for run in runs:
         rows: dict[str, dict[str, Results]] = {}

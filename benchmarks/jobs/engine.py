@@ -14,10 +14,10 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from benchmarks import layers
 from benchmarks.catalog import FORMATS, PLUGIN, Engine
+from benchmarks.jobs import vllm_layers
 from benchmarks.meter import Meter
-from benchmarks.schedule import Results
+from benchmarks.records import Results
 
 
 class Load(NamedTuple):
@@ -37,8 +37,10 @@ REPEATS = 3
 
 
 class RandomCodesLoader(DummyModelLoader):
-    """vLLM leaves codes that are packed into int32 unset. Its tokens then grow alike from layer to layer, and reach
-    a third of the experts that random codes do. The plugin keeps codes as bytes, which vLLM fills at random."""
+    """vLLM's dummy loader, with random codes in the int32 tensors that it leaves unset.
+
+    With unset codes, the tokens grow alike from layer to layer and reach only a third as many experts.
+    """
 
     def load_weights(self, model: Module, model_config: Any) -> None:
         super().load_weights(model, model_config)
@@ -48,7 +50,7 @@ class RandomCodesLoader(DummyModelLoader):
 
 
 def _describe(row: Engine, dtype: torch.dtype) -> dict[str, Any]:
-    return layers.describe_model(False, dtype) | {
+    return vllm_layers.describe_model(False, dtype) | {
         "vocab_size": row.vocabulary,
         "hidden_size": row.shape.hidden,
         "num_hidden_layers": row.blocks,
@@ -81,7 +83,7 @@ def _start(folder: Path, row: Engine, backend: str, meter: Meter) -> LLM:
         enable_prefix_caching=False,
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
         **meter.engine_options(),
-        **(layers.choose_plugin() if backend == PLUGIN else {}),
+        **(vllm_layers.choose_plugin() if backend == PLUGIN else {}),
     )
 
 
@@ -120,4 +122,4 @@ def measure_engine(
         for load in loads:
             seconds = min(meter.seconds(functools.partial(_serve, engine, load, prompts[load])) for _ in range(REPEATS))
             rates[load.name] = round(load.batch * max(load.prompt_tokens, load.new_tokens) / seconds, 1)
-            yield {"tokens_per_s": rates}
+        yield {"tokens_per_s": rates}

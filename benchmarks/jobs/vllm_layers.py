@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from vllm import ModelRegistry
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -23,6 +24,7 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
+from benchmarks import reference
 from benchmarks.catalog import FORCED_KERNELS, PLUGIN, Experts, Linear, Row
 from benchmarks.meter import Meter
 
@@ -39,7 +41,6 @@ def configured(row: Row, backend: str, max_tokens: int, meter: Meter) -> Iterato
                 rendezvous = f"file://{folder}/rendezvous"
                 init_worker_distributed_environment(config, 0, rendezvous, 0, meter.distributed_backend)
                 init_workspace_manager(meter.device)
-        torch.manual_seed(0)
         torch.set_default_dtype(meter.dtype())
         yield config
 
@@ -63,11 +64,11 @@ def describe_model(is_gpt_oss: bool, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def choose_plugin(**settings: str) -> dict[str, Any]:
-    """The engine arguments that turn the plugin on."""
+    """The engine arguments that turn the plugin on. It may leave no layer to vLLM, whose time would pass for ours."""
     from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
 
     register()  # for a checkout that is not installed
-    return {"quantization": "moe_quant", "additional_config": {"moe_quant": settings}}
+    return {"quantization": "moe_quant", "additional_config": {"moe_quant": {**settings, "fallback": "never"}}}
 
 
 def _configure(folder: Path, row: Row, backend: str, max_tokens: int, dtype: torch.dtype) -> VllmConfig:
@@ -92,60 +93,71 @@ def _configure(folder: Path, row: Row, backend: str, max_tokens: int, dtype: tor
     ).create_engine_config()
 
 
-def create(shape: Experts | Linear, index: int, config: VllmConfig, row: Row, device: torch.device) -> Module:
-    """A layer as it is before repacking. Each one in a process needs its own `index`."""
-    prefix, quantization = f"model.layers.{index}.mlp", config.quant_config
-    layer: Module
+def create(row: Row, shape: Experts | Linear, index: int, config: VllmConfig, device: torch.device) -> Module:
+    """A layer that is loaded with the reference's weights, and not yet repacked. Each needs its own `index`.
+
+    Tensors go through each parameter's `weight_loader`, as a checkpoint's do, so a back end may pad or transpose them.
+    """
+    prefix, quantization, dtype = f"model.layers.{index}.mlp", config.quant_config, torch.get_default_dtype()
+    if isinstance(shape, Linear):
+        with device:
+            linear = RowParallelLinear(
+                shape.k, shape.n, bias=False, return_bias=False, prefix=f"{prefix}.down_proj", quant_config=quantization
+            )
+        for name, tensor in reference.linear_matrix(row, shape, dtype, device).tensors.items():
+            parameter = getattr(linear, name)
+            parameter.weight_loader(parameter, tensor)
+        return linear
+
     with device:
-        if isinstance(shape, Linear):
-            layer = RowParallelLinear(
-                shape.columns,
-                shape.rows,
-                bias=False,
-                return_bias=False,
-                quant_config=quantization,
-                prefix=f"{prefix}.down_proj",
-            )
-        else:
-            gpt_oss: dict[str, Any] = {"has_bias": True, "activation": "swigluoai"} if shape.is_gpt_oss else {}
-            layer = FusedMoEFactory(
-                num_experts=shape.experts,
-                top_k=shape.top_k,
-                hidden_size=shape.hidden,
-                intermediate_size=shape.intermediate,
-                quant_config=quantization,
-                prefix=f"{prefix}.experts",
-                **gpt_oss,
-            )
-    for name, parameter in layer.named_parameters():
-        _randomize(name, parameter.data, row.format.config)
-    return layer
+        experts = FusedMoEFactory(prefix=f"{prefix}.experts", quant_config=quantization, **_expert_arguments(shape))
+    parameters: dict[str, Any] = {name.rpartition(".")[2]: value for name, value in experts.named_parameters()}
+    for name, tensor, shard, expert in _expert_tensors(row, shape, dtype, device):
+        parameters[name].weight_loader(parameters[name], tensor, weight_name=name, shard_id=shard, expert_id=expert)
+    return experts
 
 
-def _randomize(name: str, tensor: torch.Tensor, config: dict[str, Any]) -> None:
-    """Codes take every value, and scales are such that outputs stay far from overflow and from zero."""
-    is_fp8 = tensor.dtype == torch.float8_e4m3fn
-    if "g_idx" in name:
-        tensor.copy_(torch.arange(tensor.shape[-1]) // config["group_size"])
-    elif "qzeros" in name and config.get("sym"):
-        tensor.fill_(0x77777777)  # GPTQ stores a zero point of 8 as 7
-    elif "scale" not in name:
-        if is_fp8:
-            tensor.view(torch.uint8).random_(0, 256).bitwise_and_(0xDF)  # without this exponent bit, none is NaN
-        elif tensor.is_floating_point():
-            tensor.normal_(0, 0.02)
-        else:
-            tensor.view(torch.uint8).random_(0, 256)
-    elif tensor.dtype == torch.uint8:
-        tensor.random_(118, 122)
-    elif is_fp8:
-        tensor.view(torch.uint8).random_(96, 120)
-    elif "scale_2" in name:
-        tensor.fill_(1e-4)
-    elif "input_scale" in name:
-        tensor.fill_(1e-2)
-    else:
-        tensor.uniform_(1e-3, 2e-3)
+def _expert_arguments(shape: Experts) -> dict[str, Any]:
+    """What vLLM's own model passes for this layer's sizes, router and activation."""
+    router = shape.router
+    arguments: dict[str, Any] = {
+        "num_experts": shape.experts,
+        "top_k": shape.top_k,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.intermediate,
+        "scoring_func": router.scoring,
+        "router_logits_dtype": torch.float32 if router.has_fp32_logits else None,
+    }
+    if router.scoring != "softmax":
+        arguments["e_score_correction_bias"] = torch.zeros(shape.experts, dtype=torch.float32)
+    if router.scoring == "sigmoid":
+        arguments |= {"use_grouped_topk": True, "num_expert_group": router.groups, "topk_group": router.top_groups}
+    if shape.is_gpt_oss:
+        arguments |= {"has_bias": True, "activation": "swigluoai"}
+    return arguments
+
+
+def _expert_tensors(
+    row: Row, shape: Experts, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor, str | None, int | None]]:
+    """Each stored tensor, with the name of its parameter and vLLM's `shard_id` and `expert_id` for it."""
+    stacks: dict[str, Tensor] = {}
+    for expert in range(shape.experts):
+        gate, up, down = (matrix.tensors for matrix in reference.expert_matrices(row, shape, expert, dtype, device))
+        for suffix in gate:
+            w13, w2 = f"w13_{suffix}", f"w2_{suffix}"
+            if not shape.is_gpt_oss:
+                yield w13, gate[suffix], "w1", expert
+                yield w13, up[suffix], "w3", expert
+                yield w2, down[suffix], "w2", expert
+                continue
+            # gpt-oss stores all experts in one tensor, where gate's rows alternate with up's.
+            for name, tensor in ((w13, torch.stack([gate[suffix], up[suffix]], 1).flatten(0, 1)), (w2, down[suffix])):
+                if not expert:
+                    stacks[name] = tensor.new_empty(shape.experts, *tensor.shape)
+                stacks[name][expert] = tensor
+    for name, stack in stacks.items():
+        yield name, stack, None, None
 
 
 def _methods(layer: Module) -> list[tuple[Module, Any]]:

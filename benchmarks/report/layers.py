@@ -15,8 +15,8 @@ from benchmarks.catalog import (
     TENSOR_CORE,
     Row,
 )
-from benchmarks.lines import Line
-from benchmarks.markdown import MISSING, show, table
+from benchmarks.report.markdown import MISSING, show, table
+from benchmarks.report.ratios import Line
 
 DECODE_TOKENS = 16
 _FP8_ROWS = [name for name in SETS["layers"] if ":fp8-" in name]

@@ -1,4 +1,4 @@
-// A kernel that only reads, 16 KiB a block. Copies to shared memory need no registers and are never optimized away.
+// A kernel that only reads, 16 KiB a block. cp.async to smem needs no registers and is never optimized away.
 #pragma once
 #include "ptx/memory.cuh"
 
@@ -23,7 +23,7 @@ struct Read {
     commit_copies();
     wait_copies<0>();
 #else
-    // Turing has no such copies. A volatile store of what all the words add up to keeps the loads.
+    // Turing has no cp.async. A volatile store of the words' sum keeps the compiler from removing the loads.
     u32 sum = 0;
 #pragma unroll
     for (int pass = 0; pass < kSharedBytes / (16 * kThreads); ++pass) {

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from benchmarks.lines import Line
+from benchmarks.report.ratios import Line
 
 COLUMNS = 5
 WIDTH, PANEL_HEIGHT, HEADING_HEIGHT, TOP_HEIGHT = 10, 1.55, 0.3, 0.6  # in inches

@@ -1,24 +1,17 @@
-"""Make markdown tables of benchmark results, and put them between the markers in docs/performance.md.
+"""Lays the tables out as a page, and writes it and the chart into docs/."""
 
-    python -m benchmarks.report
-    python -m benchmarks.report some.json --print
-
-Each row comes whole from the latest run that timed the plugin on it, so both sides of a ratio share a run.
-Each card gets its own tables. The chart, speedup.svg, is drawn beside the page.
-"""
-
-import argparse
 import importlib.util
-import json
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.activations_report import render_activations
 from benchmarks.catalog import COLD_START, DEEP_GEMM, FLOOR, PLUGIN, SCALE_TYPES, STOCK, Engine
-from benchmarks.layers_report import costs, headlines, losses, small_batches, summary, times
-from benchmarks.lines import (
+from benchmarks.records import Results
+from benchmarks.report.activations import render_activations
+from benchmarks.report.layers import costs, headlines, losses, small_batches, summary, times
+from benchmarks.report.markdown import MISSING, show, table
+from benchmarks.report.ratios import (
     EXPERTS,
     HELD_OUT,
     LINEAR,
@@ -29,11 +22,8 @@ from benchmarks.lines import (
     sixteen_bit_tflops,
     sort_layers,
 )
-from benchmarks.markdown import MISSING, show, table
-from benchmarks.schedule import Results
 
-RESULTS = Path(__file__).resolve().parent / "results"
-DOCUMENT = RESULTS.parents[1] / "docs" / "performance.md"
+DOCUMENT = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 CHART = "speedup.svg"  # beside the page
 
@@ -108,7 +98,7 @@ def describe(run: Results) -> str:
             f" A read took {limits['launch_us']:.1f} us plus its bytes at {limits['read_tb_per_s']:.2f} TB/s, "
             f"and cuBLAS reached {' and '.join(rates)}."
         )
-    return text
+    return text + (" Each model had its own router." if run.get("own_routers") else "")
 
 
 def latest(runs: Sequence[Results], part: str) -> Any:
@@ -155,7 +145,7 @@ def publish(runs: Sequence[Results], document: Path) -> None:
     rewrite(document, f"![Speed-up over the fastest peer, by tokens]({CHART})\n\n{render(runs)}")
     if not importlib.util.find_spec("matplotlib"):
         return print(f"{CHART} was not redrawn. Run: pip install matplotlib && python -m benchmarks.report")
-    from benchmarks.chart import draw  # here, since measuring does not need matplotlib
+    from benchmarks.report.chart import draw  # here, since measuring does not need matplotlib
 
     draw(card, cards[card], document.with_name(CHART))
 
@@ -166,37 +156,3 @@ def rewrite(document: Path, tables: str) -> None:
     if not end:
         raise ValueError(f"{document} has no place for the tables. Add the lines {BEGIN} and {END} to it.")
     document.write_text(f"{before}{BEGIN}\n\n{tables}\n\n{END}{after}")
-
-
-def load(path: Path) -> Results:
-    try:
-        run = json.loads(path.read_text())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON ({error}). Pass a file that benchmarks.run wrote.") from None
-    if not isinstance(run, dict) or not {"started", "card", "cores", "versions", "jobs"} <= set(run):
-        raise ValueError(f"{path} holds no benchmark results. Pass a file that benchmarks.run wrote.")
-    return run
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.report", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("files", nargs="*", type=Path, help="results (default: all in benchmarks/results/)")
-    parser.add_argument("--document", type=Path, default=DOCUMENT, help="the page to rewrite")
-    parser.add_argument("--print", action="store_true", help="print the tables and change no file")
-    options = parser.parse_args(argv)
-    if not (files := options.files or sorted(RESULTS.glob("*.json"))):
-        parser.error(f"{RESULTS} holds no results. Make some with: python -m benchmarks.run")
-    try:
-        runs = [load(file) for file in files]
-        if options.print:
-            print(render(runs))
-        else:
-            publish(runs, options.document)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-
-
-if __name__ == "__main__":
-    main()

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmarks.markdown import show, table
-from benchmarks.schedule import Results
+from benchmarks.records import Results
+from benchmarks.report.markdown import show, table
 
 TORCH = "torch FP16"
 W4A16, W4A8 = "W4A16", "W4A8"
@@ -15,12 +15,9 @@ TURING = "compute_75 "  # before a column's name, for that build
 
 DECODE_ROWS, PREFILL_ROWS = 16, 1024
 
-# Of the worst row, from torch's FP16 product. Rounding normal activations to INT8 alone gives about 0.01.
-ERROR_LIMITS = {"16bit": 0.005, "int8": 0.025}
-
 
 class Ratio(NamedTuple):
-    """The time of one column over that of another, at one end of the row counts."""
+    """The time of one column over that of another, at small M (decode) or at large M (prefill)."""
 
     name: str
     numerator: str
@@ -57,16 +54,6 @@ def _mean(values: Sequence[float]) -> float | None:
     return statistics.geometric_mean(values) if values else None
 
 
-def wrong_answers(cells: Sequence[Results]) -> list[str]:
-    """The place of each output that was too far from torch's. An error of None stands for one that is not finite."""
-    return [
-        f"{column} on {cell['shape']} at {cell['rows']} rows"
-        for cell in cells
-        for column, launch in cell["launches"].items()
-        if launch["error"] is None or launch["error"] > ERROR_LIMITS[launch["activations"]]
-    ]
-
-
 def _ratios(cells: Sequence[Results], shapes: Sequence[str]) -> list[str]:
     groups = [cells, *([cell for cell in cells if cell["shape"] == shape] for shape in shapes)]
     rows = [
@@ -85,7 +72,7 @@ def _times(cells: Sequence[Results], shapes: Sequence[str]) -> list[str]:
         means = (_mean([cell["us"][column] for cell in cells if cell["rows"] == count]) for count in counts)
         rows.append([column, *(show(mean, "{:.1f}") for mean in means)])
     title = (
-        f"**Microseconds by rows**, in geometric mean over {len(shapes)} shapes. W4A8 includes rounding the "
+        f"**Microseconds by rows**, in geometric mean over {len(shapes)} shapes. W4A8 includes quantizing the "
         "activations to INT8; as dispatched, it keeps 16 bits where that is faster. PDL is programmatic dependent "
         "launch, which only code for sm90 or later can use."
     )
@@ -94,7 +81,4 @@ def _times(cells: Sequence[Results], shapes: Sequence[str]) -> list[str]:
 
 def render_activations(cells: Sequence[Results]) -> list[str]:
     shapes = list(dict.fromkeys(cell["shape"] for cell in cells))
-    blocks = _ratios(cells, shapes) + _times(cells, shapes)
-    if wrong := wrong_answers(cells):
-        blocks.append(f"**Wrong answers**: {len(wrong)}, starting with {'; '.join(wrong[:5])}.")
-    return blocks
+    return _ratios(cells, shapes) + _times(cells, shapes)
