@@ -121,7 +121,7 @@ def measure_shape(meter: Meter, weights: Weights, plans: dict[int, dict[str, Lau
     for m, plan in plans.items():
         x = torch.randn(m, k, dtype=DTYPE, device=meter.device)
         expected = x.float() @ weights.exact.T
-        graphs: dict[object, list[Callable[[], Tensor]]] = {
+        graphs: dict[object, Sequence[Callable[[], Tensor]]] = {
             TORCH: [functools.partial(torch.nn.functional.linear, x, w) for w in dense]
         }
         keys: dict[str, object] = {TORCH: TORCH}

@@ -1,15 +1,16 @@
-"""What a row's layer must compute, in plain FP32 torch, and the check of an output against it."""
+"""A layer's random weights and routing, the output that they must give in plain FP32 torch, and the check of it."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.catalog import Experts, Linear, Row
+from benchmarks.catalog import SKEW, SKEWED, Experts, Linear, Row
 from benchmarks.weights import Matrix, RandomWeights
 
-# Limits on a layer's `relative_error`, by its activations' type. 16-bit arithmetic gives under 0.01. Quantizing an
-# operand to FP8 adds 0.027, which happens twice in an expert, and to its weights too when DeepGEMM requantizes them.
+# Limits on a layer's relative error, by its activations' type. In a torch emulation, an expert's worst token
+# is up to 0.01 off in BF16, 0.08 with FP8 activations, and 0.11 if the weights are requantized too, as DeepGEMM's are.
 ERROR_LIMITS = {"16bit": 0.03, "fp8": 0.15, "int8": 0.15}
+ROUTING_MARGIN = 0.25  # of a logit. Even after a sigmoid, that is several steps of BF16.
 
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -55,6 +56,16 @@ def route(shape: Experts, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     eligible = eligible.repeat_interleave(shape.experts // router.groups, 1)
     weights, ids = (scores * eligible).topk(shape.top_k)
     return weights / weights.sum(1, keepdim=True), ids, eligible
+
+
+def random_logits(row: Row, shape: Experts, tokens: int, device: torch.device) -> Tensor:
+    """Normal logits, with those of the chosen groups and experts raised so that no router meets a near tie."""
+    logits = torch.randn(tokens, shape.experts, dtype=torch.float32, device=device)
+    if row.variant == SKEWED:
+        logits[:, ::10] += SKEW
+    _, ids, eligible = route(shape, logits)
+    logits += ROUTING_MARGIN * eligible + torch.zeros_like(logits).scatter_(1, ids, ROUTING_MARGIN)
+    return logits if shape.router.has_fp32_logits else logits.to(torch.get_default_dtype())
 
 
 def expected_output(row: Row, x: Tensor, logits: Tensor | None) -> Tensor:

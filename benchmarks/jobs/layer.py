@@ -14,13 +14,11 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
 from benchmarks import reference
-from benchmarks.catalog import MARLIN, PLUGIN, SKEW, SKEWED, Experts, Linear, Row
+from benchmarks.catalog import MARLIN, PLUGIN, Experts, Linear, Row
 from benchmarks.jobs import humming_ranges, vllm_layers
 from benchmarks.jobs.cells import Cell
 from benchmarks.meter import Meter
 from benchmarks.records import Results
-
-ROUTING_MARGIN = 0.25  # of a logit. Even after a sigmoid, that is several steps of BF16.
 
 Inputs = tuple[Tensor, Tensor | None]  # the activations and router logits of a cell's first call
 
@@ -65,16 +63,6 @@ def measure_layer(
         yield results
 
 
-def random_logits(row: Row, shape: Experts, tokens: int, device: torch.device) -> Tensor:
-    """Normal logits, with those of the chosen groups and experts raised so that no router meets a near tie."""
-    logits = torch.randn(tokens, shape.experts, dtype=torch.float32, device=device)
-    if row.variant == SKEWED:
-        logits[:, ::10] += SKEW
-    _, ids, eligible = reference.route(shape, logits)
-    logits += ROUTING_MARGIN * eligible + torch.zeros_like(logits).scatter_(1, ids, ROUTING_MARGIN)
-    return logits if shape.router.has_fp32_logits else logits.to(torch.get_default_dtype())
-
-
 def _make_cell(row: Row, layers: Sequence[Module], tokens: int, device: torch.device) -> tuple[Cell, Inputs]:
     """Calls differ in their copy of the weights or in their routing, so that none finds its weights in L2."""
     shape = row.shape
@@ -86,7 +74,7 @@ def _make_cell(row: Row, layers: Sequence[Module], tokens: int, device: torch.de
         return Cell(tokens, calls, moved, 2 * tokens * shape.weights), (x, None)
 
     x = torch.randn(tokens, shape.hidden, device=device)
-    routings = [random_logits(row, shape, tokens, device) for _ in range(16 if tokens <= 64 else 2)]
+    routings = [reference.random_logits(row, shape, tokens, device) for _ in range(16 if tokens <= 64 else 2)]
     calls = [functools.partial(layers[0], hidden_states=x, router_logits=logits) for logits in routings]
     used = statistics.mean(len(reference.route(shape, logits)[1].unique()) for logits in routings)
     moved = round(row.checkpoint_bytes * used / shape.experts) + 2 * x.nbytes

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from benchmarks import reference, run
+from benchmarks.catalog import Row
 from benchmarks.jobs import humming_ranges
 from benchmarks.jobs.floor import READ
 from benchmarks.report.page import render
@@ -66,6 +67,17 @@ def test_one_wrong_token_among_thousands_is_caught(factor):
     got[5000] *= factor
     with pytest.raises(reference.WrongOutput):
         reference.check(got, expected, limit, "it")
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b:gptq", "v3-tp8:fp8-block", "v4-flash:mxfp4", "qwen3-30b:gptq@skewed"])
+def test_routing_has_no_near_ties_and_the_skew_that_it_names(name):
+    torch.manual_seed(0)
+    row = Row.parse(name)
+    logits = reference.random_logits(row, row.shape, 2000, torch.device("cpu"))
+    noisy = logits + torch.empty_like(logits).uniform_(-0.03, 0.03)
+    ids, again = (reference.route(row.shape, given)[1].sort().values for given in (logits, noisy))
+    assert torch.equal(ids, again)
+    assert (ids % 10 == 0).float().mean() == pytest.approx(0.5 if row.variant else 0.1, abs=0.05)
 
 
 def test_the_engines_get_random_codes():
