@@ -269,7 +269,7 @@ class _LinearChoice(_LayerChoice):
         modules, dtype = self.modules[0] if self.modules else [], getattr(layer, "params_dtype", self.policy.dtype)
         reads_weight = is_read_by_attention(name)
         is_fp8_config = isinstance(self.config, Fp8Config)
-        if reads_weight and is_fp8_config and self.policy.settings.activations != "16bit":
+        if reads_weight and is_fp8_config and self.policy.may_quantize_activations:
             return self._chose(self.config.vllm_method(layer, name), schemes, IN_ATTENTION)
         if reads_weight or dtype == torch.float32:
             if not modules and not context.is_dummy:

@@ -57,9 +57,13 @@ class Policy:
             for scheme in schemes:
                 cards.require_support(self.arch, scheme.weight_type, self.dtype)
 
+    @property
+    def may_quantize_activations(self) -> bool:
+        return self.settings.activations != ActivationFormat.A16
+
     def prefers_vllm(self, schemes: Sequence[Scheme]) -> bool:
         """Whether vLLM's kernels are the faster ones for such weights, and the settings allow them."""
-        is_allowed = self.settings.fallback == "auto" and self.settings.activations != "16bit"
+        is_allowed = self.settings.fallback == "auto" and self.may_quantize_activations
         has_tcgen05 = self.arch is not None and cards.architecture(self.arch).has_tcgen05
         return is_allowed and has_tcgen05 and not any(scheme.weight_type.is_integer for scheme in schemes)
 
@@ -86,21 +90,21 @@ class Policy:
     def _has_wgmma(self) -> bool:
         return self.arch is not None and cards.architecture(self.arch).has_wgmma
 
-    def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[str, list[str]]:
+    def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[ActivationFormat, list[str]]:
         """The activation type to pack a layer for, and why that is not the one that was wanted, if so."""
         setting = self.settings.activations
-        if setting in ("16bit", "int8"):
-            return setting, []  # packing notes the matrices that cannot have INT8
+        if setting in (ActivationFormat.A16, ActivationFormat.INT8):
+            return ActivationFormat(setting), []  # packing notes the matrices that cannot have INT8
         weights = {scheme.weight_type for scheme in schemes}
         takes_fp8 = weights <= ({WeightType.FP8, WeightType.MXFP4} if kind == "MoE" else {WeightType.FP8})
         if setting == "auto" and not (takes_fp8 and all(scheme.declares_fp8 for scheme in schemes)):
-            return "16bit", []
+            return ActivationFormat.A16, []
         if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
-            return "fp8", []
+            return ActivationFormat.FP8, []
         reason = "only MXFP4 experts on sm90, and FP8 weights from sm89 on, can use FP8"
         if self.arch is not None and cards.architecture(self.arch).has_tcgen05:
             reason = "this card only emulates the FP8 instruction that our kernels use"
-        return "16bit", [f"it keeps 16-bit activations, since {reason}"]
+        return ActivationFormat.A16, [f"it keeps 16-bit activations, since {reason}"]
 
     def options(self, kind: str, schemes: Sequence[Scheme]) -> Options:
         """What to pack a layer with."""

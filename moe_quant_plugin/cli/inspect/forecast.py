@@ -116,7 +116,7 @@ class Forecast:
         if split is None and model.ranks > 1:
             self._caveat(f"Modules named {leaf(layer)} are counted whole on every rank")
         if scheme is None or model.is_built_plain(layer) or is_read_by_attention(layer):
-            stays_fp8 = scheme and is_read_by_attention(layer) and self.policy.settings.activations != "16bit"
+            stays_fp8 = scheme and is_read_by_attention(layer) and self.policy.may_quantize_activations
             self.other_bytes += sum(parts) * columns * (1 if stays_fp8 else itemsize)
             if scheme and stays_fp8:
                 self.summary.add_vllm(layer, "linear", [scheme], IN_ATTENTION)
