@@ -119,10 +119,15 @@ class Checkpoint:
         """Raise Unsupported if a module that the main model loads has a scheme that our kernels lack."""
         if self.unsupported:
             raise self.unsupported
-        if self.dialect.lacking:
-            for name, module in self.modules.items():
-                if is_quantized(module) and not self.is_draft(name):
-                    self.dialect.scheme(name, _EXPERT.fullmatch(name) is not None)
+        # Matching a large model's every expert takes seconds, and is needed only if the config names what we lack.
+        for name in self.modules:
+            if (self.dialect.lacking or not _EXPERT.fullmatch(name)) and not self.is_draft(name):
+                try:
+                    self.stored(name)
+                except Unsupported:
+                    raise
+                except ValueError:  # it matters only if the module is built, and is raised again then
+                    continue
 
     def sample_schemes(self) -> list[Scheme]:
         """What the config says of a typical linear layer and a typical expert, as far as we support it."""

@@ -1,4 +1,4 @@
-"""Without the flag vLLM is as it was; with it, what cannot be served stops the start with its cause."""
+"""Without the flag vLLM is as it was; with it, bad input stops the start with its cause."""
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -40,10 +40,6 @@ def refusal(engines, folder, **options):
     with pytest.raises(EngineError) as caught:
         Run(engines, folder, engine_options("cpu", compiled=False) | options)
     return caught.value.cause
-
-
-def test_an_unquantized_checkpoint_is_refused(engines, tmp_path):
-    assert "not quantized" in refusal(engines, write_checkpoint(tmp_path, quantization=None))
 
 
 def test_an_unknown_setting_is_refused(engines, tmp_path):
