@@ -101,7 +101,7 @@ class Policy:
             return ActivationFormat.A16, []
         if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
             return ActivationFormat.FP8, []
-        reason = "only MXFP4 experts on sm90, and FP8 weights from sm89 on, can use FP8"
+        reason = "only MXFP4 experts on sm90, and FP8 weights on sm89, sm90 and sm12x, can use FP8"
         if self.arch is not None and cards.architecture(self.arch).has_tcgen05:
             reason = "this card only emulates the FP8 instruction that our kernels use"
         return ActivationFormat.A16, [f"it keeps 16-bit activations, since {reason}"]
