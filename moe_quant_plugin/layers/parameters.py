@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.layers.context import LoadContext
 from moe_quant_plugin.layers.features.conform import fit_in_place
@@ -116,10 +117,10 @@ class Matrix(abc.ABC):
     def pack(self, layer: nn.Module, options: Options, *, static: bool = True) -> PackedMatrix:
         """Pack, and remove the loaders' parameters. Without `static`, FP8 activations get dynamic scales."""
         static = static and self.scheme.input_scale is not None
-        if static and options.activations == "fp8":
+        if static and options.activations == ActivationFormat.FP8:
             options = replace(options, input_scale=self._input_scale(layer))
         packed = self._pack(layer, options)
-        if static and packed.layout.rounds_to_fp8 and packed.input_scale is None:
+        if static and packed.layout.policy.activations.is_fp8 and packed.input_scale is None:
             note = "it has no input_scale, so its FP8 activations get dynamic scales"
             packed = replace(packed, layout=replace(packed.layout, notes=(*packed.layout.notes, note)))
         for name in self.kinds:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_quant_plugin.formats.layout import Layout
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.options import Options
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels import cards, costs
+from moe_quant_plugin.kernels import cards
 from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.runtime.gpu import gpu
@@ -56,9 +57,13 @@ class Policy:
             for scheme in schemes:
                 cards.require_support(self.arch, scheme.weight_type, self.dtype)
 
+    @property
+    def may_quantize_activations(self) -> bool:
+        return self.settings.activations != ActivationFormat.A16
+
     def prefers_vllm(self, schemes: Sequence[Scheme]) -> bool:
         """Whether vLLM's kernels are the faster ones for such weights, and the settings allow them."""
-        is_allowed = self.settings.fallback == "auto" and self.settings.activations != "16bit"
+        is_allowed = self.settings.fallback == "auto" and self.may_quantize_activations
         has_tcgen05 = self.arch is not None and cards.architecture(self.arch).has_tcgen05
         return is_allowed and has_tcgen05 and not any(scheme.weight_type.is_integer for scheme in schemes)
 
@@ -85,32 +90,32 @@ class Policy:
     def _has_wgmma(self) -> bool:
         return self.arch is not None and cards.architecture(self.arch).has_wgmma
 
-    def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[str, list[str]]:
+    def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[ActivationFormat, list[str]]:
         """The activation type to pack a layer for, and why that is not the one that was wanted, if so."""
         setting = self.settings.activations
-        if setting in ("16bit", "int8"):
-            return setting, []  # packing notes the matrices that cannot have INT8
+        if setting in (ActivationFormat.A16, ActivationFormat.INT8):
+            return ActivationFormat(setting), []  # packing notes the matrices that cannot have INT8
         weights = {scheme.weight_type for scheme in schemes}
         takes_fp8 = weights <= ({WeightType.FP8, WeightType.MXFP4} if kind == "MoE" else {WeightType.FP8})
         if setting == "auto" and not (takes_fp8 and all(scheme.declares_fp8 for scheme in schemes)):
-            return "16bit", []
+            return ActivationFormat.A16, []
         if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
-            return "fp8", []
-        reason = "only MXFP4 experts on sm90, and FP8 weights from sm89 on, can use FP8"
+            return ActivationFormat.FP8, []
+        reason = "only MXFP4 experts on sm90, and FP8 weights on sm89, sm90 and sm12x, can use FP8"
         if self.arch is not None and cards.architecture(self.arch).has_tcgen05:
             reason = "this card only emulates the FP8 instruction that our kernels use"
-        return "16bit", [f"it keeps 16-bit activations, since {reason}"]
+        return ActivationFormat.A16, [f"it keeps 16-bit activations, since {reason}"]
 
     def options(self, kind: str, schemes: Sequence[Scheme]) -> Options:
         """What to pack a layer with."""
         activations, _ = self.activations(kind, schemes)
         return Options(activations, self.settings.accumulation, self.settings.cuda_core_gemm, self.batch_invariant)
 
-    def rounding(self, layouts: Sequence[Layout]) -> str | None:
+    def rounding(self, layouts: Sequence[MatrixSpec]) -> str | None:
         """The 8-bit type that a layer's large calls may round their activations to."""
-        if self.arch is not None and all(layout.rounds_to_int8 for layout in layouts):
+        if self.arch is not None and all(layout.policy.activations is ActivationFormat.INT8 for layout in layouts):
             return "INT8"
-        return "FP8" if all(layout.rounds_to_fp8 for layout in layouts) else None
+        return "FP8" if all(layout.policy.activations.is_fp8 for layout in layouts) else None
 
     @property
     def kernel(self) -> str:
@@ -130,7 +135,7 @@ class Policy:
         if self._has_wgmma:
             return ["Marlin (mma.sync) serves small calls, and wgmma large ones"]
         remarks = ["Marlin (mma.sync) serves calls of every size, since only sm90 has wgmma"]
-        if cards.architecture(self.arch).has_short_sums and self.settings.accumulation == "auto":
+        if cards.architecture(self.arch).has_fast_fp16_accum and self.settings.accumulation == "auto":
             remarks.append('Large calls add short runs of products in FP16; "accumulation": "fp32" turns that off')
         return remarks
 
@@ -142,4 +147,5 @@ class Policy:
             return []
         if setting == "on":
             return ["FP8 linear layers run calls of up to 4 rows on the CUDA cores"]
-        return ["Small FP8 linear layers run calls of 1 or 2 rows on the CUDA cores"] * costs.converts_fp8(self.arch)
+        has_fp8 = cards.architecture(self.arch).has_fp8
+        return ["Small FP8 linear layers run calls of 1 or 2 rows on the CUDA cores"] * has_fp8

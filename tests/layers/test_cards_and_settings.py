@@ -17,6 +17,7 @@ from vllm_layers import (
     assert_close,
     build_experts,
     build_linear,
+    build_model,
     engine_config,
     expected_experts,
     load_linear,
@@ -77,7 +78,9 @@ def test_what_a_card_cannot_run_is_refused_as_the_layers_are_built(tmp_path, car
 @pytest.mark.parametrize("setting", ["auto", "16bit", "int8"])
 def test_int4_weights_may_round_to_int8_only_if_asked(load, card, log, form, setting):
     card(75)
-    assert [layout.rounds_to_int8 for layout in load(FORMS[form], activations=setting)] == [setting == "int8"] * 3
+    assert [layout.policy.activations == "int8" for layout in load(FORMS[form], activations=setting)] == [
+        setting == "int8"
+    ] * 3
     assert ("with INT8 activations" in log.text) == (setting == "int8")
     assert "keeps 16-bit" not in log.text
 
@@ -92,7 +95,7 @@ def test_int4_weights_may_round_to_int8_only_if_asked(load, card, log, form, set
 )
 def test_the_log_names_the_layers_that_cannot_have_int8(load, card, log, form, reason):
     card(89)
-    assert not any(layout.rounds_to_int8 for layout in load(form, activations="int8"))
+    assert not any(layout.policy.activations == "int8" for layout in load(form, activations="int8"))
     assert "with INT8 activations" not in log.text
     for layer in (LINEAR, EXPERTS):
         assert f"{layer}: it keeps 16-bit activations, since {reason}" in log.text
@@ -115,7 +118,7 @@ def test_experts_round_only_if_both_matrices_can(tmp_path, load, card, log):
 def test_the_summary_gives_the_kernel_and_the_reason_for_a_fallback(load, card, log, arch, accumulation, kernels):
     card(arch)
     layouts = load(FORMS["gptq"], accumulation=accumulation)
-    assert [layout.fp32_sums for layout in layouts] == [accumulation == "fp32"] * 3
+    assert [layout.policy.fp32_accumulation for layout in layouts] == [accumulation == "fp32"] * 3
     assert f"GPTQ checkpoint on sm{arch} (" in log.text
     assert f"1 MoE layer: INT4 in groups of 128, on {kernels}\n" in log.text
     assert ("since only sm90 has wgmma" in log.text) == (arch != 90)
@@ -126,7 +129,7 @@ def test_declared_fp8_activations_that_a_card_lacks_are_reported(tmp_path, load,
     card(89)
     form = Form(FP8_BLOCKS | {"store_dtype": "mxfp4"}, mxfp4)
     layer = whole_experts(tmp_path, form, random_experts(form, *SIZES)[0], SIZES, engine_config(activations="auto"))
-    assert not layer.quant_method.w13.layout.rounds_to_fp8
+    assert not layer.quant_method.w13.layout.policy.activations.is_fp8
     assert f"{EXPERTS}: it keeps 16-bit activations, since only MXFP4 experts on sm90" in log.text
 
 
@@ -169,8 +172,9 @@ def test_bf16_scales_and_biases_in_an_fp16_model(tmp_path, tiny):
 def test_a_bf16_number_that_fp16_cannot_hold_is_refused(tmp_path, name):
     def stream(dtype, tensors):
         with as_rank(config=engine_config(dtype)):
-            config = quant_config(write_folder(tmp_path, FORMS["ct-int4"].config))
-            return dict(config.get_checkpoint_weight_mapper().apply(tensors.items()))
+            write_folder(tmp_path, FORMS["ct-int4"].config)
+            model = build_model(tmp_path, lambda config: {LINEAR: build_linear(config, *SHAPE)})
+        return model.load_weights(tensors.items())
 
     large = torch.tensor([1.0, -70000.0]).bfloat16()
     assert list(stream(torch.bfloat16, {name: large})) == [name]

@@ -24,6 +24,7 @@ from vllm_layers import (
     assert_close,
     build_experts,
     build_linear,
+    build_model,
     engine_config,
     expected_experts,
     finish,
@@ -168,7 +169,7 @@ def test_nothing_compiles_after_loading(tmp_path, monkeypatch, form):
 def test_mxfp4_experts_round_activations_only_if_declared_or_asked(tmp_path, hopper, log, form, setting, rounds):
     tensors, weights = random_experts(form, *SIZES)
     layer = whole_experts(tmp_path, form, tensors, SIZES, engine_config(activations=setting))
-    assert [layout.rounds_to_fp8 for layout, _ in layouts(layer)] == [rounds, rounds]
+    assert [layout.policy.activations.is_fp8 for layout, _ in layouts(layer)] == [rounds, rounds]
     assert ("with FP8 activations" in log.text) == rounds
     assert (f"{EXPERTS}: it keeps 16-bit activations" in log.text) == (setting == "fp8" and not rounds)
     x, routing = torch.randn(300, 256).bfloat16(), random_routing(300, 2)
@@ -209,14 +210,13 @@ def test_names_from_a_checkpoint_are_plain_text_in_the_summary_and_in_errors(tmp
     tensors = form.random(64, 256)[0]
     write_folder(tmp_path, form.config, named(LINEAR, tensors) | named(name, tensors))
     with as_rank(config=engine_config(torch.float16)):
-        config = quant_config(tmp_path)
-        layer = build_linear(config, 64, 256)
+        model = build_model(tmp_path, lambda config: {LINEAR: build_linear(config, 64, 256)})
     damaged = named(name, tensors | {"weight_scale": torch.tensor(torch.nan)})
     with pytest.raises(ValueError, match=f"^{re.escape(shown)}: a weight or its scale is not finite"):
-        list(config.chooser.rewrite(damaged.items()))
+        model.load_weights(damaged.items())
     with pytest.raises(ValueError, match=f"^{re.escape(shown)}_norm.weight holds a value"):
-        list(config.chooser.rewrite([(f"{name}_norm.weight", norm)]))
-    load_linear(layer, {None: tensors})
+        model.load_weights([(f"{name}_norm.weight", norm)])
+    load_linear(model.get_submodule(LINEAR), {None: tensors})
     assert f"{shown}: vLLM computes this module itself" in log.text
 
 
