@@ -1,8 +1,8 @@
 """Write an architecture's quantized checkpoint, and its twin: a BF16 checkpoint of the dequantized weights."""
 
+import inspect
 import json
 import re
-import shutil
 
 import torch
 from safetensors.torch import save_file
@@ -31,7 +31,7 @@ def write_pair(architecture, scheme, folder):
         raise ValueError(f"{size} weights are not tiny; shrink {largest}, {tuple(listed[largest].shape)}, first")
 
     generator = torch.Generator().manual_seed(0)
-    stored, dequantized, skipped = {}, {}, list(architecture.also_skipped)
+    stored, dequantized, skipped = {}, {}, [*architecture.also_skipped, *scheme.also_skipped]
     for name, like in listed.items():
         module, values = name.removesuffix(".weight"), _random(name, like, generator)
         is_matrix = name.endswith(".weight") and values.dim() == 2
@@ -85,7 +85,8 @@ def was_quantized(weight):
 def _write_config(folder, config):
     folder.mkdir(parents=True)
     if config["model_type"] not in CONFIG_MAPPING and config["model_type"] not in _CONFIG_REGISTRY:
-        shutil.copy(remote_config.__file__, folder)
+        source = f"{inspect.getsource(remote_config)}\n\nConfig.model_type = {config['model_type']!r}\n"
+        (folder / "remote_config.py").write_text(source)
         config = config | {"auto_map": {"AutoConfig": "remote_config.Config"}}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     # A few multimodal models look up their image token while they are built.

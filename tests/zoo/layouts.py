@@ -99,7 +99,7 @@ def inkling(tensors):
 
 
 def mimo(tensors, config):
-    """In FP8, the rows of `qkv_proj` are several slabs of [q, k, v]. In BF16 they are all of q, then of k, then of v."""
+    """In FP8, the rows of `qkv_proj` are several slabs of [q, k, v]. In BF16, all of q comes before k and v."""
     stored, slabs = dict(tensors), config["num_key_value_heads"]
     for name, weight in tensors.items():
         if name.endswith("self_attn.qkv_proj.weight") and weight.dtype == torch.bfloat16:

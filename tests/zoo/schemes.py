@@ -22,6 +22,7 @@ class Scheme:
         model_config: Settings that the scheme adds to the model's own config.
         experts_only: Only routed experts are quantized.
         plain: A regular expression for modules that stay in BF16 in this scheme.
+        also_skipped: As for an architecture, in this scheme only.
         store: Rearranges the finished tensors, for publishers who stack or rename them.
     """
 
@@ -33,6 +34,7 @@ class Scheme:
     model_config: dict = field(default_factory=dict)
     experts_only: bool = False
     plain: str | None = None
+    also_skipped: tuple[str, ...] = ()
     store: Callable = dict
 
 

@@ -10,6 +10,7 @@ from zoo.schemes import AWQ, GPTQ
 
 DEEPSEEK_V32 = {"vllm_class": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM", **f.PLAIN_INDEXER}
 GRANITE_STACKS = {r"moe\.input_linear": "moe.experts.gate_up_proj", r"moe\.output_linear": "moe.experts.down_proj"}
+PLAIN_MAMBA_INPUT = {"plain": "in_proj", "also_skipped": ("model.layers.0.mixer.in_proj",)}
 MISTRAL_NAMES = {
     r"^model\.": "",
     "embed_tokens": "tok_embeddings",
@@ -128,7 +129,7 @@ ROWS = [
         "MistralLarge4ForCausalLM",
         TEXT | f.MLA | {"q_lora_rank": None, "scoring_func": "softmax", "topk_method": None},
         model_type="mistral_large4",
-        plain="wkv_a",
+        plain="wkv_",
         renames=MISTRAL_NAMES,
         vllm_class="vllm.models.mistral.mistral_large4.nvidia.model:MistralLarge4ForCausalLM",
     ),
@@ -147,8 +148,8 @@ ROWS = [
         f.LINEAR_THEN_FULL | {"mamba_n_heads": 8},
         renames=GRANITE_STACKS,
         # Two ranks share the one Mamba2 group, and the mixer's loader for that cannot slice these schemes' scales.
-        fp8=replace(schemes.FP8_BLOCK, plain="in_proj"),
-        fp4=replace(schemes.NVFP4, plain="in_proj"),
+        fp8=replace(schemes.FP8_BLOCK, **PLAIN_MAMBA_INPUT),
+        fp4=replace(schemes.NVFP4, **PLAIN_MAMBA_INPUT),
     ),
     # Ling
     Architecture("BailingMoeForCausalLM", f.BAILING, model_type="bailing_moe"),
