@@ -114,10 +114,12 @@ class _LayerChoice:
 
     Attributes:
         modules: The layer's modules on disk, in groups that are computed as one matrix. Empty if they were not found.
+        suffixes: Those that the layer's tensors will arrive with, if its modules were found.
     """
 
     kind: str
     modules: list[list[str]]
+    suffixes: set[str] | None
 
     def __init__(self, chooser: Chooser, context: LoadContext, config: Any, layer: Any, name: str) -> None:
         self.chooser, self.context, self.config, self.layer, self.name = chooser, context, config, layer, name
@@ -212,8 +214,7 @@ class _LayerChoice:
         fits = self.probe.fits(schemes)
         for fit, scheme in zip(fits or (), schemes, strict=False):
             for kind, suffix in fit.suffixes.items():
-                stored, modules = scheme.suffixes[kind], self.modules
-                if stored != suffix and modules and not self.lookup.renames_suffix(modules[0][0], stored, suffix):
+                if scheme.suffixes[kind] != suffix and self.suffixes and suffix not in self.suffixes:
                     return False
         return bool(fits or self._is_refined(schemes[0])) and self.probe.has_kernel()
 
@@ -239,7 +240,7 @@ class _LinearChoice(_LayerChoice):
     def schemes(self) -> Sequence[Scheme] | None:
         name, fused, is_head = self.name, self.context.fused, isinstance(self.layer, ParallelLMHead)
         found, parts = self.lookup.modules(name, fused), parts_of(name, fused)
-        self.modules = [found] if found else []
+        self.modules, self.suffixes = [found] if found else [], self.lookup.arriving_suffixes(found)
 
         def declared() -> list[Scheme] | None:
             return [scheme] if (scheme := self.lookup.linear(name, fused, head=is_head)) else None
@@ -284,7 +285,7 @@ class _LinearChoice(_LayerChoice):
             context.rewriter.add(modules[0], partial(mimo.split_qkv, modules[0], scheme, slabs, widths))
             scheme = replace(scheme, block_rows=1)
         stored = self.checkpoint.modules[modules[0]] if modules and not context.is_dummy else {}
-        method = MoeQuantLinearMethod(name, scheme, context, self.probe.take_over([scheme]), stored)
+        method = MoeQuantLinearMethod(name, scheme, context, self.probe.take_over([scheme]), stored, self.suffixes)
         return self._chose(method, [scheme])
 
 
@@ -298,6 +299,7 @@ class _ExpertsChoice(_LayerChoice):
             layer.ckpt_down_proj_name,
         )
         self.modules = lookup.first_projections(name, first, second)
+        self.suffixes = lookup.arriving_suffixes(lookup.expert_modules(name) if self.modules else [])
         declared = partial(lookup.experts, name, first, second)
         is_plain = lookup.has_plain_experts(name)
         if self.modules or is_plain or lookup.is_skipped(name, [f"{name}.0.{part}" for part in (*first, second)]):
@@ -325,5 +327,6 @@ class _ExpertsChoice(_LayerChoice):
             raise ValueError(f"{self.name}: this rank has no expert; use no more ranks than there are experts")
         takeover = self.probe.take_over(schemes)
         return self._chose(
-            MoeQuantMoEMethod(moe, self.name, schemes, self.context, takeover, gpt_oss=self.is_gpt_oss), schemes
+            MoeQuantMoEMethod(moe, self.name, schemes, self.context, takeover, self.suffixes, gpt_oss=self.is_gpt_oss),
+            schemes,
         )

@@ -41,9 +41,16 @@ class MoeQuantLinearMethod(LinearMethodBase):
     _matrix: TakenMatrix | StagedMatrix
 
     def __init__(
-        self, name: str, scheme: Scheme, context: LoadContext, takeover: Takeover | None, stored: Module
+        self,
+        name: str,
+        scheme: Scheme,
+        context: LoadContext,
+        takeover: Takeover | None,
+        stored: Module,
+        suffixes: set[str] | None,
     ) -> None:
         """Without `takeover` our own loader fills the layer. `stored` has the headers of its first part, if known."""
+        self._suffixes = suffixes
         self._name, self._scheme, self._context, self._takeover, self._stored = name, scheme, context, takeover, stored
         self._rows: dict[Any, Span] = {}
         self._counter = ReloadCounter()
@@ -72,12 +79,14 @@ class MoeQuantLinearMethod(LinearMethodBase):
                 native.create_weights(layer, *sizes, **extra_weight_attrs)
             compat.forget_kernel(layer)
             compat.stop_posing(self)
-            self._matrix = TakenMatrix(self._scheme, fit, native, self._context, offloaded=self._is_offloaded)
+            self._matrix = TakenMatrix(
+                self._scheme, fit, native, self._context, "", self._suffixes, offloaded=self._is_offloaded
+            )
             self._matrix.adopt(layer, loader)
         else:
             stage = partial(Staging, self._scheme, 1, self._parts, self._columns, params_dtype)
             with naming(self._name):
-                self._matrix = StagedMatrix(stage, self._context, offloaded=self._is_offloaded)
+                self._matrix = StagedMatrix(stage, self._context, "", self._suffixes, offloaded=self._is_offloaded)
             self._matrix.register(layer, loader, self._stored)
         if self._is_offloaded:
             self._matrix.keep_names(*self._matrix.loaded_names)

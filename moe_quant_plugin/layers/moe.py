@@ -37,6 +37,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         schemes: Sequence[Scheme],
         context: LoadContext,
         takeover: Takeover | None,
+        suffixes: set[str] | None,
         *,
         gpt_oss: bool,
     ) -> None:
@@ -44,6 +45,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._name, self._schemes, self._context, self._gpt_oss = name, schemes, context, gpt_oss
         self._takeover, self._counter, self._activation = takeover, ReloadCounter(), activation_of(moe)
+        self._suffixes = suffixes
         # These are the stored sizes. An all-to-all back end may pad the first, and a model may have padded the second.
         self._hidden_size, self._width = moe.hidden_dim, moe.intermediate_size
         if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size_per_partition:
@@ -103,7 +105,9 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
             with compat.skipping_kernel_selection(), compat.quietly():
                 native.create_weights(layer=layer, **extra_weight_attrs | expert_sizes(layer, fits[1].shape))
             for one, scheme, fit, prefix in zip(self._projections, self._schemes, fits, ("w13_", "w2_"), strict=True):
-                matrix = TakenMatrix(scheme, fit, native, context, prefix, offloaded=context.is_offloaded)
+                matrix = TakenMatrix(
+                    scheme, fit, native, context, prefix, self._suffixes, offloaded=context.is_offloaded
+                )
                 matrix.is_gated = one is first and moe.is_act_and_mul
                 one.take_over(layer, matrix)
         else:
@@ -111,8 +115,8 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
             w13 = partial(Staging, self._schemes[0], num_experts, parts, hidden, params_dtype, **order)
             w2 = partial(Staging, self._schemes[1], num_experts, [hidden.length], width, params_dtype)
             with naming(self._name):
-                first.stage(layer, StagedMatrix(w13, context, "w13_", offloaded=context.is_offloaded))
-                second.stage(layer, StagedMatrix(w2, context, "w2_", offloaded=context.is_offloaded))
+                first.stage(layer, StagedMatrix(w13, context, "w13_", self._suffixes, offloaded=context.is_offloaded))
+                second.stage(layer, StagedMatrix(w2, context, "w2_", self._suffixes, offloaded=context.is_offloaded))
         for one in self._projections if context.is_offloaded or moe.is_lora_enabled else ():
             one.matrix.keep_names(*one.matrix.loaded_names)
 

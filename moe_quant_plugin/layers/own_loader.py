@@ -34,10 +34,16 @@ class StagedMatrix(Matrix):
     """
 
     def __init__(
-        self, stage: Callable[[], Staging], context: LoadContext, prefix: str = "", *, offloaded: bool
+        self,
+        stage: Callable[[], Staging],
+        context: LoadContext,
+        prefix: str,
+        suffixes: set[str] | None,
+        *,
+        offloaded: bool,
     ) -> None:
         self.staging, self._stage = stage(), stage
-        super().__init__(self.staging.scheme, context, prefix, offloaded=offloaded)
+        super().__init__(self.staging.scheme, context, prefix, suffixes, offloaded=offloaded)
         self.filled_parts: Sequence[int] = ()
         self._lent: dict[TensorKind, nn.Parameter] = {}
 
@@ -51,6 +57,9 @@ class StagedMatrix(Matrix):
         So does one whose dtype in `stored` is not the staged one, since vLLM would warn of that.
         """
         for suffix, kind in self.scheme.kinds.items():
+            may_come = self._context.is_on_disk(suffix) if self.suffixes is None else suffix in self.suffixes
+            if not (may_come or suffix in (*self.scheme.suffixes.values(), self.scheme.input_scale)):
+                continue
             name, staged = self.prefix + suffix, self.staging.tensors.get(kind) if kind else None
             if staged is None:
                 data = self.placeholder(torch.float32 if kind in (None, TensorKind.INPUT_SCALE) else torch.int32)

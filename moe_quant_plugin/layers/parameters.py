@@ -51,7 +51,14 @@ class Matrix(abc.ABC):
         notes: What the summary should say of the stored tensors.
     """
 
-    def __init__(self, scheme: Scheme, context: LoadContext, prefix: str, *, offloaded: bool) -> None:
+    def __init__(
+        self, scheme: Scheme, context: LoadContext, prefix: str, suffixes: set[str] | None, *, offloaded: bool
+    ) -> None:
+        """`suffixes` are those that the tensors will arrive with, if known.
+
+        Some models check that every parameter was loaded, so only those that are needed may be made.
+        """
+        self.suffixes = suffixes
         self.scheme, self.prefix, self.is_offloaded, self._context = scheme, prefix, offloaded, context
         self.kinds: dict[str, TensorKind | None] = {}
         self.packed: PackedMatrix | None = None

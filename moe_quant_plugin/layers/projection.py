@@ -18,7 +18,7 @@ from moe_quant_plugin.loading.headers import PLAIN_DTYPES, Header
 from moe_quant_plugin.loading.scheme import TensorKind
 from moe_quant_plugin.loading.slices import Span
 from moe_quant_plugin.loading.staging import separate_halves
-from moe_quant_plugin.plain_text import naming
+from moe_quant_plugin.plain_text import naming, plain_error
 
 _PARTS = {"w1": 0, "w3": 1, "w2": 0, "gpt_oss_w13": 0, "gpt_oss_w2": 0, None: 0}
 
@@ -65,8 +65,13 @@ class Projection:
         """The bias is always ours to load. vLLM would skip one that the architecture lacks, or round it to BF16."""
         moe, pieces = layer.moe_config, layer.global_num_experts * len(self.names)
         data = torch.zeros((moe.num_local_experts, rows) if moe.has_bias else (1,), dtype=layer.params_dtype)
-        add_parameter(layer, self._bias, data, weight_loader=self._loader(layer, self._bias))
-        self._counter.add(self._bias, pieces, moe.has_bias)
+        bias = add_parameter(layer, self._bias, data, weight_loader=self._loader(layer, self._bias))
+        self._has_bias_parameter = moe.has_bias or "bias" in (self.matrix.suffixes or ())
+        if self._has_bias_parameter:
+            self._counter.add(self._bias, pieces, moe.has_bias)
+        else:  # RoutedExperts.load_weights finds this, but a model's check that all parameters were loaded does not
+            delattr(layer, self._bias)
+            vars(layer)[self._bias] = bias
         for name in self.matrix.kinds:
             self._counter.add(name, pieces, self.matrix.is_expected(name))
 
@@ -117,10 +122,15 @@ class Projection:
         """Whether the expert is this rank's."""
         matrix, kind, part = self.matrix, self.matrix.kinds.get(name), _PARTS[shard]
         local = 0 if expert is None else compat.local_expert(layer, expert)
+        subject = f"{self._layer}.{'*' if expert is None else expert}.{self.names[part]}"
+        if name == self._bias and not layer.moe_config.has_bias and tensor.any():  # some GPTQ tools write zeros
+            raise plain_error(f"{subject}: the checkpoint has a bias, which this architecture lacks; check config.json")
+        if name == self._bias and not self._has_bias_parameter:
+            return local >= 0
         pieces = [(one, part) for one in (range(layer.global_num_experts) if expert is None else [expert])]
         if not self._counter.note(layer, name, param, pieces) or (local < 0 and kind is not TensorKind.INPUT_SCALE):
             return local >= 0
-        with naming(f"{self._layer}.{'*' if expert is None else expert}.{self.names[part]}"):
+        with naming(subject):
             matrix.open(layer)
             if kind is TensorKind.INPUT_SCALE:
                 matrix.load_input_scale(tensor)  # other ranks' too, so that all ranks quantize alike
@@ -148,8 +158,6 @@ class Projection:
     def _load_bias(self, layer: Any, tensor: Tensor, expert: int | None, part: int) -> None:
         """Without an expert, the tensor has this rank's rows of all its experts."""
         if not layer.moe_config.has_bias:
-            if tensor.any():  # some GPTQ tools write biases of zeros
-                raise ValueError("the checkpoint has a bias, which this architecture lacks; check config.json")
             return
         bias, rows = getattr(layer, self._bias).data, self._rows
         experts = range(len(bias)) if expert is None else range(expert, expert + 1)
@@ -172,7 +180,8 @@ class Projection:
     def finish_bias(self, layer: Any, *, interleaved: bool) -> None:
         self._biases = set()
         if not layer.moe_config.has_bias:
-            remove_parameter(layer, self._bias)
+            if self._has_bias_parameter:
+                remove_parameter(layer, self._bias)
         elif interleaved:
             bias = getattr(layer, self._bias).data
             bias.copy_(separate_halves(bias).clone())

@@ -47,9 +47,17 @@ class TakenMatrix(Matrix):
     """
 
     def __init__(
-        self, scheme: Scheme, fit: Fit, native: Any, context: LoadContext, prefix: str = "", *, offloaded: bool
+        self,
+        scheme: Scheme,
+        fit: Fit,
+        native: Any,
+        context: LoadContext,
+        prefix: str,
+        suffixes: set[str] | None,
+        *,
+        offloaded: bool,
     ) -> None:
-        super().__init__(scheme, context, prefix, offloaded=offloaded)
+        super().__init__(scheme, context, prefix, suffixes, offloaded=offloaded)
         self.shape, self.is_idle, self.is_gated = fit.shape, False, False
         self._names = {kind: prefix + suffix for kind, suffix in fit.suffixes.items()}
         self._native = native
@@ -84,12 +92,13 @@ class TakenMatrix(Matrix):
         self._add_other_suffixes(layer, loader)
 
     def _add_other_suffixes(self, layer: nn.Module, loader: Callable[[str], Callable]) -> None:
-        """Give every tensor of the scheme a parameter: one that passes it on to vLLM's of another name, or drops it."""
+        """Give each further tensor a parameter: one that passes it on to vLLM's of another name, or drops it."""
         for suffix, kind in self.scheme.kinds.items():
             name = self.prefix + suffix
-            if name in self.kinds or not (kind in self._names or self._context.is_on_disk(suffix)):
+            is_index = kind is TensorKind.GROUP_INDEX and self._context.is_on_disk(suffix)
+            if name in self.kinds or not (is_index or suffix in (self.suffixes or ())):
                 continue
-            data = self.placeholder(torch.int32 if kind is TensorKind.GROUP_INDEX else torch.float32)
+            data = self.placeholder(torch.int32 if is_index else torch.float32)
             attributes = {}
             if kind in self._names:
                 self._aliases[name], target = self._names[kind], getattr(layer, self._names[kind])

@@ -95,7 +95,9 @@ class Checkpoint:
             self.modules[module] = {loaded_suffix(suffix, tensors): header for suffix, header in tensors.items()}
             if expert := _EXPERT.fullmatch(module):
                 self.experts.setdefault(expert[1], {}).setdefault(expert[2], []).append(module)
-        self.is_plain = bool(self.modules) and not any(map(is_quantized, self.modules.values()))
+        # Some models keep codes under names of their own, so any matrix of a narrow or an unknown dtype counts.
+        has_codes = (len(h.shape) > 1 and h.dtype not in (*PLAIN_DTYPES, torch.int64) for h in headers.values())
+        self.is_plain = bool(headers) and not (any(has_codes) or any(map(is_quantized, self.modules.values())))
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Checkpoint":

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from moe_quant_plugin.loading.checkpoint import Checkpoint, common_scheme, is_quantized
 from moe_quant_plugin.loading.dialects.patterns import NameList
@@ -19,6 +19,7 @@ USUAL_PARTS = {
 STACKED_GATE_UP = ["gate_up_proj", "w13"]
 
 _USUAL_PROJECTIONS = {"down_proj": ["gate_proj", "up_proj"], "w2": ["w1", "w3"]}
+_KNOWN_SUFFIXES = {"weight", "weight_packed", "weight_scale", "weight_scale_inv", "input_scale"}
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")  # a name up to its first number
 
 Rename = Callable[[str], str | None]
@@ -75,9 +76,14 @@ class Lookup:
     def has_renames(self) -> bool:
         return bool(self._renames)
 
-    def renames_suffix(self, module: str, old: str, new: str) -> bool:
-        """Whether the model gives this tensor of a module on disk the suffix `new`."""
-        return any((rename(f"{module}.{old}") or "").endswith(f".{new}") for rename in self._renames)
+    def arriving_suffixes(self, modules: Sequence[str]) -> set[str] | None:
+        """The suffixes of these modules' tensors once the model has renamed them. None without modules."""
+        holders = {suffix: module for module in modules for suffix in self.checkpoint.modules[module]}
+        suffixes = set()
+        for suffix, module in holders.items():
+            renamed = {(rename(f"{module}.{suffix}") or suffix).rpartition(".")[2] for rename in self._renames}
+            suffixes |= (renamed & _KNOWN_SUFFIXES) - {suffix} or {suffix}
+        return suffixes if modules else None
 
     def modules(self, layer: str, fused: Mapping[str, list[str]]) -> list[str]:
         """The modules on disk that a linear layer is made of."""
@@ -116,12 +122,14 @@ class Lookup:
         found = [name for name in self.checkpoint.experts if block and name.startswith(block)]
         return found[0] if len(found) == 1 else None
 
+    def expert_modules(self, layer: str) -> list[str]:
+        projections = self.checkpoint.experts.get(self.experts_on_disk(layer) or "", {})
+        return [name for names in projections.values() for name in names]
+
     def has_plain_experts(self, layer: str) -> bool | None:
         """None if the headers do not tell. Stacks of experts under a model's own names are known by their shape."""
         modules = self.checkpoint.modules
-        if on_disk := self.experts_on_disk(layer):
-            names = [name for names in self.checkpoint.experts[on_disk].values() for name in names]
-        else:
+        if not (names := self.expert_modules(layer)):
             block = self._block_of(layer)
             in_block = (name for name in self._dense if block and name.startswith(block) and "conv" not in name)
             names = [

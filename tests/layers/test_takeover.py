@@ -67,6 +67,18 @@ def test_our_loader_serves_only_what_vllms_would_refuse_or_alter(tmp_path, form,
     assert type(layer.quant_method).__name__ == "MoeQuantLinearMethod"
 
 
+@pytest.mark.parametrize(("form", "ranks"), [("fp8-block", 1), ("fp8-block", 4), ("ct-mxfp4", 1), ("gptq", 1)])
+def test_there_is_no_parameter_that_the_checkpoint_leaves_unloaded(tmp_path, form, ranks):
+    """Some models refuse to start if there is."""
+    experts, linear = random_experts(FORMS[form], *SIZES)[0], FORMS[form].random(128, 256)[0]
+    write_folder(tmp_path, FORMS[form].config, experts | named(LINEAR, linear))
+    with as_rank(0, ranks):
+        config = quant_config(tmp_path)
+        layers = build_linear(config, 128, 256), build_experts(config, *SIZES)
+    suffixes = {name.removeprefix("w13_").removeprefix("w2_") for one in layers for name, _ in one.named_parameters()}
+    assert suffixes == linear.keys()
+
+
 def test_models_see_the_class_and_fields_of_vllms_config(tmp_path):
     with as_rank():
         config = quant_config(write_folder(tmp_path, FP8_BLOCKS))
