@@ -44,6 +44,7 @@ def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
         if refusal := whole or linear or (vllm_config and conflicts.of_experts(vllm_config)):
             raise refusal
     if whole:
+        checkpoint.check_intact()
         return _step_aside(model_config, load_config, checkpoint, whole)
 
     native, vllm_refusal = _native_config(model_config, load_config, checkpoint)
@@ -59,10 +60,11 @@ def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
 
 def _open(model_config: Any, load_config: Any) -> Checkpoint:
     name, revision, model = model_config.model, model_config.revision, model_config.hf_config.to_dict()
+    is_as_stored = load_config.load_format not in conflicts.PROCESSED_WEIGHTS
     if (folder := Path(name)).is_dir():
-        headers = read_headers(weight_files(folder, load_config.load_format))
+        headers = read_headers(weight_files(folder, load_config.load_format)) if is_as_stored else {}
         return Checkpoint(model, lambda file: read_json(folder / file), headers)
-    headers = parse_headers(get_safetensors_params_metadata(name, revision=revision))
+    headers = parse_headers(get_safetensors_params_metadata(name, revision=revision)) if is_as_stored else {}
     return Checkpoint(model, lambda file: get_hf_file_to_dict(file, name, revision), headers)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -121,15 +121,27 @@ class Checkpoint:
         """Raise Unsupported if a module that the main model loads has a scheme that our kernels lack."""
         if self.unsupported:
             raise self.unsupported
-        # Matching a large model's every expert takes seconds, and is needed only if the config names what we lack.
-        for name in self.modules:
-            if (self.dialect.lacking or not _EXPERT.fullmatch(name)) and not self.is_draft(name):
-                try:
-                    self.stored(name)
-                except Unsupported:
-                    raise
-                except ValueError:  # it matters only if the module is built, and is raised again then
-                    continue
+        for error in self._faults():
+            if isinstance(error, Unsupported):
+                raise error
+
+    def check_intact(self) -> None:
+        """Raise if a module that the main model loads lacks a tensor. vLLM's own methods would not notice."""
+        for error in self._faults():
+            if str(error).endswith(DAMAGED):
+                raise error
+
+    def _faults(self) -> Iterator[ValueError]:
+        """What `stored` raises for the main model's modules. Experts that look alike are asked about once a layer."""
+        samples: dict[Any, str] = {}
+        for name, module in self.modules.items():
+            expert = _EXPERT.fullmatch(name)
+            samples.setdefault((expert.groups(), *module.items()) if expert else name, name)
+        for name in itertools.filterfalse(self.is_draft, samples.values()):
+            try:
+                self.stored(name)
+            except ValueError as error:
+                yield error
 
     def sample_schemes(self) -> list[Scheme]:
         """What the config says of a typical linear layer and a typical expert, as far as we support it."""

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from loading.stored_forms import FORMS, FP8_BLOCKS, named, write_folder
@@ -90,6 +91,20 @@ def left_to_vllm(folder, *arguments, **settings):
 )
 def test_a_feature_takes_only_the_layers_that_it_needs(tmp_path, path, value, wanted):
     assert left_to_vllm(write(tmp_path, FORMS["fp8-block"]), 1, {path: value}) == wanted
+
+
+def test_a_damaged_checkpoint_is_refused_even_if_every_layer_would_be_vllms(tmp_path):
+    tensors, _ = FORMS["fp8-block"].random(128, 256)
+    write_folder(tmp_path, FP8_BLOCKS, named(LINEAR, {"weight": tensors["weight"]}))
+    with pytest.raises(ValueError, match="weight_scale_inv is missing; the checkpoint is damaged"):
+        left_to_vllm(tmp_path, 1, {"parallel_config.enable_elastic_ep": True})
+
+
+def test_the_files_of_a_sharded_state_are_not_read_as_a_checkpoint(tmp_path):
+    for rank in range(2):
+        save_file({f"{LINEAR}.weight": torch.zeros(4, 4).int()}, tmp_path / f"model-rank-{rank}-part-0.safetensors")
+    write_folder(tmp_path, FP8_BLOCKS)
+    assert left_to_vllm(tmp_path, 1, {"load_config.load_format": "sharded_state"}) == {LINEAR, FUSED, EXPERTS}
 
 
 def test_the_summary_names_each_layer_of_vllms_with_its_reason(tmp_path, log):

@@ -12,7 +12,7 @@ from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.settings import NAME
 
 _logger = init_logger(f"vllm.{NAME}")  # vLLM shows only the loggers under its own name
-_PROCESSED_WEIGHTS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache", "modelexpress")
+PROCESSED_WEIGHTS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache", "modelexpress")
 # These write parts of parameters, and so need them laid out as in the checkpoint.
 _PARTIAL_TRANSFERS = ("sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n")
 # These only move tokens. The others belong to kernels of their own.
@@ -50,7 +50,7 @@ def of_all_layers(config: Any, model_config: Any) -> Conflict | None:
             "direct weight reload (VLLM_RELOAD_MODE=layerwise works)": envs.VLLM_RELOAD_MODE == "direct",
             "online quantization (--quantization-config)": model_config.quantization_config is not None,
             "vLLM's specialized decode kernels (--monokernel)": config.kernel_config.monokernel,
-            f"--load-format {load_format}": load_format in _PROCESSED_WEIGHTS,
+            f"--load-format {load_format}": load_format in PROCESSED_WEIGHTS,
             "--dtype float32": model_config.dtype == torch.float32,
             "accelerators other than NVIDIA's": current_platform.is_rocm() or device not in ("cuda", "cpu"),
         }
