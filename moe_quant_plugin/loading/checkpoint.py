@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,7 +95,9 @@ class Checkpoint:
             self.modules[module] = {loaded_suffix(suffix, tensors): header for suffix, header in tensors.items()}
             if expert := _EXPERT.fullmatch(module):
                 self.experts.setdefault(expert[1], {}).setdefault(expert[2], []).append(module)
-        self.is_plain = bool(self.modules) and not any(map(is_quantized, self.modules.values()))
+        # Some models keep codes under names of their own, so any matrix of a narrow or an unknown dtype counts.
+        has_codes = (len(h.shape) > 1 and h.dtype not in (*PLAIN_DTYPES, torch.int64) for h in headers.values())
+        self.is_plain = bool(headers) and not (any(has_codes) or any(map(is_quantized, self.modules.values())))
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Checkpoint":
@@ -119,15 +121,27 @@ class Checkpoint:
         """Raise Unsupported if a module that the main model loads has a scheme that our kernels lack."""
         if self.unsupported:
             raise self.unsupported
-        # Matching a large model's every expert takes seconds, and is needed only if the config names what we lack.
-        for name in self.modules:
-            if (self.dialect.lacking or not _EXPERT.fullmatch(name)) and not self.is_draft(name):
-                try:
-                    self.stored(name)
-                except Unsupported:
-                    raise
-                except ValueError:  # it matters only if the module is built, and is raised again then
-                    continue
+        for error in self._faults():
+            if isinstance(error, Unsupported):
+                raise error
+
+    def check_intact(self) -> None:
+        """Raise if a module that the main model loads lacks a tensor. vLLM's own methods would not notice."""
+        for error in self._faults():
+            if str(error).endswith(DAMAGED):
+                raise error
+
+    def _faults(self) -> Iterator[ValueError]:
+        """What `stored` raises for the main model's modules. Experts that look alike are asked about once a layer."""
+        samples: dict[Any, str] = {}
+        for name, module in self.modules.items():
+            expert = _EXPERT.fullmatch(name)
+            samples.setdefault((expert.groups(), *module.items()) if expert else name, name)
+        for name in itertools.filterfalse(self.is_draft, samples.values()):
+            try:
+                self.stored(name)
+            except ValueError as error:
+                yield error
 
     def sample_schemes(self) -> list[Scheme]:
         """What the config says of a typical linear layer and a typical expert, as far as we support it."""
