@@ -20,10 +20,9 @@ class Architecture:
         extra_tensors: Shapes, by name on disk, to add or to replace.
         plain: A regular expression for the modules that stay in BF16, beside those of `checkpoints.ALWAYS_PLAIN`.
         also_skipped: More names for the skip list: vLLM's for a plain layer that it cannot match to its parts there.
-        fp8, int4, fp4: The scheme of each kind, or None where vLLM's loader for the model takes none.
+        fp8, int4, fp4: The scheme of each kind, or None where vLLM's loader for the model takes no usual one.
         read_by_model: Layers whose weight the model reads itself, so that the plugin can only dequantize them.
         unfused: Layers of the twin that the quantized model may build as several, by the last part of their names.
-        vllm_class: The class that serves the architecture on NVIDIA GPUs, where the CPU would get another.
         engine: More arguments for vLLM's `EngineArgs`.
         stand_ins: Replacements, by dotted name, for parts of the model that need a GPU or a package that we lack.
     """
@@ -42,7 +41,6 @@ class Architecture:
     fp4: Scheme | None = NVFP4
     read_by_model: tuple[str, ...] = ()
     unfused: dict[str, list[str]] = field(default_factory=dict)
-    vllm_class: str | None = None
     engine: dict = field(default_factory=dict)
     stand_ins: dict[str, object] = field(default_factory=dict)
 

@@ -65,7 +65,7 @@ DEEPSEEK_V4_STORAGE = {
     "plain": "compressor",
     "read_by_model": ("wo_a",),
     "fp8": schemes.DEEPSEEK_V4_FP8,
-    "int4": None,  # vLLM's model reads `wo_a` as FP8 or BF16, and knows no scale by another name than `scale`.
+    "int4": replace(schemes.CT_INT4, experts_only=True, also_skipped=(r"re:.*\.(attn|shared_experts)\..*",)),
     "fp4": schemes.DEEPSEEK_V4_MXFP4,
 }
 

@@ -18,7 +18,7 @@ def compare_rank(name, quantized, twin, rank, ranks):
         model = loading.load(ZOO[name], quantized, rank=rank, ranks=ranks, **loading.PLUGIN)
     except Exception as error:
         refusal = loading.stock_refusal(ZOO[name], quantized, rank=rank, ranks=ranks)
-        verdict = f"fails too: {refusal!r}" if refusal else "takes this checkpoint"
+        verdict = f"raises {refusal!r}" if refusal else "raises nothing"
         # Not every exception can be sent to another process. The cause travels as text.
         raise RuntimeError(
             f"{quantized} does not load: {error!r}\nWithout the plugin, vLLM's loader {verdict}"

@@ -1,7 +1,6 @@
 """Load one rank's model as vLLM's worker does, with no engine around it."""
 
 import contextlib
-import pkgutil
 from unittest import mock
 
 import torch
@@ -26,10 +25,7 @@ _ENGINE = {
 @contextlib.contextmanager
 def _as_rank(architecture, folder, *, rank, ranks, **options):
     # Given the class itself, vLLM need not start another interpreter to inspect it.
-    if architecture.vllm_class:
-        model_class = pkgutil.resolve_name(architecture.vllm_class)
-    else:
-        model_class = ModelRegistry.models[architecture.name].load_model_cls()
+    model_class = ModelRegistry.models[architecture.name].load_model_cls()
     if not model_class.__name__.startswith("Transformers"):
         ModelRegistry.register_model(architecture.name, model_class)
     options = _ENGINE | architecture.engine | options
@@ -54,7 +50,10 @@ def build_empty(architecture, folder):
 
 
 def stock_refusal(architecture, folder, *, rank, ranks):
-    """What vLLM without the plugin raises while it reads a quantized checkpoint, or None. It chooses no kernels."""
+    """What vLLM without the plugin raises while it reads a quantized checkpoint, or None.
+
+    It skips the choice of kernels where it can. Some integer schemes choose one anyway, and may find none for a CPU.
+    """
     from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
     try:

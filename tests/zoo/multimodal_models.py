@@ -122,7 +122,6 @@ ROWS = [
         "DeepseekV4ForConditionalGeneration",
         f.DEEPSEEK_V4 | DEEPSEEK_V4_VIT,
         model_type="deepseek_v4",
-        vllm_class="vllm.models.deepseek_v4.common.vl_model:DeepseekV4ForConditionalGeneration",
         **f.DEEPSEEK_V4_STORAGE,
     ),
     Architecture(
@@ -167,12 +166,7 @@ ROWS = [
             "vision_config": {"image_size": 64, "apply_vit_abs_pos_embed": True},
         },
     ),
-    Architecture(
-        "Qwen3_5MoeForConditionalGeneration",
-        {"text_config": f.LINEAR_THEN_FULL},
-        int4=GPTQ,
-        vllm_class="vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForConditionalGeneration",
-    ),
+    Architecture("Qwen3_5MoeForConditionalGeneration", {"text_config": f.LINEAR_THEN_FULL}, int4=GPTQ),
     Architecture(
         "Qwen4ExpForConditionalGeneration", {"text_config": f.QWEN4, "vision_config": QWEN_VIT}, **f.QWEN4_STORAGE
     ),
@@ -262,7 +256,6 @@ ROWS = [
         "HYV4VLForConditionalGeneration",
         {"text_config": f.HY_V4, "vision_config": TINY_TOWER},
         model_type="hy_v4_vl",
-        vllm_class="vllm.models.hy_v4.common.vl_model:HYV4VLForConditionalGeneration",
         **f.PLAIN_INDEXER,
     ),
     Architecture(

@@ -98,6 +98,7 @@ def _compressed_tensors(storage, inputs=None, **weights):
 FP8_BLOCK = _from_format("fp8-block")
 GPTQ = _from_format("gptq-int4")
 AWQ = _from_format("awq-int4")
+MXFP4 = _from_format("mxfp4", experts_only=True)
 CT_INT4 = Scheme(
     "ct-int4",
     quantize=_quantize_ct_int4,
@@ -131,7 +132,7 @@ CT_MXFP4 = Scheme(
 )
 
 # The forms of single model families.
-GPT_OSS_MXFP4 = _from_format("mxfp4", experts_only=True, store=layouts.gpt_oss)
+GPT_OSS_MXFP4 = replace(MXFP4, store=layouts.gpt_oss)
 LLAMA4_NVFP4 = replace(
     NVFP4, name="nvfp4-stacked", quantize_experts=partial(_quantize_nvfp4, largest=1.0), store=layouts.llama4
 )

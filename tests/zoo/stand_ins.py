@@ -9,6 +9,18 @@ import torch
 
 from moe_quant_plugin.testing import use_cpu_engine
 
+# The classes under `vllm.models` that serve these architectures on NVIDIA GPUs, where a CPU would get others.
+NVIDIA_CLASSES = {
+    "DeepseekV32ForCausalLM": "deepseek_v32.nvidia.model:DeepseekV32ForCausalLM",
+    "DeepseekV4ForCausalLM": "deepseek_v4.nvidia.model:DeepseekV4ForCausalLM",
+    "DeepseekV4ForConditionalGeneration": "deepseek_v4.common.vl_model:DeepseekV4ForConditionalGeneration",
+    "GlmMoeDsaForCausalLM": "deepseek_v32.nvidia.model:DeepseekV32ForCausalLM",
+    "HYV4VLForConditionalGeneration": "hy_v4.common.vl_model:HYV4VLForConditionalGeneration",
+    "MistralLarge4ForCausalLM": "mistral.mistral_large4.nvidia.model:MistralLarge4ForCausalLM",
+    "Qwen3_5MoeForCausalLM": "qwen3_5.nvidia.model:Qwen3_5MoeForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5.nvidia.model:Qwen3_5MoeForConditionalGeneration",
+}
+
 
 def install(scratch):
     """For the rest of this process, which must not have imported vLLM yet."""
@@ -29,6 +41,7 @@ def install(scratch):
     _accept_any_attention()
     _keep_plain_weights()
     _pass_for_hopper()
+    _use_nvidia_classes()
     init_workspace_manager(torch.device("cpu"))
     # To answer this, vLLM would load an image processor, which the checkpoints lack.
     ModelConfig._supports_multimodal_inputs = lambda config: config.is_multimodal_model
@@ -82,10 +95,15 @@ def _pass_for_hopper():
     FusedMoEConfig.__post_init__ = mock.patch.object(platform, "is_cuda_alike", lambda _: True)(
         FusedMoEConfig.__post_init__
     )
-    # CUDA gets this subclass of DeepSeek-V4's config, which also knows V4.1.
+
+
+def _use_nvidia_classes():
+    from vllm import ModelRegistry
     from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
-    _replace("vllm.models.deepseek_v4.DeepseekV4FP8Config", DeepseekV4FP8Config)
+    for architecture, path in NVIDIA_CLASSES.items():
+        ModelRegistry.register_model(architecture, f"vllm.models.{path}")
+    _replace("vllm.models.deepseek_v4.DeepseekV4FP8Config", DeepseekV4FP8Config)  # This one also knows V4.1.
     # This package's own `__init__` raises on a CPU.
     package = "vllm.models.mistral.mistral_large4"
     sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))

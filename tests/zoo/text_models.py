@@ -8,7 +8,6 @@ from zoo.architecture import Architecture
 from zoo.configs import EXPERT_WIDTH, HIDDEN, TEXT
 from zoo.schemes import AWQ, GPTQ
 
-DEEPSEEK_V32 = {"vllm_class": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM", **f.PLAIN_INDEXER}
 GRANITE_STACKS = {r"moe\.input_linear": "moe.experts.gate_up_proj", r"moe\.output_linear": "moe.experts.down_proj"}
 PLAIN_MAMBA_INPUT = {"plain": "in_proj", "also_skipped": ("model.layers.0.mixer.in_proj",)}
 MISTRAL_NAMES = {
@@ -73,29 +72,18 @@ ROWS = [
         f.BIASED_ROUTER | {"is_causal": False},
         transformers_class="DeepseekV3ForCausalLM",
     ),
-    Architecture("DeepseekV32ForCausalLM", f.BIASED_ROUTER, **DEEPSEEK_V32),
-    Architecture(
-        "DeepseekV4ForCausalLM",
-        f.DEEPSEEK_V4,
-        model_type="deepseek_v4",
-        vllm_class="vllm.models.deepseek_v4.nvidia.model:DeepseekV4ForCausalLM",
-        **f.DEEPSEEK_V4_STORAGE,
-    ),
+    Architecture("DeepseekV32ForCausalLM", f.BIASED_ROUTER, **f.PLAIN_INDEXER),
+    Architecture("DeepseekV4ForCausalLM", f.DEEPSEEK_V4, model_type="deepseek_v4", **f.DEEPSEEK_V4_STORAGE),
     # Qwen
     Architecture("Qwen2MoeForCausalLM", int4=GPTQ),
     Architecture("Qwen3MoeForCausalLM", {"head_dim": 128, "num_attention_heads": 4}, int4=GPTQ),
     Architecture("Qwen3NextForCausalLM", f.LINEAR_THEN_FULL),
-    Architecture(
-        "Qwen3_5MoeForCausalLM",
-        f.LINEAR_THEN_FULL,
-        int4=GPTQ,
-        vllm_class="vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForCausalLM",
-    ),
+    Architecture("Qwen3_5MoeForCausalLM", f.LINEAR_THEN_FULL, int4=GPTQ),
     Architecture("Qwen4ExpForCausalLM", f.QWEN4, **f.QWEN4_STORAGE),
     # GLM
     Architecture("Glm4MoeForCausalLM", {"head_dim": 128, "attention_bias": True}),
     Architecture("Glm4MoeLiteForCausalLM", f.BIASED_ROUTER | {"first_k_dense_replace": 1}),
-    Architecture("GlmMoeDsaForCausalLM", f.BIASED_ROUTER, **DEEPSEEK_V32),
+    Architecture("GlmMoeDsaForCausalLM", f.BIASED_ROUTER, **f.PLAIN_INDEXER),
     Architecture(
         "Glm5NextForCausalLM",
         TEXT | f.MLA | f.GLM5_NEXT | {"qk_rope_head_dim": 0, "linear_num_heads": 2, "index_n_heads": 4},
@@ -130,8 +118,10 @@ ROWS = [
         TEXT | f.MLA | {"q_lora_rank": None, "scoring_func": "softmax", "topk_method": None},
         model_type="mistral_large4",
         plain="wkv_",
+        # The configs of compressed-tensors and ModelOpt add KV-cache scales, which this model then demands.
+        int4=AWQ,
+        fp4=schemes.MXFP4,
         renames=MISTRAL_NAMES,
-        vllm_class="vllm.models.mistral.mistral_large4.nvidia.model:MistralLarge4ForCausalLM",
     ),
     # Meta, OpenAI, Google and NVIDIA
     Architecture("Llama4ForCausalLM", f.LLAMA4),
