@@ -26,6 +26,16 @@ def compare_rank(name, quantized, twin, rank, ranks):
     return compare(model, plain, ZOO[name])
 
 
+def compare_with_plain_layer(name, quantized, twin, layer):
+    """As if the plugin had dequantized this linear layer and left it to vLLM."""
+    model = loading.load(ZOO[name], quantized, rank=0, ranks=1, **loading.PLUGIN)
+    plain = loading.load(ZOO[name], twin, rank=0, ranks=1)
+    replacement = plain.get_submodule(layer)
+    replacement.quant_config = model.get_submodule(layer).quant_config
+    model.set_submodule(layer, replacement)
+    return compare(model, plain, ZOO[name])
+
+
 def list_architectures():
     """The MoE architectures of vLLM's registry, and all of them."""
     return registry.moe_architectures(), set(ModelRegistry.get_supported_archs())

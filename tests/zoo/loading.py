@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
-from vllm import EngineArgs, ModelRegistry
+from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.model_executor.model_loader import get_model_loader
@@ -24,10 +24,6 @@ _ENGINE = {
 
 @contextlib.contextmanager
 def _as_rank(architecture, folder, *, rank, ranks, **options):
-    # Given the class itself, vLLM need not start another interpreter to inspect it.
-    model_class = ModelRegistry.models[architecture.name].load_model_cls()
-    if not model_class.__name__.startswith("Transformers"):
-        ModelRegistry.register_model(architecture.name, model_class)
     options = _ENGINE | architecture.engine | options
     config = EngineArgs(model=str(folder), tensor_parallel_size=ranks, **options).create_engine_config()
     with set_current_vllm_config(config), contextlib.ExitStack() as patches:

@@ -43,6 +43,8 @@ def install(scratch):
     _pass_for_hopper()
     _use_nvidia_classes()
     init_workspace_manager(torch.device("cpu"))
+    # vLLM would start an interpreter to inspect each model's class, in order to keep CUDA out of this process.
+    _replace("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
     # To answer this, vLLM would load an image processor, which the checkpoints lack.
     ModelConfig._supports_multimodal_inputs = lambda config: config.is_multimodal_model
 

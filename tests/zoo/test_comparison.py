@@ -73,3 +73,11 @@ def test_a_weight_that_was_never_loaded_is_found(worker, tmp_path):
     save_file(tensors, quantized / "model.safetensors")
     result = worker.run("compare_rank", name=NAME, quantized=quantized, twin=twin, rank=0, ranks=1)
     assert [fault.partition(":")[0] for fault in result.faults] == ["model.embed_tokens.weight", "model.norm.weight"]
+
+
+def test_a_quantized_layer_that_does_not_run_on_the_plugin_is_found(worker, tmp_path):
+    quantized, twin = worker.run("write", name=NAME, kind="int4", folder=tmp_path)
+    layer = f"{ATTENTION}.o_proj"
+    result = worker.run("compare_with_plain_layer", name=NAME, quantized=quantized, twin=twin, layer=layer)
+    assert result.faults == [f"{layer}: quantized, but runs on UnquantizedLinearMethod"]
+    assert layer not in result.linear_layers
