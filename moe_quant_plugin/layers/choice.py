@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -22,8 +24,9 @@ from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, MERGED, OWN_METHOD, is_read_by_attention
 from moe_quant_plugin.layers.probe import Probe, linear_sizes
 from moe_quant_plugin.loading.dialects import mimo
-from moe_quant_plugin.loading.errors import Unsupported
+from moe_quant_plugin.loading.errors import DAMAGED, Unsupported
 from moe_quant_plugin.loading.lookup import Lookup, parts_of
+from moe_quant_plugin.loading.rewrite import OFTEN_PLAIN_IN_VLLM
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.loading.slices import is_refined_exactly
 from moe_quant_plugin.plain_text import naming, plain_error
@@ -47,7 +50,6 @@ class LayerChoice(abc.ABC):
         """`vllm_refusal` says why vLLM's kernels refuse the whole config, if they do."""
         self.lookup, self.context, self.config, self.layer, self.name = lookup, context, config, layer, name
         self.checkpoint, self.policy, self.vllm_refusal = lookup.checkpoint, context.policy, vllm_refusal
-        self.is_left_to_vllm = False
         self.is_gpt_oss = self.checkpoint.model.get("model_type") == "gpt_oss"
         self.probe = Probe(config.vllm_method, layer, name, gpt_oss=self.is_gpt_oss)
 
@@ -62,6 +64,10 @@ class LayerChoice(abc.ABC):
     @abc.abstractmethod
     def check_limits(self) -> None:
         """Raise a ValueError if our kernels cannot take the layer's sizes or its activation function."""
+
+    @abc.abstractmethod
+    def is_whole_on_disk(self) -> bool:
+        """False if the headers suggest that a part is absent. vLLM's methods would serve it uninitialised."""
 
     @abc.abstractmethod
     def ours(self, schemes: Sequence[Scheme]) -> Any:
@@ -136,7 +142,9 @@ class LayerChoice(abc.ABC):
         return bool(self.modules) and self.context.read_ahead.share_scales(self.modules, scheme, self.checkpoint)
 
     def _is_exact_in_vllm(self, schemes: Sequence[Scheme]) -> bool:
-        if self._why_not_vllm(schemes) or not self._shares_scales(schemes[0]):
+        if self._why_not_vllm(schemes) or not self._shares_scales(schemes[0]) or not self.is_whole_on_disk():
+            return False
+        if self.suffixes and not self.suffixes.issuperset(self.probe.input_scales):
             return False
         fits = self.probe.fits(schemes)
         for fit, scheme in zip(fits or (), schemes, strict=False):
@@ -158,7 +166,6 @@ class LayerChoice(abc.ABC):
             raise plain_error(f"{self.name}: {reason}, and vLLM's own kernels cannot serve it: {error}") from error
         if schemes and self.modules and not self._shares_scales(schemes[0]):
             self.context.summary.note(self.name, MERGED)
-        self.is_left_to_vllm = True
         return self._chose(method, schemes, reason)
 
 
@@ -175,9 +182,29 @@ class LinearChoice(LayerChoice):
 
         if found or self.lookup.is_skipped(name, parts, head=is_head):
             return declared()
+        if self.checkpoint.modules and self._is_plain_though_not_found():
+            return None
         return self._from_config(declared, parts[0], expert=False)
 
+    def _is_plain_though_not_found(self) -> bool:
+        if isinstance(self.layer, ParallelLMHead):  # a draft's, which takes the main model's `lm_head` or its weights
+            outside_blocks = (name for name in self.lookup.quantized_dense() if not re.search(r"\.\d", name))
+            return all(name.rpartition(".")[2] in OFTEN_PLAIN_IN_VLLM for name in outside_blocks)
+        return self.layer.params_dtype == torch.float32 or self.lookup.is_plain_by_its_leaf(self.name)
+
+    def is_whole_on_disk(self) -> bool:
+        if not self.modules:
+            return not self.lookup.is_in_another_block(
+                self.name, lambda name: self.lookup.modules(name, self.context.fused)
+            )
+        leaf, found = self.name.rpartition(".")[2], self.modules[0]
+        is_fused_on_disk = bool(self.lookup.modules(self.name, {leaf: [leaf]}))
+        return is_fused_on_disk or len(found) == len(linear_sizes(self.layer)["output_partition_sizes"])
+
     def conflict(self, engine: Any) -> Unsupported | None:
+        is_flint = self.checkpoint.model.get("model_type") == "flint" and self.config.get_name() == "modelopt_fp4"
+        if is_flint and self.policy.has_tcgen05 and ".shared_expert." in self.name:
+            return Unsupported("Flint's decode kernels, which read the shared expert's weights themselves")
         return conflicts.of_linear_layers(engine)
 
     def check_limits(self) -> None:
@@ -198,7 +225,8 @@ class LinearChoice(LayerChoice):
         modules, dtype = self.modules[0] if self.modules else [], getattr(layer, "params_dtype", self.policy.dtype)
         reads_weight = is_read_by_attention(name)
         is_fp8_config = isinstance(self.config, Fp8Config)
-        if reads_weight and is_fp8_config and self.policy.may_quantize_activations:
+        needs_fp8 = self.policy.has_tcgen05 and scheme.group_size == 32  # DeepSeek-V4.1's attention there has no other
+        if reads_weight and is_fp8_config and (self.policy.may_quantize_activations or needs_fp8):
             return self._chose(self.config.vllm_method(layer, name), schemes, IN_ATTENTION)
         if reads_weight or dtype == torch.float32:
             if not modules and not context.is_dummy:
@@ -231,6 +259,27 @@ class ExpertsChoice(LayerChoice):
         if self.modules or is_plain or lookup.is_skipped(name, [f"{name}.0.{part}" for part in (*first, second)]):
             return declared()
         return self._from_config(declared, f"{name}.0.{second}", expert=True, is_quantized=is_plain is False)
+
+    def _absent_expert(self) -> str | None:
+        """The first module that a layer stored expert by expert lacks."""
+        on_disk, count = self.lookup.experts_on_disk(self.name), self.layer.moe_config.num_logical_experts
+        for projection, names in self.checkpoint.experts.get(on_disk or "", {}).items():
+            wanted = (f"{on_disk}.{expert}.{projection}" for expert in range(count))
+            if names != [f"{on_disk}.{projection}"] and type(self.layer) is RoutedExperts:
+                for name in wanted:
+                    if name not in self.checkpoint.modules:
+                        return name
+        return None
+
+    def is_whole_on_disk(self) -> bool:
+        if self.lookup.experts_on_disk(self.name):
+            return self._absent_expert() is None
+        return not self.lookup.is_in_another_block(self.name, self.lookup.experts_on_disk)
+
+    def _leave_to_vllm(self, schemes: Sequence[Scheme], reason: str) -> Any:
+        if not self.context.is_dummy and (absent := self._absent_expert()):
+            raise plain_error(f"{absent} is missing; {DAMAGED}")
+        return super()._leave_to_vllm(schemes, reason)
 
     def conflict(self, engine: Any) -> Unsupported | None:
         return conflicts.of_experts(engine, self.layer.moe_config)

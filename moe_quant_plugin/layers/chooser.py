@@ -1,7 +1,5 @@
 """The method of each kind of layer that asks our config for one."""
 
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from vllm.config import get_current_vllm_config
@@ -14,24 +12,20 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.choice import ExpertsChoice, LayerChoice, LinearChoice
 from moe_quant_plugin.layers.context import Choice, LoadContext, building
+from moe_quant_plugin.layers.source import Source
 from moe_quant_plugin.loading.checkpoint import Checkpoint
-from moe_quant_plugin.loading.files import weight_files
 from moe_quant_plugin.loading.lookup import Lookup
 
 
 class Chooser:
-    """One for each checkpoint, shared by every copy of its config.
+    """One for each checkpoint, shared by every copy of its config."""
 
-    Attributes:
-        has_left_layers: Some quantized layer runs on vLLM's kernels.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, model: str, revision: str | None, vllm_refusal: str | None) -> None:
-        """`model` is the folder or the hub name. `vllm_refusal` says why vLLM's kernels refuse the whole config."""
-        self.lookup, self.has_left_layers = Lookup(checkpoint), False
+    def __init__(self, checkpoint: Checkpoint, source: Source, vllm_refusal: str | None) -> None:
+        """`vllm_refusal` says why vLLM's kernels refuse the whole config."""
+        self.lookup = Lookup(checkpoint)
         self.checkpoint, self.vllm_refusal = checkpoint, vllm_refusal
-        self._model, self._revision, self._has_kv_scales = model, revision, checkpoint.has_kv_scales
-        self._loose_contexts: dict[Lookup, LoadContext] = {}
+        self._source, self._has_kv_scales = source, checkpoint.has_kv_scales
+        self._loose_contexts: dict[Source, LoadContext] = {}
 
     def __deepcopy__(self, memo: Any) -> "Chooser":
         return self  # vLLM's GPTQ config copies itself for every layer
@@ -39,18 +33,13 @@ class Chooser:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loose_contexts": {}}
 
-    def _files(self, load_config: Any) -> list[Path]:
-        if (folder := Path(self._model)).is_dir():
-            return weight_files(folder, load_config.load_format).paths
-        return compat.download_weights(self._model, self._revision, load_config)
-
     def _context(self) -> LoadContext:
         """That of the model being built. Layers that no model loader builds share one."""
         contexts, engine = building.get(), get_current_vllm_config()
         contexts = self._loose_contexts if contexts is None else contexts
-        if self.lookup not in contexts:
-            contexts[self.lookup] = LoadContext(engine, self.lookup, partial(self._files, engine.load_config))
-        return contexts[self.lookup]
+        if self._source not in contexts:
+            contexts[self._source] = LoadContext(engine, self.lookup, self._source)
+        return contexts[self._source]
 
     def choose(self, config: Any, layer: Any, name: str) -> Any:
         """None leaves the layer to vLLM, unquantized."""
@@ -70,10 +59,7 @@ class Chooser:
         return config.vllm_method(layer, name)
 
     def _method(self, kind: type[LayerChoice], config: Any, layer: Any, name: str) -> Any:
-        choice = kind(self.lookup, self._context(), config, layer, name, self.vllm_refusal)
-        method = choice.method()
-        self.has_left_layers |= choice.is_left_to_vllm
-        return method
+        return kind(self.lookup, self._context(), config, layer, name, self.vllm_refusal).method()
 
     def _embedding(self, context: LoadContext, config: Any, layer: Any, name: str) -> Any:
         """We have no such kernel. Where vLLM's does not serve, a quantized embedding is dequantized as it loads."""

@@ -9,7 +9,7 @@ import functools
 import importlib
 import logging
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,8 @@ from moe_quant_plugin.settings import NAME
 
 # The config
 
-_under_construction: ContextVar[Any] = ContextVar("the VllmConfig whose __init__ is running", default=None)
+# The VllmConfig whose __init__ is running, and its ModelConfig if we have taken the flag off that for the moment.
+_under_construction: ContextVar[tuple[Any, Any]] = ContextVar("under construction", default=(None, None))
 
 
 def _has_flag(model_config: Any) -> bool:
@@ -45,7 +46,12 @@ def hook_config(build: Callable[[Any, Any, Any], Any]) -> None:
     def construct_in_view(self: Any, *arguments: Any, **named: Any) -> None:
         if not _has_flag(named.get("model_config")):
             return construct(self, *arguments, **named)
-        token = _under_construction.set(self)
+        # Before it asks for the config, vLLM lets each model check its settings, and some refuse any quantization.
+        model_config = named["model_config"]
+        is_hidden = named.get("quant_config") is None and model_config.model_arch_config.quantization_config is None
+        if is_hidden:
+            model_config.quantization = None
+        token = _under_construction.set((self, model_config if is_hidden else None))
         try:
             construct(self, *arguments, **named)
         except ValidationError as error:  # pydantic would bury the cause under a dump of the config and a link
@@ -55,9 +61,12 @@ def hook_config(build: Callable[[Any, Any, Any], Any]) -> None:
 
     @functools.wraps(get_config)
     def get_our_config(model_config: Any, load_config: Any) -> Any:
+        vllm_config, hidden = _under_construction.get()
+        if model_config is hidden:
+            model_config.quantization = NAME
         if not _has_flag(model_config):
             return get_config(model_config, load_config)
-        return build(model_config, load_config, _under_construction.get() or get_current_vllm_config_or_none())
+        return build(model_config, load_config, vllm_config or get_current_vllm_config_or_none())
 
     VllmConfig.__init__ = construct_in_view  # type: ignore[method-assign]
     VllmConfig._get_quantization_config = staticmethod(get_our_config)  # type: ignore[method-assign]
@@ -221,6 +230,14 @@ def is_dequantized_by_vllm(layer: nn.Module) -> bool:
     from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 
     return isinstance(getattr(layer, "quant_method", None), DequantLinearMethod)
+
+
+def reads_input_scales(method: Any, parameters: Iterable[str]) -> list[str]:
+    """The suffixes of the static activation scales that a method's kernel reads, whether or not they were loaded."""
+    spec = getattr(method, "spec", None)
+    is_weight_only = getattr(method, "use_a16", False) or (spec is not None and spec.activation is None)
+    suffixes = {name.removeprefix("w13_").removeprefix("w2_") for name in parameters}
+    return [] if is_weight_only else sorted(suffixes & {"input_scale", "input_global_scale"})
 
 
 def transposes(method: Any, parameter: Tensor) -> bool:

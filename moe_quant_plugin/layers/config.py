@@ -83,10 +83,8 @@ class WithOurMethods(QuantizationConfig):
         return MoeQuantConfig.get_cache_scale_mapper() | super().get_cache_scale_mapper()
 
     def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
-        """vLLM's drops every `g_idx`. Our layers read or check it, but vLLM's have no parameter for it."""
+        """vLLM's drops every `g_idx`, which our layers read or check."""
         mapper = super().get_checkpoint_weight_mapper()
-        if self.chooser.has_left_layers:
-            return mapper
         kept = {old: new for old, new in mapper.orig_to_new_suffix.items() if old != ".g_idx"}
         return replace(mapper, orig_to_new_suffix=kept)
 

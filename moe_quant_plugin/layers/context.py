@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -16,12 +16,13 @@ from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.features.balancing import Balancer
 from moe_quant_plugin.layers.policy import EXPANDED, Policy, current_arch
+from moe_quant_plugin.layers.source import Source
 from moe_quant_plugin.layers.summary import Summary
 from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.headers import PLAIN_DTYPES
 from moe_quant_plugin.loading.lookup import Lookup
 from moe_quant_plugin.loading.read_ahead import ReadAhead
-from moe_quant_plugin.loading.rewrite import OFTEN_PLAIN_IN_VLLM, Rewriter, Weights, within_range
+from moe_quant_plugin.loading.rewrite import OFTEN_PLAIN_IN_VLLM, Rewriter, Weights, within_range, without_group_index
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.ops import PackedMatrix
 from moe_quant_plugin.plain_text import plain_error
@@ -30,13 +31,13 @@ from moe_quant_plugin.settings import NAME, read_settings
 _logger = init_logger(f"vllm.{NAME}")  # vLLM shows only the loggers under its own name
 _MARK = f"-{NAME}_layouts_"
 
-# The contexts of the model that a loader is building, by the Lookup of their checkpoint. A draft may use two.
-building: ContextVar[dict[Lookup, "LoadContext"] | None] = ContextVar("building", default=None)
+# The contexts of the model that a loader is building, by their checkpoint. A draft may use two.
+building: ContextVar[dict[Source, "LoadContext"] | None] = ContextVar("building", default=None)
 
 
 def create_model(build: Callable[[], nn.Module]) -> nn.Module:
     """Build a model and, if it uses our config, follow its load."""
-    contexts: dict[Lookup, LoadContext] = {}
+    contexts: dict[Source, LoadContext] = {}
     token = building.set(contexts)
     try:
         model = build()
@@ -65,12 +66,13 @@ class Choice(NamedTuple):
 
 
 class LoadContext:
-    def __init__(self, vllm_config: Any, lookup: Lookup, files: Callable[[], Sequence[Path]]) -> None:
-        """`files` gives the checkpoint's safetensors files, should a value have to be read ahead."""
+    def __init__(self, vllm_config: Any, lookup: Lookup, source: Source) -> None:
         arch, dtype = current_arch(vllm_config.device_config.device_type), vllm_config.model_config.dtype
         self.policy = Policy(arch, dtype, read_settings(vllm_config.additional_config), bool(envs.VLLM_BATCH_INVARIANT))
         conflicts.require_layerwise_reload(vllm_config)
         self.summary, self.balancer = Summary(self.policy), Balancer()
+        files = partial(source.files, vllm_config.load_config) if lookup.checkpoint.modules else list
+        self._check_download = partial(source.check_download, vllm_config.load_config)
         self.rewriter, self.read_ahead = Rewriter(lookup.checkpoint), ReadAhead(files)
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         offload = vllm_config.offload_config
@@ -106,7 +108,8 @@ class LoadContext:
         for layer, choice in list(self._choices.items()):
             if layer not in kept:
                 del self._choices[layer]
-                self._unpacked.pop(layer, None)
+                if self._unpacked.pop(layer, None) is not None:
+                    choice.method.is_dropped = True  # vLLM's stand-in for a missing stage may still call it
             elif choice.method and compat.is_dequantized_by_vllm(layer):
                 choice.method.leave_to_vllm()
                 self._choices[layer] = choice._replace(method=None, reason="the model dequantizes it")
@@ -135,7 +138,9 @@ class LoadContext:
             self.summary.note(name, EXPANDED)
 
     def _rewrite(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        return within_range(self.rewriter(weights), self.policy.dtype)
+        weights = within_range(self.rewriter(weights), self.policy.dtype)
+        has_vllms_layers = any(choice.reason and choice.kind != "embedding" for choice in self._choices.values())
+        return without_group_index(weights) if has_vllms_layers else weights
 
     def record(self, layer: nn.Module, notes: Sequence[str], *matrices: PackedMatrix) -> None:
         """A layer of ours has been packed for the first time."""
@@ -150,6 +155,7 @@ class LoadContext:
             self._report()
 
     def _finish(self) -> None:
+        self._check_download()
         self.rewriter.check_complete()
         for name in self._unpacked.values():
             raise plain_error(

@@ -38,6 +38,7 @@ def _stored_rows(layer: Any, parts: list[int]) -> dict[Any, Span]:
 
 class MoeQuantLinearMethod(LinearMethodBase):
     weights: ops.PackedMatrix  # once loaded
+    is_dropped = False  # the model built the layer and did not keep it
     _matrix: TakenMatrix | StagedMatrix
 
     def __init__(
@@ -102,6 +103,8 @@ class MoeQuantLinearMethod(LinearMethodBase):
             with naming(self._name):
                 self._rows = _stored_rows(layer, self._parts)
         if isinstance(self._matrix, StagedMatrix):
+            with naming(self._name):
+                self._matrix.check_loaders(layer)
             self._matrix.filled_parts = [part for part, rows in enumerate(self._rows.values()) if rows.total]
 
     def leave_to_vllm(self) -> None:
@@ -145,11 +148,12 @@ class MoeQuantLinearMethod(LinearMethodBase):
             total, before = sum(self._rows[shard].total for shard in shards if self._rows), 0
             if isinstance(matrix, TakenMatrix):
                 # vLLM would take the start of a tensor that is too large, without a word.
-                header, columns = Header(tensor.dtype, tuple(tensor.shape)), self._columns.total
+                header = Header(tensor.dtype, tuple(tensor.shape))
+                is_sliced = kind is not TensorKind.GROUP_INDEX and not matrix.shape.is_scalar(kind)
                 if (
-                    kind is TensorKind.CODES
-                    and self._rows
-                    and (fault := self._scheme.misfit(kind, header, total, columns))
+                    self._rows
+                    and is_sliced
+                    and (fault := self._scheme.misfit(kind, header, total, self._columns.total))
                 ):
                     raise ValueError(f"{fault}; {NOT_UNDERSTOOD}")
                 return matrix.load(layer, name, tensor, *shard_argument)
@@ -161,7 +165,7 @@ class MoeQuantLinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         matrix = self._matrix
-        if matrix.is_serving(layer):
+        if self.is_dropped or matrix.is_serving(layer):
             return
         is_reload = matrix.packed is not None
         self.after_construction(layer)
@@ -185,4 +189,8 @@ class MoeQuantLinearMethod(LinearMethodBase):
         self._context.record(layer, sorted(matrix.notes), self.weights)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.linear(x, self._matrix.current(layer) if self._is_offloaded else self.weights, bias)
+        if not self._is_offloaded:
+            return ops.linear(x, self.weights, bias)
+        # MLA takes codes that are called `weight` as a sign that the layer accepts its FP8 cache.
+        x = x.to(self.weights.layout.dtype) if x.dtype is torch.float8_e4m3fn else x
+        return ops.linear(x, self._matrix.current(layer), bias)

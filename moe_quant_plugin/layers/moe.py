@@ -29,6 +29,7 @@ from moe_quant_plugin.plain_text import naming
 class MoeQuantMoEMethod(FusedMoEMethodBase):
     w13: ops.PackedMatrix  # once loaded
     w2: ops.PackedMatrix
+    is_dropped = False  # the model built the layer and did not keep it
 
     def __init__(
         self,
@@ -127,7 +128,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
                 one.matrix.mark_unloaded(layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._projections[0].matrix.is_serving(layer):
+        if self.is_dropped or self._projections[0].matrix.is_serving(layer):
             return
         is_reload = self._projections[0].matrix.packed is not None
         self.w13, self.w2 = (self._pack(layer, projection, is_reload) for projection in self._projections)

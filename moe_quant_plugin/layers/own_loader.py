@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.layers.context import LoadContext
+from moe_quant_plugin.layers.features.reloading import has_our_loader
 from moe_quant_plugin.layers.parameters import Matrix, add_parameter
 from moe_quant_plugin.loading.headers import Module
 from moe_quant_plugin.loading.scheme import TensorKind
@@ -78,6 +79,15 @@ class StagedMatrix(Matrix):
             self.kinds[name], parameter = kind, add_parameter(layer, name, data, **attributes)
             if self.is_offloaded and kind and staged is not None:
                 self._lent[kind], self.staging.tensors[kind] = parameter, staged.to("meta")
+
+    def check_loaders(self, layer: nn.Module) -> None:
+        """A model's own loader would write to the staged tensors, or change them, as if they were vLLM's."""
+        for suffix in self.loaded_names:
+            if not has_our_loader(getattr(layer, self.prefix + suffix)):
+                raise ValueError(
+                    f"the model loads {suffix} by a loader of its own, which cannot slice {self.scheme} like this; "
+                    "use another parallel size, or a checkpoint that leaves the layer unquantized"
+                )
 
     def _begin_reload(self, layer: nn.Module) -> None:
         for name in self.kinds:  # vLLM has allocated these, without the room to pack in place

@@ -61,11 +61,14 @@ class Policy:
     def may_quantize_activations(self) -> bool:
         return self.settings.activations != ActivationFormat.A16
 
+    @property
+    def has_tcgen05(self) -> bool:
+        return self.arch is not None and cards.architecture(self.arch).has_tcgen05
+
     def prefers_vllm(self, schemes: Sequence[Scheme]) -> bool:
         """Whether vLLM's kernels are the faster ones for such weights, and the settings allow them."""
         is_allowed = self.settings.fallback == "auto" and self.may_quantize_activations
-        has_tcgen05 = self.arch is not None and cards.architecture(self.arch).has_tcgen05
-        return is_allowed and has_tcgen05 and not any(scheme.weight_type.is_integer for scheme in schemes)
+        return is_allowed and self.has_tcgen05 and not any(scheme.weight_type.is_integer for scheme in schemes)
 
     def why_vllm(
         self, schemes: Sequence[Scheme], refusal: ValueError | None, is_exact_in_vllm: Callable[[], bool]
@@ -102,7 +105,7 @@ class Policy:
         if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
             return ActivationFormat.FP8, []
         reason = "only MXFP4 experts on sm90, and FP8 weights on sm89, sm90 and sm12x, can use FP8"
-        if self.arch is not None and cards.architecture(self.arch).has_tcgen05:
+        if self.has_tcgen05:
             reason = "this card only emulates the FP8 instruction that our kernels use"
         return ActivationFormat.A16, [f"it keeps 16-bit activations, since {reason}"]
 

@@ -162,6 +162,11 @@ class Probe:
         has_own_method = self._usual is not None and compat.is_a_models_own(self._usual[0])
         return has_own_method or (self._is_experts and compat.runs_experts_itself(self._layer))
 
+    @property
+    def input_scales(self) -> list[str]:
+        """The suffixes of the activation scales that vLLM's kernel would need."""
+        return compat.reads_input_scales(*self._usual) if self._usual else []
+
     def has_kernel(self) -> bool:
         """Whether one of vLLM's kernels takes the layer on this card."""
         built = self._build(None, with_kernel=True)

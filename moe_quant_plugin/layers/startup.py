@@ -1,23 +1,19 @@
 """What `--quantization moe_quant` does as the engine's config is made, before any worker starts."""
 
-from pathlib import Path
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.chooser import Chooser
 from moe_quant_plugin.layers.config import MoeQuantConfig, with_our_methods
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.policy import Policy
+from moe_quant_plugin.layers.source import Source
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.dialects import mimo
 from moe_quant_plugin.loading.errors import Unsupported
-from moe_quant_plugin.loading.files import read_json, weight_files
-from moe_quant_plugin.loading.headers import parse_headers, read_headers
 from moe_quant_plugin.plain_text import plain, plain_error
 from moe_quant_plugin.settings import NAME, read_settings
 
@@ -30,7 +26,8 @@ _PLAIN_WORDS = {"desc_act": False, "sym": True, "actorder": None, "activation_sc
 def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
     """The quantization config of a model or a draft. `vllm_config` is None if there is no engine in sight."""
     settings = read_settings(getattr(vllm_config, "additional_config", None))
-    checkpoint = _open(model_config, load_config)
+    source = Source(model_config.model, model_config.revision)
+    checkpoint = source.open(model_config.hf_config.to_dict(), load_config.load_format)
     # This process may not touch the GPU, so the card is the one that NVML reports.
     capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
     policy = Policy(capability and capability.to_int(), model_config.dtype, settings)
@@ -48,7 +45,7 @@ def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
         return _step_aside(model_config, load_config, checkpoint, whole)
 
     native, vllm_refusal = _native_config(model_config, load_config, checkpoint)
-    config = with_our_methods(native, Chooser(checkpoint, model_config.model, model_config.revision, vllm_refusal))
+    config = with_our_methods(native, Chooser(checkpoint, source, vllm_refusal))
     if mimo.is_mimo(checkpoint.model) and not linear and getattr(native, "weight_block_size", None):
         # Given a block size, MiMo pads and requantizes its attention rows to suit vLLM's kernels.
         config.hidden_fields["weight_block_size"] = vars(config)["weight_block_size"]
@@ -56,16 +53,6 @@ def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
     if schemes and not vllm_refusal and policy.prefers_vllm(schemes):
         model_config.quantization = native.get_name()  # vLLM keys fusions and exchanges for its kernels on this
     return config
-
-
-def _open(model_config: Any, load_config: Any) -> Checkpoint:
-    name, revision, model = model_config.model, model_config.revision, model_config.hf_config.to_dict()
-    is_as_stored = load_config.load_format not in conflicts.PROCESSED_WEIGHTS
-    if (folder := Path(name)).is_dir():
-        headers = read_headers(weight_files(folder, load_config.load_format)) if is_as_stored else {}
-        return Checkpoint(model, lambda file: read_json(folder / file), headers)
-    headers = parse_headers(get_safetensors_params_metadata(name, revision=revision)) if is_as_stored else {}
-    return Checkpoint(model, lambda file: get_hf_file_to_dict(file, name, revision), headers)
 
 
 def _step_aside(model_config: Any, load_config: Any, checkpoint: Checkpoint, cause: Unsupported) -> Any:

@@ -162,7 +162,7 @@ class TakenMatrix(Matrix):
         if kind is None or kind not in self._names:
             return
         parameter, loader = getattr(layer, self._names[kind]), self._vllm_loaders[self._names[kind]]()
-        if not has_our_loader(parameter):  # the tensor came by an alias, and the model has a loader of its own
+        if name in self._aliases and not has_our_loader(parameter):  # the model has a loader of its own
             loader = parameter.weight_loader
         found = f"{name.removeprefix(self.prefix)} is {Header(tensor.dtype, tuple(tensor.shape))}"
         if tensor.dtype not in scheme.dtypes(kind):

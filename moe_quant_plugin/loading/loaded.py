@@ -66,7 +66,7 @@ class LoadedShape:
     transposed: frozenset[TensorKind] = frozenset()
     interleaved: bool = False
 
-    def _is_scalar(self, kind: TensorKind) -> bool:
+    def is_scalar(self, kind: TensorKind) -> bool:
         return kind is TensorKind.GLOBAL_SCALE or (kind is TensorKind.SCALES and self.scheme.block_rows is None)
 
     def _shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
@@ -79,14 +79,14 @@ class LoadedShape:
 
     def fits(self, kind: TensorKind, tensor: Tensor) -> bool:
         """Whether a parameter, with experts first, has the shape of this kind of tensor."""
-        if self._is_scalar(kind):
+        if self.is_scalar(kind):
             return tensor.numel() == self.experts * len(self.parts)
         shape = self._shape(kind, sum(self.parts), self.columns)[:: -1 if self._has_rows_last(kind) else 1]
         return [size for size in tensor.shape if size != 1] == [size for size in (self.experts, *shape) if size != 1]
 
     def pieces(self, kind: TensorKind, tensor: Tensor) -> list[Tensor]:
         """Views of what loaders fill of each part, as [E, rows or blocks of them, words or groups]."""
-        if self._is_scalar(kind):
+        if self.is_scalar(kind):
             scalars = tensor.view(self.experts, -1, 1).split(1, dim=1)
             return [scalar[:, : min(rows, 1)] for scalar, rows in zip(scalars, self.used_parts, strict=True)]
         shape = self._shape(kind, sum(self.parts), self.columns)

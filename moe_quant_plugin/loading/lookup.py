@@ -122,6 +122,20 @@ class Lookup:
         found = [name for name in self.checkpoint.experts if block and name.startswith(block)]
         return found[0] if len(found) == 1 else None
 
+    def is_plain_by_its_leaf(self, layer: str) -> bool:
+        """Whether the modules of its block that end like a layer which was not found are there, and are all plain."""
+        block, leaf = self._block_of(layer), "." + layer.rpartition(".")[2]
+        alike = [name for name in self._dense if block and name.startswith(block) and name.endswith(leaf)]
+        return bool(alike) and not any(is_quantized(self.checkpoint.modules[name]) for name in alike)
+
+    def is_in_another_block(self, layer: str, find: Callable[[str], object]) -> bool:
+        """Whether a layer that was not found is absent, and not merely renamed: `find` finds a neighbour's."""
+        block = _BLOCK.match(layer)
+        if block is None:
+            return False
+        start, _, number = block[0].rpartition(".")
+        return any(find(f"{start}.{int(number) + step}{layer[block.end() :]}") for step in (-1, 1))
+
     def expert_modules(self, layer: str) -> list[str]:
         projections = self.checkpoint.experts.get(self.experts_on_disk(layer) or "", {})
         return [name for names in projections.values() for name in names]

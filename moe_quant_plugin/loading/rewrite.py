@@ -54,6 +54,18 @@ def within_range(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Te
         yield name, tensor
 
 
+def without_group_index(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """vLLM's layers have no parameter for GPTQ's `g_idx`. Drop it as vLLM does, but only if it is in order."""
+    for name, tensor in weights:
+        if not name.endswith(".g_idx"):
+            yield name, tensor
+        elif bool((tensor.diff() < 0).any()):
+            raise plain_error(
+                f"{name} is in activation order, which the config denies and vLLM's kernels ignore; "
+                'set "desc_act" to true there, and serve without the options that need those kernels'
+            )
+
+
 class Rewriter:
     """Collects such a module's tensors, which may lie in different files, and passes on what its rule makes."""
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from loading.stored_forms import FORMS, FP8_BLOCKS, named, write_folder
@@ -57,6 +57,7 @@ def write(folder, form, *, equal_scales=True, config=None):
 
 
 def layers(config):
+    config.packed_modules_mapping = {"gate_up_proj": ["gate_proj", "up_proj"]}
     fused = MergedColumnParallelLinear(256, [256, 256], False, quant_config=config, prefix=FUSED)
     return {LINEAR: build_linear(config, 128, 256), FUSED: fused, EXPERTS: build_experts(config, *SIZES)}
 
@@ -83,6 +84,7 @@ def left_to_vllm(folder, *arguments, **settings):
         ("kernel_config.moe_backend", "triton", {EXPERTS}),
         ("parallel_config.enable_dbo", True, {EXPERTS}),
         ("kernel_config.linear_backend", "marlin", {LINEAR, FUSED}),
+        ("kernel_config.linear_backend_per_quant", {"fp8": "marlin"}, {LINEAR, FUSED}),
         ("parallel_config.enable_elastic_ep", True, {LINEAR, FUSED, EXPERTS}),
         ("load_config.load_format", "sharded_state", {LINEAR, FUSED, EXPERTS}),
         ("weight_transfer_config", SimpleNamespace(backend="sparse_nccl"), {LINEAR, FUSED, EXPERTS}),
@@ -172,7 +174,6 @@ EVERY_LAYER = {LINEAR, FUSED, EXPERTS}
         (103, "modelopt-nvfp4", 2, True, {}, EVERY_LAYER),
         (110, "ct-mxfp4", 1, True, {}, EVERY_LAYER),
         (100, "modelopt-nvfp4", 1, False, {}, {LINEAR}),
-        (100, "fp8-tensor", 1, False, {}, {LINEAR}),
         (100, "fp8-block", 4, True, {}, {EXPERTS}),  # vLLM splits the blocks of experts exactly, and no others
         (100, "fp8-block", 1, True, {"fallback": "never"}, set()),
         (100, "fp8-block", 1, True, {"activations": "16bit"}, set()),
@@ -190,6 +191,39 @@ def test_on_cards_with_tcgen05_floats_go_to_vllm_if_it_keeps_them_exact(
     forecast = Forecast(Checkpoint.from_folder(tmp_path), policy, ranks, weight_files(tmp_path).paths)
     foretold = {name for group, names in forecast.summary.groups.items() if group.kernel == "vLLM" for name in names}
     assert foretold == wanted
+
+
+@pytest.mark.parametrize(
+    ("form", "absent", "ours"),
+    [
+        ("fp8-block", "experts.1.", {EXPERTS}),
+        ("fp8-block", "shared.up_proj", {FUSED}),
+        ("modelopt-nvfp4", "input_scale", EVERY_LAYER),
+    ],
+)
+def test_on_those_cards_a_layer_that_vllm_would_leave_uninitialised_stays_ours(tmp_path, card, form, absent, ours):
+    card(100)
+    tensors = load_file(write(tmp_path, FORMS[form]) / "model.safetensors")
+    write_folder(
+        tmp_path, FORMS[form].config, {name: one.clone() for name, one in tensors.items() if absent not in name}
+    )
+    assert left_to_vllm(tmp_path) == EVERY_LAYER - ours
+
+
+def test_an_absent_expert_is_refused_under_a_named_back_end_too(tmp_path):
+    write_folder(tmp_path, FP8_BLOCKS, random_experts(FORMS["fp8-block"], 1, 256, 256)[0])
+    with pytest.raises(ValueError, match=rf"{EXPERTS}\.1\.\w+ is missing; the checkpoint is damaged"):
+        left_to_vllm(tmp_path, 1, {"kernel_config.moe_backend": "triton"})
+
+
+def test_beside_layers_of_vllms_a_group_index_is_checked_and_dropped(tmp_path):
+    write(tmp_path, FORMS["gptq"])
+    with engine(changes={"kernel_config.linear_backend": "marlin"}):
+        model = build_model(tmp_path, layers)
+    name, index = f"{EXPERTS}.1.down_proj.g_idx", torch.arange(256) // 128
+    assert model.load_weights([(name, index)]) == {}
+    with pytest.raises(ValueError, match=f"{name} is in activation order"):
+        model.load_weights([(name, index.flip(0))])
 
 
 def test_on_those_cards_our_layers_keep_16_bit_activations(tmp_path, card, log):

@@ -5,7 +5,8 @@ import torch
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.weight_utils import composed_weight_loader, default_weight_loader
 from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
 from loading.stored_forms import E8M0, FORMS, FP8_BLOCKS, Form, fp8, gptq, named, write_folder
@@ -19,6 +20,7 @@ from vllm_layers import (
     build_experts,
     build_linear,
     build_model,
+    engine_config,
     expected_experts,
     feed_experts,
     feed_linear,
@@ -127,6 +129,7 @@ def test_a_layer_that_the_model_builds_and_drops_is_not_waited_for(tmp_path, log
     feed_linear(model.get_submodule(LINEAR), {None: tensors})
     assert_multiplies_by(finish_model(model).get_submodule(LINEAR), weights)
     assert "1 linear layer: FP8" in log.text
+    assert hasattr(finish(dropped[0]), "weight_scale_inv")  # vLLM may still ask for it to be processed
 
 
 @pytest.mark.parametrize("rows", [256, 200])
@@ -143,6 +146,58 @@ def test_a_loader_of_the_models_own_must_fill_every_row(tmp_path, rows):
         return assert_multiplies_by(load_linear(layer, {None: tensors}), weights)
     with pytest.raises(ValueError, match="in_proj: weight of part 1 is missing"):
         load_linear(layer, {None: tensors})
+
+
+@pytest.mark.parametrize("ranks", [1, 4], ids=["vllms-loader", "our-loader"])
+def test_a_model_that_changes_a_parameter_after_each_load(tmp_path, ranks):
+    tensors, weights = fp8(128, 256, None)
+    write_folder(tmp_path, FP8_BLOCKS, named(LINEAR, tensors))
+    with as_rank(0, ranks):
+        layer = build_linear(quant_config(tmp_path), 128, 256)
+    scales = layer.weight_scale_inv
+    scales.weight_loader = composed_weight_loader(scales.weight_loader, lambda loaded: 2 * loaded)
+    if ranks == 1:
+        return assert_multiplies_by(load_linear(layer, {None: tensors}), 2 * weights)
+    with pytest.raises(ValueError, match="the model loads weight_scale_inv by a loader of its own"):
+        load_linear(layer, {None: tensors})
+
+
+def test_scales_that_are_too_large_are_not_cut_to_size(tmp_path):
+    with as_rank():
+        layer = build_linear(quant_config(write_folder(tmp_path, FP8_BLOCKS)), 128, 256)
+    with pytest.raises(ValueError, match=r"weight_scale_inv is float32 \[1, 4\], but FP8 in blocks of 128x128"):
+        load_linear(layer, {None: fp8(128, 256, None, block=(128, 64))[0]})
+
+
+def test_a_drafts_head_that_is_not_on_disk_is_plain_and_gets_the_main_heads_weights(tmp_path):
+    tensors, weights = gptq(64, 256, None)
+    write_folder(tmp_path, FORMS["gptq"].config | {"lm_head": True}, named("lm_head", tensors))
+    with as_rank():
+        model = build_model(
+            tmp_path, lambda config: {"head": ParallelLMHead(64, 256, quant_config=config, prefix="head")}
+        )
+    assert model.head.weight.dtype == torch.bfloat16
+    assert torch.equal(
+        model.load_weights(named("lm_head", tensors).items())["lm_head.weight"], weights.float().bfloat16()
+    )
+
+
+def test_a_layer_that_the_model_renames_in_code_is_plain_if_its_namesake_is(tmp_path):
+    plain = {"model.layers.0.mamba.in_proj.weight": torch.zeros(128, 256)}
+    write_folder(tmp_path, FP8_BLOCKS, plain | named("model.layers.0.mamba.out_proj", fp8(128, 256, None)[0]))
+    with as_rank():
+        config = quant_config(tmp_path)
+        built = [build_linear(config, 128, 256, f"model.layers.0.mixer.{name}_proj") for name in ("in", "out")]
+    assert [layer.weight.dtype for layer in built] == [torch.bfloat16, torch.float8_e4m3fn]
+
+
+@pytest.mark.parametrize("is_pointer", [False, True])
+def test_dummy_weights_need_no_sound_or_quantized_files(tmp_path, is_pointer):
+    write_folder(tmp_path, FP8_BLOCKS, {f"{LINEAR}.weight": torch.zeros(128, 256)})
+    if is_pointer:
+        (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with as_rank(config=engine_config(load_format="dummy")):
+        assert build_linear(quant_config(tmp_path), 128, 256).weight.dtype == torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("arrives_as", ["weight_scale_inv", "weight_scale"])

@@ -58,8 +58,13 @@ def of_all_layers(config: Any, model_config: Any) -> Conflict | None:
 
 
 def of_linear_layers(config: Any) -> Conflict | None:
-    backend = config.kernel_config.linear_backend
-    return _conflict({f"a choice of vLLM's linear kernels (--linear-backend {backend})": backend != "auto"})
+    backend, by_scheme = config.kernel_config.linear_backend, config.kernel_config.linear_backend_per_quant or {}
+    return _conflict(
+        {
+            f"a choice of vLLM's linear kernels (--linear-backend {backend})": backend != "auto",
+            "a choice of vLLM's linear kernels (linear_backend_per_quant)": set(by_scheme.values()) - {"auto"},
+        }
+    )
 
 
 def of_experts(config: Any, moe: Any = None) -> Conflict | None:
