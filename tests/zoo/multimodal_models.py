@@ -122,7 +122,6 @@ ROWS = [
         "DeepseekV4ForConditionalGeneration",
         f.DEEPSEEK_V4 | DEEPSEEK_V4_VIT,
         model_type="deepseek_v4",
-        vllm_class="vllm.models.deepseek_v4.common.vl_model:DeepseekV4ForConditionalGeneration",
         **f.DEEPSEEK_V4_STORAGE,
     ),
     Architecture(
@@ -167,13 +166,10 @@ ROWS = [
             "vision_config": {"image_size": 64, "apply_vit_abs_pos_embed": True},
         },
     ),
+    Architecture("Qwen3_5MoeForConditionalGeneration", {"text_config": f.LINEAR_THEN_FULL}, int4=GPTQ),
     Architecture(
-        "Qwen3_5MoeForConditionalGeneration",
-        {"text_config": f.LINEAR_THEN_FULL},
-        int4=GPTQ,
-        vllm_class="vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForConditionalGeneration",
+        "Qwen4ExpForConditionalGeneration", {"text_config": f.QWEN4, "vision_config": QWEN_VIT}, **f.QWEN4_STORAGE
     ),
-    Architecture("Qwen4ExpForConditionalGeneration", {"text_config": f.QWEN4, "vision_config": QWEN_VIT}),
     # GLM
     Architecture(
         "Glm4vMoeForConditionalGeneration", {"text_config": {"head_dim": 128, "use_qk_norm": False}}, int4=AWQ
@@ -250,6 +246,7 @@ ROWS = [
         "MingV3ASRForConditionalGeneration",
         {"text_config": f.BAILING_V3, "audio_config": {"n_audio_state": 128, "n_audio_head": 2, "n_audio_layer": 1}},
         model_type="ming_v3_asr",
+        also_skipped=("model.layers.0.self_attn.qkvb_proj",),
         renames=TEXT_AT_TOP,
         engine=NO_TOWER,
         **f.BAILING_V3_STORAGE,
@@ -259,7 +256,6 @@ ROWS = [
         "HYV4VLForConditionalGeneration",
         {"text_config": f.HY_V4, "vision_config": TINY_TOWER},
         model_type="hy_v4_vl",
-        vllm_class="vllm.models.hy_v4.common.vl_model:HYV4VLForConditionalGeneration",
         **f.PLAIN_INDEXER,
     ),
     Architecture(
@@ -353,7 +349,11 @@ ROWS = [
     ),
     Architecture("InklingForConditionalGeneration", f.INKLING, **f.INKLING_STORAGE),
     Architecture(
-        "MiMoV2OmniForCausalLM", TEXT | f.MIMO | {"vision_config": MIMO_VIT}, model_type="mimo_v2", renames=TEXT_AT_TOP
+        "MiMoV2OmniForCausalLM",
+        TEXT | f.MIMO | {"vision_config": MIMO_VIT},
+        model_type="mimo_v2",
+        renames=TEXT_AT_TOP,
+        **f.MIMO_STORAGE,
     ),
     Architecture(
         "MiniCPMV4_7ForConditionalGeneration",

@@ -22,6 +22,7 @@ class Scheme:
         model_config: Settings that the scheme adds to the model's own config.
         experts_only: Only routed experts are quantized.
         plain: A regular expression for modules that stay in BF16 in this scheme.
+        also_skipped: As for an architecture, in this scheme only.
         store: Rearranges the finished tensors, for publishers who stack or rename them.
     """
 
@@ -33,6 +34,7 @@ class Scheme:
     model_config: dict = field(default_factory=dict)
     experts_only: bool = False
     plain: str | None = None
+    also_skipped: tuple[str, ...] = ()
     store: Callable = dict
 
 
@@ -96,6 +98,7 @@ def _compressed_tensors(storage, inputs=None, **weights):
 FP8_BLOCK = _from_format("fp8-block")
 GPTQ = _from_format("gptq-int4")
 AWQ = _from_format("awq-int4")
+MXFP4 = _from_format("mxfp4", experts_only=True)
 CT_INT4 = Scheme(
     "ct-int4",
     quantize=_quantize_ct_int4,
@@ -129,7 +132,7 @@ CT_MXFP4 = Scheme(
 )
 
 # The forms of single model families.
-GPT_OSS_MXFP4 = _from_format("mxfp4", experts_only=True, store=layouts.gpt_oss)
+GPT_OSS_MXFP4 = replace(MXFP4, store=layouts.gpt_oss)
 LLAMA4_NVFP4 = replace(
     NVFP4, name="nvfp4-stacked", quantize_experts=partial(_quantize_nvfp4, largest=1.0), store=layouts.llama4
 )
