@@ -13,6 +13,7 @@ class Architecture:
         name: The name in the registry, and in the checkpoint's `architectures`.
         config: Settings on top of `configs.TINY`. A nested config is a nested dict.
         transformers_class: The class that gives the config and the tensors' names, if it is not called `name`.
+            It is the config's class where the model borrows another's code.
         model_type: For an architecture that transformers lacks. The tensors are then named after vLLM's parameters.
         fused: With `model_type`, the parts on disk of the fused layers that `packed_modules_mapping` does not
             explain: a list of names, or each name with its number of rows.

@@ -62,12 +62,16 @@ TINY_TOWER = {
 }
 
 
-def transformers_class(architecture):
-    return getattr(transformers, architecture.transformers_class or architecture.name)
+def transformers_classes(architecture):
+    """The classes of the config and of the model."""
+    named = getattr(transformers, architecture.transformers_class or architecture.name)
+    if issubclass(named, transformers.PreTrainedConfig):
+        return named, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[named]
+    return named.config_class, named
 
 
 def transformers_config(architecture):
-    config_class = transformers_class(architecture).config_class
+    config_class, _ = transformers_classes(architecture)
     return config_class(**_shrink(config_class(), copy.deepcopy(architecture.config), TINY | TINY_FEATURES))
 
 

@@ -15,10 +15,6 @@ NOT_BUILT = {
         "MuseSparkForConditionalGeneration",
         "Nemotron4ForConditionalGeneration",
     ],
-    "vLLM runs the checkpoint's own Python code for the model, and transformers has none": [
-        "SarvamMLAForCausalLM",
-        "SarvamMoEForCausalLM",
-    ],
     "vLLM's loader fails on its experts in MXFP4, the one quantized form of the gpt-oss layout": [
         "OpenAIPrivacyFilterForTokenClassification",
     ],

@@ -37,8 +37,9 @@ def _meta(*shape):
 
 def _from_transformers(architecture):
     """What `save_pretrained` would write."""
+    _, model_class = configs.transformers_classes(architecture)
     with torch.device("meta"):
-        model = configs.transformers_class(architecture)(configs.transformers_config(architecture))
+        model = model_class(configs.transformers_config(architecture))
     return revert_weight_conversion(model, model.state_dict())
 
 

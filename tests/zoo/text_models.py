@@ -209,6 +209,8 @@ ROWS = [
     Architecture(
         "PhiMoEForCausalLM", {"attention_bias": True, "lm_head_bias": True}, transformers_class="PhimoeForCausalLM"
     ),
+    Architecture("SarvamMLAForCausalLM", {"q_lora_rank": None}, transformers_class="SarvamMLAConfig"),
+    Architecture("SarvamMoEForCausalLM", {"head_dim": 128}, transformers_class="SarvamMoEConfig"),
     Architecture(
         "UnlimitedOCR2TextForCausalLM",
         TEXT | {"unlimited_ocr2_attention_backend": "CPU_ATTN", "sparse_attention_config": DASH_ATTENTION},
