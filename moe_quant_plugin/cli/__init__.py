@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from moe_quant_plugin import __version__
 from moe_quant_plugin.plain_text import plain
 from moe_quant_plugin.settings import CHOICES, Settings
 
@@ -34,6 +35,7 @@ def _ranks(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moe-quant", description="Tools for vLLM's --quantization moe_quant.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True)
 
     def command(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> Callable[..., object]:

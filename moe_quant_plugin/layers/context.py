@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.logger import init_logger
 
+from moe_quant_plugin import __version__
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.features.balancing import Balancer
@@ -169,7 +170,8 @@ class LoadContext:
             f"{NAME}: {self._lookup.checkpoint.dialect.name} checkpoint on {self.policy.card}, "
             f"{self.policy.dtype_name} activations, {self._bytes / 2**20:,.1f} MiB of packed weights on this rank"
         )
-        _logger.info("%s", "\n  ".join([heading, *self.summary.lines()]))
+        settings = f"Version {__version__}, with {self.policy.settings_in_words}"
+        _logger.info("%s", "\n  ".join([heading, settings, *self.summary.lines()]))
 
     def _key_compile_cache(self, layer: str, matrices: tuple[PackedMatrix, ...]) -> None:
         """A traced graph holds each layout as a constant, and layouts depend on the weights, which vLLM does not hash.

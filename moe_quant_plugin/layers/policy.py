@@ -1,7 +1,7 @@
 """What a card and the settings decide for each layer. Loading and `moe-quant inspect` both ask here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 
@@ -13,7 +13,7 @@ from moe_quant_plugin.kernels import cards
 from moe_quant_plugin.loading.errors import Unsupported
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.runtime.gpu import gpu
-from moe_quant_plugin.settings import Settings
+from moe_quant_plugin.settings import NAME, Settings
 
 EXPANDED = "vLLM computes this module itself, so it is dequantized as it loads"
 # Why a quantized layer runs on vLLM's kernels, where that is not for a lack of ours.
@@ -119,7 +119,18 @@ class Policy:
 
     @property
     def kernel(self) -> str:
+        """The main loops by their names in docs/cards.md, for `inspect --json`."""
         return "the reference" if self.arch is None else "Marlin and wgmma" if self._has_wgmma else "Marlin"
+
+    @property
+    def kernel_in_words(self) -> str:
+        """For people, who would take "Marlin" for vLLM's kernel of that name."""
+        return f"{NAME}'s {'plain-torch reference' if self.arch is None else 'kernels'}"
+
+    @property
+    def settings_in_words(self) -> str:
+        settings = [f"{key}={value}" for key, value in asdict(self.settings).items()]
+        return ", ".join(settings + ["VLLM_BATCH_INVARIANT=1"] * self.batch_invariant)
 
     @property
     def card(self) -> str:
@@ -133,8 +144,8 @@ class Policy:
         if self.arch is None:
             return ["There is no GPU, and the reference never rounds activations"]
         if self._has_wgmma:
-            return ["Marlin (mma.sync) serves small calls, and wgmma large ones"]
-        remarks = ["Marlin (mma.sync) serves calls of every size, since only sm90 has wgmma"]
+            return [f"{NAME}'s mma.sync kernel serves small calls, and its wgmma kernel large ones"]
+        remarks = [f"{NAME}'s mma.sync kernel serves calls of every size, since only sm90 has wgmma"]
         if cards.architecture(self.arch).has_fast_fp16_accum and self.settings.accumulation == "auto":
             remarks.append('Large calls add short runs of products in FP16; "accumulation": "fp32" turns that off')
         return remarks

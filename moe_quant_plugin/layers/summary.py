@@ -67,7 +67,7 @@ class Summary:
                 others.append(f"{start}, on vLLM's kernels{f', since {reason}' if reason else ''} ({abridge(layers)})")
             else:
                 rounds = f", with {rounding} activations where they are faster" if rounding else ""
-                ours.append(f"{start}, on {kernel}{rounds}")
+                ours.append(f"{start}, on {self._policy.kernel_in_words}{rounds}")
         return ours + self.remarks + [f"{abridge(layers)}: {note}" for note, layers in self.notes.items()] + others
 
 

@@ -71,8 +71,8 @@ def test_the_text_gives_the_dialect_the_kernels_and_the_memory(gptq, inspect):
     status, out, err = inspect(gptq, "--arch", "sm75", "--tp", "2")
     assert (status, err) == (0, "")
     assert out.startswith("GPTQ checkpoint on sm75 (Turing), float16 activations, TP 2\n")
-    assert "4 linear layers: INT4 in groups of 128, on Marlin\n" in out
-    assert "2 MoE layers: INT4 in groups of 128, on Marlin\n" in out
+    assert "4 linear layers: INT4 in groups of 128, on moe_quant's kernels\n" in out
+    assert "2 MoE layers: INT4 in groups of 128, on moe_quant's kernels\n" in out
     assert "not quantized, on vLLM's kernels (lm_head, model.layers.{0-1}.mlp.gate)" in out
     assert "MiB packed" in out
 

@@ -5,7 +5,7 @@ import torch
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
 from loading.stored_forms import FORMS, FP8_BLOCKS, Form, gptq_form, mxfp4, named, write_folder
-from moe_quant_plugin import ops
+from moe_quant_plugin import __version__, ops
 from moe_quant_plugin.layers.config import MoeQuantConfig
 from moe_quant_plugin.layers.summary import abridge
 from vllm_layers import (
@@ -107,20 +107,19 @@ def test_experts_round_only_if_both_matrices_can(tmp_path, load, card, log):
     for expert in range(SIZES[0]):
         tensors |= named(f"{EXPERTS}.{expert}.down_proj", gptq_form(bits=8).random(256, 128)[0])
     whole_experts(tmp_path, FORMS["gptq"], tensors, SIZES, engine_config(activations="int8"))
-    assert "1 MoE layer: INT4 in groups of 128, then INT8 in groups of 128, on Marlin\n" in log.text
+    assert "1 MoE layer: INT4 in groups of 128, then INT8 in groups of 128, on moe_quant's kernels\n" in log.text
     assert f"{EXPERTS}: it keeps 16-bit activations" in log.text
 
 
-@pytest.mark.parametrize(
-    ("arch", "accumulation", "kernels"),
-    [(75, "auto", "Marlin"), (75, "fp32", "Marlin"), (90, "auto", "Marlin and wgmma"), (120, "auto", "Marlin")],
-)
-def test_the_summary_gives_the_kernel_and_the_reason_for_a_fallback(load, card, log, arch, accumulation, kernels):
+@pytest.mark.parametrize(("arch", "accumulation"), [(75, "auto"), (75, "fp32"), (90, "auto"), (120, "auto")])
+def test_the_summary_gives_the_kernel_and_the_reason_for_a_fallback(load, card, log, arch, accumulation):
     card(arch)
     layouts = load(FORMS["gptq"], accumulation=accumulation)
     assert [layout.policy.fp32_accumulation for layout in layouts] == [accumulation == "fp32"] * 3
     assert f"GPTQ checkpoint on sm{arch} (" in log.text
-    assert f"1 MoE layer: INT4 in groups of 128, on {kernels}\n" in log.text
+    assert f"Version {__version__}, with activations=auto, accumulation={accumulation}, cuda_core" in log.text
+    assert "1 MoE layer: INT4 in groups of 128, on moe_quant's kernels\n" in log.text
+    assert "Marlin" not in log.text
     assert ("since only sm90 has wgmma" in log.text) == (arch != 90)
     assert ("runs of products in FP16" in log.text) == ((arch, accumulation) == (75, "auto"))
 
