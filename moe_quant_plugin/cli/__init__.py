@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from moe_quant_plugin import __version__
+from moe_quant_plugin.cli.inspect.products import Product, find_product
 from moe_quant_plugin.plain_text import plain
 from moe_quant_plugin.settings import CHOICES, Settings
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _ARCH_WITHOUT_GPU = 90
 _MAX_RANKS = 1024
+_MAX_MEMORY = 2**40
+_DOES_NOT_FIT = 3  # the exit status; 1 is a refusal and 2 a bad option
 _DTYPES = {"auto": None, "float16": "float16", "half": "float16", "bfloat16": "bfloat16"}
 
 
@@ -33,6 +36,22 @@ def _ranks(text: str) -> int:
     return int(text)
 
 
+def _card(text: str) -> Product:
+    try:
+        return find_product(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _memory(text: str) -> int:
+    """In bytes. GB stands for GiB, as it does on a card's box."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([gm])(?:i?b)?)?", text.lower())
+    size = int(float(match[1]) * (2**20 if match[2] == "m" else 2**30)) if match else 0
+    if not 0 < size <= _MAX_MEMORY:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one card's memory; write it as 24GiB or 23028MiB")
+    return size
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moe-quant", description="Tools for vLLM's --quantization moe_quant.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -40,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> Callable[..., object]:
         found = commands.add_parser(name, help=purpose, description=purpose)
-        found.set_defaults(run=run)
+        found.set_defaults(run=run, refuse_option=found.error)
         return found.add_argument
 
     def add_model(add: Callable[..., object], *settings: str) -> None:
@@ -50,9 +69,14 @@ def _parser() -> argparse.ArgumentParser:
             flag = "--" + setting.replace("_", "-")
             add(flag, choices=CHOICES[setting], default="auto", help="the plugin's setting (default: auto)")
 
-    add = command("inspect", _inspect, "say whether and how a checkpoint runs on a card, from its config and headers")
+    add = command("inspect", _inspect, "say whether a model fits a card and how it runs, from its config and headers")
+    add("--card", type=_card, metavar="NAME", help="such as T4, A100-80G, L40S, H100 or RTX-4090")
     add("--arch", type=_arch, help=f"such as sm75 (default: this machine's GPU, or sm{_ARCH_WITHOUT_GPU} without one)")
+    add("--memory", type=_memory, metavar="SIZE", help="of each card, such as 24GiB (default: that of --card)")
     add("--tp", type=_ranks, default=1, metavar="N", help="the tensor-parallel size (default: 1)")
+    add("--pp", type=_ranks, default=1, metavar="N", help="the pipeline-parallel size (default: 1)")
+    add("--enable-expert-parallel", action="store_true", help="as in vLLM: each rank has whole experts")
+    add("--revision", help="a branch, tag or commit of a hub name (default: main)")
     add_model(add, "activations", "fallback")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -81,25 +105,38 @@ def _policy(checkpoint: "Checkpoint", arch: int, dtype: str, settings: Settings)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
+    card = arguments.card
+    if card and arguments.arch not in (None, card.arch):
+        arguments.refuse_option(f"argument --arch: the {card.name} is sm{card.arch}; give only --card or --arch")
+    if arguments.revision is not None and Path(arguments.model).exists():
+        arguments.refuse_option(f"argument --revision: {arguments.model} is a folder; leave it out, or give a hub name")
+
     import torch
 
     from moe_quant_plugin.cli.inspect import report
-    from moe_quant_plugin.cli.inspect.forecast import Forecast
+    from moe_quant_plugin.cli.inspect.answer import Deployment, examine
     from moe_quant_plugin.cli.inspect.source import open_checkpoint
     from moe_quant_plugin.layers.policy import current_arch
     from moe_quant_plugin.loading.files import weight_files
 
-    arch = arguments.arch
+    arch = card.arch if card else arguments.arch
     if arch is None:
         arch = current_arch("cuda" if torch.cuda.is_available() else "cpu") or _ARCH_WITHOUT_GPU
-    checkpoint = open_checkpoint(arguments.model)
+    checkpoint = open_checkpoint(arguments.model, arguments.revision, needs_headers=False)
     policy = _policy(checkpoint, arch, arguments.dtype, Settings(arguments.activations, fallback=arguments.fallback))
-    forecast = Forecast(checkpoint, policy, arguments.tp, weight_files(Path(arguments.model)).paths)
+    deployment = Deployment(
+        tp=arguments.tp,
+        pp=arguments.pp,
+        expert_parallel=arguments.enable_expert_parallel,
+        product=card,
+        memory=arguments.memory or (card.mib * 2**20 if card else None),
+    )
+    answer = examine(checkpoint, policy, deployment, weight_files(Path(arguments.model)).paths)
     if arguments.json:
-        print(json.dumps(report.as_object(forecast), indent=2))
+        print(json.dumps(report.as_object(answer), indent=2))
     else:
-        _print_plain(report.as_lines(forecast), sys.stdout)
-    return 0
+        _print_plain(report.as_lines(answer), sys.stdout)
+    return _DOES_NOT_FIT if answer.fit and not answer.fit.fits else 0
 
 
 def _build(arguments: argparse.Namespace) -> int:

@@ -57,7 +57,7 @@ def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any] 
     return parse_json(text, path, "correct it, or download it again")
 
 
-def _indexed_files(index: Path) -> list[Path] | None:
+def indexed_files(index: Path) -> list[Path] | None:
     if (table := read_json(index, _MAX_INDEX_BYTES)) is None:
         return None
     places = table.get("weight_map")
@@ -88,7 +88,7 @@ def weight_files(folder: Path, load_format: str = "auto") -> WeightFiles:
     index = folder / "model.safetensors.index.json"
     if load_format == "mistral" or (load_format == "auto" and consolidated):
         files, index = consolidated, folder / "consolidated.safetensors.index.json"
-    indexed = _indexed_files(index)
+    indexed = indexed_files(index)
     # An index beside no weights at all is part of a download of the config alone.
     if indexed and (files or any(path.is_file() for path in indexed)):
         return WeightFiles(indexed, is_indexed=True)

@@ -141,7 +141,21 @@ def test_a_load_that_would_be_refused(gpt_oss, inspect, refusal, options, cause)
     assert cause in json.loads(out)["error"]
 
 
-@pytest.mark.parametrize("options", [["--arch", "turing"], ["--tp", "0"], ["--dtype", "float32"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--arch", "turing"],
+        ["--tp", "0"],
+        ["--dtype", "float32"],
+        ["--pp", "0"],
+        ["--memory", "0"],
+        ["--memory", "23028"],
+        ["--memory", "much"],
+        ["--card", "A100"],
+        ["--arch", "sm90", "--card", "T4"],
+        ["--revision", "main"],
+    ],
+)
 def test_a_bad_option(gptq, inspect, capsys, options):
     with pytest.raises(SystemExit, match="2"):
         inspect(gptq, *options)
@@ -208,7 +222,8 @@ def test_what_is_no_checkpoint(copy, tmp_path, refusal):
     assert "has no config.json" in refusal(tmp_path)
     assert "neither a folder nor a hub name" in refusal(tmp_path / "absent")
     (copy / "model.safetensors").unlink()
-    assert "has no safetensors files" in refusal(copy)
+    edit_config(copy, hidden_size=None)
+    assert "no safetensors files, and config.json has no 'hidden_size'" in refusal(copy)
 
 
 def test_layers_that_vllm_does_not_load_take_no_memory(copy, inspect):

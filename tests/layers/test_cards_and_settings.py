@@ -117,7 +117,7 @@ def test_the_summary_gives_the_kernel_and_the_reason_for_a_fallback(load, card, 
     layouts = load(FORMS["gptq"], accumulation=accumulation)
     assert [layout.policy.fp32_accumulation for layout in layouts] == [accumulation == "fp32"] * 3
     assert f"GPTQ checkpoint on sm{arch} (" in log.text
-    assert f"Version {__version__}, with activations=auto, accumulation={accumulation}, cuda_core" in log.text
+    assert f"Version {__version__}, with activations=16bit, accumulation={accumulation}, cuda_core" in log.text
     assert "1 MoE layer: INT4 in groups of 128, on moe_quant's kernels\n" in log.text
     assert "Marlin" not in log.text
     assert ("since only sm90 has wgmma" in log.text) == (arch != 90)

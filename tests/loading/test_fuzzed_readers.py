@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 from loading.stored_forms import FORMS, FP8_BLOCKS, checkpoint_of, named, write_folder
 from moe_quant_plugin.cli.inspect import report
-from moe_quant_plugin.cli.inspect.forecast import Forecast, default_dtype
+from moe_quant_plugin.cli.inspect.answer import Deployment, examine
+from moe_quant_plugin.cli.inspect.forecast import default_dtype
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.errors import Unsupported
@@ -99,9 +100,9 @@ def read(config, table, side_file=None, ranks=1):
         lookup.experts(f"{BLOCK}.mlp.experts", ["gate_proj", "up_proj"], "down_proj")
     if checkpoint.modules:
         dtype = default_dtype(checkpoint, (torch.float16, torch.bfloat16))
-        forecast = Forecast(checkpoint, Policy(90, dtype, Settings()), ranks)
-        assert all(line.isprintable() for line in forecast.summary.lines())
-        assert report.as_lines(forecast) and json.dumps(report.as_object(forecast))
+        answer = examine(checkpoint, Policy(90, dtype, Settings()), Deployment(tp=ranks, memory=2**34))
+        assert all(line.isprintable() for line in answer.forecast.summary.lines())
+        assert report.as_lines(answer) and json.dumps(report.as_object(answer))
 
 
 MODELS = [*FORMS, "gpt_oss", "mimo_v2", "stacked"]

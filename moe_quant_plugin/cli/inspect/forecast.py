@@ -9,12 +9,13 @@ import torch
 
 from moe_quant_plugin.cli.inspect.dry_pack import Slice, dry_pack
 from moe_quant_plugin.cli.inspect.experts import matrix_size, read_experts
-from moe_quant_plugin.cli.inspect.model import TESTED, Model, Split, leaf, split_of
+from moe_quant_plugin.cli.inspect.model import GRANITE_STACKS, TESTED, Model, Split, leaf, split_of
+from moe_quant_plugin.cli.inspect.weights import Weights
 from moe_quant_plugin.formats.limits import check_routing
 from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, Policy, is_read_by_attention
 from moe_quant_plugin.layers.summary import Summary
-from moe_quant_plugin.loading.checkpoint import Checkpoint, common_scheme
+from moe_quant_plugin.loading.checkpoint import Checkpoint, common_scheme, is_quantized
 from moe_quant_plugin.loading.dialects import mimo
 from moe_quant_plugin.loading.errors import NotQuantized, Unsupported
 from moe_quant_plugin.loading.lookup import Lookup
@@ -28,25 +29,37 @@ class Forecast:
     """What loading the checkpoint on `ranks` tensor-parallel cards would give.
 
     Attributes:
-        packed_bytes: Of the plugin's matrices, on each rank.
-        other_bytes: Of all other weights, which is the same on every rank.
+        weights: What each rank holds.
         caveats: Why the figures may be off.
         pieces: Each different share of a layer that a rank may pack, as its activation type and its one or two slices.
     """
 
-    def __init__(self, checkpoint: Checkpoint, policy: Policy, ranks: int, files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        policy: Policy,
+        ranks: int,
+        files: Sequence[Path] = (),
+        *,
+        expert_parallel: bool = False,
+    ) -> None:
         """`files` are the checkpoint's safetensors files, if they are at hand. A few values in them can matter."""
         self._read_ahead, self._has_files = ReadAhead(lambda: files), bool(files)
         self.dialect, self.policy, self.summary = checkpoint.dialect.name, policy, Summary(policy)
-        self.packed_bytes, self.other_bytes = [0] * ranks, 0
         self.caveats: list[str] = []
         self.pieces: set[tuple[str, tuple[Slice, ...]]] = set()
-        self._checkpoint, self._model = checkpoint, Model(checkpoint, ranks)
+        self._checkpoint, self.model = checkpoint, Model(checkpoint, ranks)
+        self.weights, self._expert_parallel = Weights(self.model), expert_parallel
         self._dry_packed: dict[tuple, tuple[MatrixSpec, int]] = {}
         self._walk()
 
+    @property
+    def packed_bytes(self) -> list[int]:
+        """Of the plugin's matrices on each rank, without a pipeline."""
+        return [rank.packed for rank in self.weights.by_stage(1)[0]]
+
     def _walk(self) -> None:
-        checkpoint, model, lookup = self._checkpoint, self._model, Lookup(self._checkpoint)
+        checkpoint, model, lookup = self._checkpoint, self.model, Lookup(self._checkpoint)
         if self.policy.settings.fallback == "never":
             checkpoint.require_support()
         model.check_ranks()
@@ -58,8 +71,14 @@ class Forecast:
         layers: dict[str, list[str]] = {}
         for module in filter(model.is_loaded, sorted(checkpoint.modules.keys() - in_experts)):
             layers.setdefault(model.layer_of(module), []).append(module)
+        stacks = list(filter(self._is_plain_stack, layers))
+        if self._expert_parallel and not (checkpoint.experts or stacks or model.experts):
+            raise ValueError("this model has no experts, so vLLM refuses --enable-expert-parallel; leave it out")
         for layer, modules in layers.items():
-            self._linear(layer, modules)
+            if layer in stacks:
+                self._plain_stack(layer)
+            else:
+                self._linear(layer, modules)
         for layer in filter(model.is_loaded, sorted(checkpoint.experts)):
             self._experts(layer, lookup)
 
@@ -71,7 +90,7 @@ class Forecast:
         """A layer whose tensors we cannot read is counted by their bytes, shared evenly among the ranks."""
         with naming(layer):
             self.summary.add_vllm(layer, kind, (), self.policy.why_vllm((), refusal, lambda: False))
-        self.other_bytes += self._stored_bytes(modules) // self._model.ranks
+        self.weights.add(layer, self._stored_bytes(modules) // self.model.ranks)
 
     def _stored_bytes(self, modules: list[str]) -> int:
         headers = (header for module in modules for header in self._checkpoint.modules[module].values())
@@ -88,11 +107,38 @@ class Forecast:
     def _with_true_order(self, module: str, scheme: Scheme) -> Scheme:
         return replace(scheme, reordered=True) if self._read_ahead.is_reordered(module, scheme) else scheme
 
+    def _is_plain_stack(self, layer: str) -> bool:
+        tensors = self._checkpoint.modules.get(layer, {})
+        is_stack = leaf(layer) in GRANITE_STACKS and "weight" in tensors and len(tensors["weight"].shape) == 3
+        return is_stack and not is_quantized(tensors)
+
+    def _plain_stack(self, module: str) -> None:
+        """One of Granite's two stacks [experts, rows, columns]."""
+        count, rows, columns = self._checkpoint.modules[module]["weight"].shape
+        layer, is_second = module.removesuffix(leaf(module)) + "experts", leaf(module) == GRANITE_STACKS[1]
+        counts, ways = self._expert_split(layer, count)
+        if is_second:
+            self.model.divide(f"the width of {layer}", columns, ways)
+            self.summary.add_vllm(layer, "MoE", (), None)
+        self._add_experts(layer, counts, self.policy.dtype.itemsize * rows * columns // ways)
+
+    def _expert_split(self, layer: str, count: int) -> tuple[list[int], int]:
+        """How many experts each rank has, and among how many ranks an expert's width is divided."""
+        if self._expert_parallel:
+            return self.model.local_experts(layer, count), 1
+        return [count] * self.model.ranks, self.model.ranks
+
+    def _add_experts(self, layer: str, counts: Sequence[int], size: int) -> None:
+        """`size` bytes for each expert of each rank, in tensors that are not packed."""
+        for rank, count in enumerate(counts):
+            self.weights.add(layer, count * size, rank=rank)
+
     def _linear(self, layer: str, modules: list[str]) -> None:
-        checkpoint, model, itemsize = self._checkpoint, self._model, self.policy.dtype.itemsize
+        checkpoint, model, itemsize = self._checkpoint, self.model, self.policy.dtype.itemsize
         headers = [header for module in modules for header in checkpoint.modules[module].values()]
-        if model.type not in TESTED and any(len(header.shape) > 2 for header in headers):
-            self.other_bytes += self._stored_bytes(modules)
+        is_foreign = model.type not in TESTED or leaf(layer) in GRANITE_STACKS
+        if is_foreign and any(len(header.shape) > 2 for header in headers):
+            self.weights.add(layer, self._stored_bytes(modules))
             self._caveat(f"Modules named {leaf(layer)} are no matrices, and are counted as stored, with no check")
             return
         try:
@@ -104,20 +150,20 @@ class Forecast:
         for module in modules:
             tensors = checkpoint.modules[module]
             if (size := matrix_size(tensors, scheme)) is None:
-                self.other_bytes += itemsize * sum(math.prod(header.shape) for header in tensors.values())
+                self.weights.add(layer, itemsize * sum(math.prod(header.shape) for header in tensors.values()))
                 continue
             model.check_size(module, *size)
             rows, columns = model.share(module, *size)
             parts.append(rows)
             all_rows, total = all_rows + size[0], size[1]
-            self.other_bytes += itemsize * rows * ("bias" in tensors)
+            self.weights.add(layer, itemsize * rows * ("bias" in tensors))
         if not parts:
             return
         if split is None and model.ranks > 1:
             self._caveat(f"Modules named {leaf(layer)} are counted whole on every rank")
         if scheme is None or model.is_built_plain(layer) or is_read_by_attention(layer):
             stays_fp8 = scheme and is_read_by_attention(layer) and self.policy.may_quantize_activations
-            self.other_bytes += sum(parts) * columns * (1 if stays_fp8 else itemsize)
+            self.weights.add(layer, sum(parts) * columns * (1 if stays_fp8 else itemsize))
             if scheme and stays_fp8:
                 self.summary.add_vllm(layer, "linear", [scheme], IN_ATTENTION)
             elif scheme:
@@ -126,7 +172,7 @@ class Forecast:
                 self.summary.add_vllm(layer, "linear", (), None)
             return
         if leaf(layer) == "kv_b_proj":  # MLA keeps a dequantized copy for decoding
-            self.other_bytes += sum(parts) * columns * itemsize
+            self.weights.add(layer, sum(parts) * columns * itemsize)
         if slabs := mimo.count_slabs(checkpoint.model, modules[0], scheme):
             scheme = replace(scheme, block_rows=1)
 
@@ -139,19 +185,20 @@ class Forecast:
                 [modules], scheme
             )
 
-        self._pack(layer, "linear", [scheme], 1, slices, is_exact_in_vllm)
+        self._pack(layer, "linear", [scheme], [1] * model.ranks, slices, is_exact_in_vllm)
 
     def _experts(self, layer: str, lookup: Lookup) -> None:
-        model, itemsize = self._model, self.policy.dtype.itemsize
+        model, itemsize = self.model, self.policy.dtype.itemsize
         modules = [module for names in self._checkpoint.experts[layer].values() for module in names]
         try:
             schemes, count, hidden, width, gated, first_projections = read_experts(model, lookup, layer)
         except Unsupported as refusal:
             return self._leave_unsupported(layer, "MoE", modules, refusal)
-        even, gpt_oss = model.divide(f"the width of {layer}", width), model.type == "gpt_oss"
-        self.other_bytes += itemsize * count * (2 * even + hidden) * gpt_oss  # its biases
+        counts, ways = self._expert_split(layer, count)
+        even, gpt_oss = model.divide(f"the width of {layer}", width, ways), model.type == "gpt_oss"
+        self._add_experts(layer, counts, itemsize * (2 * even + hidden) * gpt_oss)  # its biases
         if schemes is None:
-            self.other_bytes += itemsize * count * (2 + gated) * hidden * even
+            self._add_experts(layer, counts, itemsize * (2 + gated) * hidden * even)
             self.summary.add_vllm(layer, "MoE", (), None)
             return
 
@@ -163,33 +210,33 @@ class Forecast:
         w13, w2 = (self._with_true_order(first_projections[0][0], scheme) for scheme in schemes)
 
         def slices(rank: int) -> list[Slice]:
-            share, staged = expert_share(w13, width, rank, model.ranks, gpt_oss=gpt_oss)
+            share, staged = expert_share(w13, width, rank % ways, ways, gpt_oss=gpt_oss)
             first = Slice(w13, (staged.length,) * (1 + gated), Span(0, hidden, hidden), share.start, gated)
             return [first, Slice(w2, (hidden,), staged)]
 
         def is_exact_in_vllm() -> bool:
-            is_split = model.ranks > 1 and not gpt_oss
+            is_split = ways > 1 and not gpt_oss
             is_cut = cuts_a_group(w13, [even] * (1 + gated), hidden, splits_rows=is_split, splits_columns=False)
             is_cut |= cuts_a_group(w2, [hidden], even, splits_rows=False, splits_columns=is_split)
             return (not is_cut or is_refined_exactly(w13, hidden, even)) and self._shares_scales(first_projections, w13)
 
-        self._pack(layer, "MoE", [w13, w2], count, slices, is_exact_in_vllm)
+        self._pack(layer, "MoE", [w13, w2], counts, slices, is_exact_in_vllm)
 
     def _pack(
         self,
         layer: str,
         kind: str,
         schemes: Sequence[Scheme],
-        count: int,
+        counts: Sequence[int],
         slices: Callable[[int], list[Slice]],
         is_exact_in_vllm: Callable[[], bool],
     ) -> None:
-        """A layer has `count` of each of the matrices that `slices` gives for a rank."""
+        """A rank has its entry of `counts` of each of the matrices that `slices` gives for it."""
         layouts = []
         with naming(layer):
             reason = self.policy.why_vllm(schemes, None, is_exact_in_vllm)
             activations, _ = self.policy.activations(kind, schemes)
-            for rank in range(self._model.ranks):
+            for rank, count in enumerate(counts):
                 pieces = tuple(slices(rank))
                 self.pieces.add((activations, pieces))
                 for piece in pieces:
@@ -197,10 +244,7 @@ class Forecast:
                     if key not in self._dry_packed:
                         self._dry_packed[key] = dry_pack(piece, self.policy.dtype, activations)
                     layout, size = self._dry_packed[key]
-                    if not reason:
-                        self.packed_bytes[rank] += count * size
-                    elif not rank:  # vLLM's form is about as large as ours
-                        self.other_bytes += count * size
+                    self.weights.add(layer, count * size, rank=rank, packed=not reason)  # vLLM's is about as large
                     layouts.append(layout)
                     if piece.scheme.reordered and piece.columns.length < piece.columns.total:
                         self._caveat("The padding of slices in activation order is that of a random order")

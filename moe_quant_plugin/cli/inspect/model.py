@@ -12,8 +12,12 @@ from moe_quant_plugin.loading.rewrite import OFTEN_PLAIN_IN_VLLM
 from moe_quant_plugin.plain_text import plain_error
 
 # The model types whose list of modules is known, and which the tests compare with real engines.
-TESTED = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe")
+TESTED = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe", "granitemoe")
 
+# Granite's published checkpoints stack a block's plain experts in these two modules.
+GRANITE_STACKS = ("input_linear", "output_linear")
+
+_MAX_BLOCKS = 1024
 _VOCABULARY_UNIT = 64  # vLLM pads to this
 _FUSED = {part: fused for fused, parts in USUAL_PARTS.items() for part in parts} | {"w1": "w13", "w3": "w13"}
 
@@ -40,7 +44,7 @@ def leaf(module: str) -> str:
 
 def split_of(module: str) -> Split | None:
     """None for a name that is not known."""
-    return Split.NONE if ".indexer." in module else _SPLITS.get(leaf(module))
+    return Split.NONE if ".indexer." in module or module.endswith(".router.layer") else _SPLITS.get(leaf(module))
 
 
 class Model:
@@ -50,9 +54,13 @@ class Model:
         self.type = str(checkpoint.model.get("model_type"))
         self.hidden = self.number("hidden_size")
         self.experts = self.number("num_experts", "num_local_experts", "n_routed_experts")
-        self._blocks, self._heads = self.number("num_hidden_layers"), self.number("num_attention_heads")
+        self.blocks, self._heads = self.number("num_hidden_layers") or 0, self.number("num_attention_heads")
+        if self.blocks > _MAX_BLOCKS:
+            raise plain_error(f"'num_hidden_layers' in config.json is {self.blocks}, over {_MAX_BLOCKS}. Correct it")
+        self.mlp_name = "block_sparse_moe" if self.type in ("mixtral", "granitemoe") else "mlp"
+        self.router_name = {"gpt_oss": "router", "granitemoe": "router.layer"}.get(self.type, "gate")
         self._kv_heads = None if self.number("kv_lora_rank") else self.number("num_key_value_heads")
-        self._is_tied = bool(checkpoint.model.get("tie_word_embeddings"))
+        self.is_tied = bool(checkpoint.model.get("tie_word_embeddings"))
 
     def number(self, *keys: str) -> int | None:
         """The first of these that the config gives."""
@@ -65,9 +73,13 @@ class Model:
                 return value
         return None
 
+    def entries(self, key: str) -> list[Any]:
+        """A list in the config; empty if it has none under this key."""
+        return value if isinstance(value := self.config.get(key), list) else []
+
     def is_loaded(self, module: str) -> bool:
         """Layers for multi-token prediction are not, nor a head that is tied to the embedding."""
-        return not (self.checkpoint.is_draft(module) or (self._is_tied and leaf(module) == "lm_head"))
+        return not (self.checkpoint.is_draft(module) or (self.is_tied and leaf(module) == "lm_head"))
 
     def layer_of(self, module: str) -> str:
         """The linear layer that a module is a part of, with others or alone."""
@@ -80,6 +92,8 @@ class Model:
         """Whether the model builds it without asking the plugin."""
         if leaf(module) == "lm_head":
             return self.type == "gpt_oss"
+        if module.endswith(".router.layer"):
+            return True
         return leaf(module) in OFTEN_PLAIN_IN_VLLM and (leaf(module), self.type) != ("gate", "qwen3_moe")
 
     def divide(self, what: str, size: int, ranks: int | None = None) -> int:
@@ -102,6 +116,14 @@ class Model:
         ranks = min(self.ranks, self._kv_heads or self.ranks) if split is Split.KV_HEADS else self.ranks
         return self.divide(f"the rows of {module}", rows, ranks), columns
 
+    def local_experts(self, layer: str, count: int) -> list[int]:
+        """How many of a layer's experts each rank has under expert parallelism."""
+        if count < self.ranks:
+            raise plain_error(
+                f"{layer} has {count} experts for {self.ranks} ranks; lower --tp, or drop --enable-expert-parallel"
+            )
+        return [count // self.ranks + (rank < count % self.ranks) for rank in range(self.ranks)]
+
     def check_ranks(self) -> None:
         if self._heads:
             self.divide("the attention heads", self._heads)
@@ -114,15 +136,20 @@ class Model:
         """Every matrix of a tested model type is there."""
         if self.type not in TESTED:
             return
-        self._require("model.embed_tokens", *[] if self._is_tied else ["lm_head"])
+        self._require("model.embed_tokens", *[] if self.is_tied else ["lm_head"])
         attention = ["q_a_proj", "q_b_proj"] if self.number("q_lora_rank") else ["q_proj"]
         attention += ["kv_a_proj_with_mqa", "kv_b_proj"] if self.number("kv_lora_rank") else ["k_proj", "v_proj"]
         dense = ("gate_proj", "up_proj", "down_proj")
-        for block in (f"model.layers.{index}" for index in range(self._blocks or 0)):
+        for block in (f"model.layers.{index}" for index in range(self.blocks)):
             self._require(*(f"{block}.self_attn.{name}" for name in (*attention, "o_proj")))
-            mlp = f"{block}.{'block_sparse_moe' if self.type == 'mixtral' else 'mlp'}"
-            router = f"{mlp}.{'router' if self.type == 'gpt_oss' else 'gate'}"
-            if f"{mlp}.experts" in self.checkpoint.experts:
+            mlp = f"{block}.{self.mlp_name}"
+            router = f"{mlp}.{self.router_name}"
+            if self.type == "granitemoe":  # vLLM takes three names for its router
+                others = (f"{mlp}.router", f"{mlp}.gate")
+                router = next((name for name in others if name in self.checkpoint.modules), router)
+            if any(f"{mlp}.{stack}" in self.checkpoint.modules for stack in GRANITE_STACKS):
+                self._require(router, *(f"{mlp}.{stack}" for stack in GRANITE_STACKS))
+            elif f"{mlp}.experts" in self.checkpoint.experts:
                 shared = dense if self.number("n_shared_experts") else ()
                 self._require(router, *(f"{mlp}.shared_experts.{name}" for name in shared))
             elif router in self.checkpoint.modules:
