@@ -152,7 +152,7 @@ class Staging:
             (suffixes[kind], expert, part) for kind, expert, part in wanted if (kind, expert, part) not in self._loaded
         ]
 
-    def _settle_order(self) -> None:
+    def settle_order(self) -> None:
         """Drop a group index that is in order. Otherwise check that one order serves all parts."""
         index = self.tensors.get(TensorKind.GROUP_INDEX)
         if index is None:
@@ -194,7 +194,7 @@ class Staging:
 
     def pack(self, options: Options) -> ops.PackedMatrix:
         """Pack in place, and let go of the staged tensors."""
-        self._settle_order()
+        self.settle_order()
         packed = ops.pack_experts(
             self.read,
             self.experts,

@@ -23,7 +23,7 @@ def run_python(device, scratch, *arguments, **variables):
 
 
 def test_the_ops_example_needs_no_vllm(device, tmp_path):
-    without_vllm = "import runpy, sys; sys.modules['vllm'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    without_vllm = "import runpy, sys; sys.modules['vllm'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
     done = run_python(device, tmp_path, "-c", without_vllm, EXAMPLES / "ops_without_vllm.py")
     assert done.returncode == 0, done.stderr
     errors = dict(re.findall(rf"(\w+) on {device}: .* relative error (\S+)", done.stdout))
