@@ -31,6 +31,8 @@ class BuildWithKernels(build_py):
 
 def bundle_kernels(folder: Path) -> None:
     archs, skipped = targets.requested()
+    if reason := targets.why_ignored():
+        print(f"warning: {reason}", file=sys.stderr)
     if skipped:
         print(f"warning: no kernels are bundled for {', '.join(skipped)} in {targets.VARIABLE}", file=sys.stderr)
     for stale in set(folder.glob("*")) - {folder / f"sm{arch}" for arch in archs}:  # from an earlier build

@@ -14,6 +14,7 @@ from moe_quant_plugin.kernels import specs
 from moe_quant_plugin.runtime import cache, compiler
 
 ROOT = Path(__file__).parents[2]
+PRESET = "7.5 8.0 8.6 9.0 10.0 12.0+PTX"
 WITHOUT_TORCH = "sys.modules.update(torch=None, cuda=None, vllm=None)"
 ONE_KERNEL = (
     "from moe_quant_plugin.cli.build import bundle; bundle.bundled_kernels = lambda card: {bundle.kernels.GATHER}"
@@ -23,7 +24,7 @@ ONE_KERNEL = (
 def run_backend(folder, arch_list, *statements):
     """Runs Python beside the build backend, as pip does."""
     script = "\n".join(["import sys, build_backend as backend", *statements])
-    environment = os.environ | {targets.VARIABLE: arch_list, "PYTHONPATH": ""}
+    environment = os.environ | {targets.VARIABLE: arch_list, targets.LONG_LISTS: "", "PYTHONPATH": ""}
     return subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True)
 
 
@@ -59,8 +60,9 @@ def test_a_wheel_has_the_whole_package_and_kernels_only_on_request(source, tmp_p
     assert [cubin[:4] for cubin in cubins] == [b"\x7fELF"] * 2
     assert not cache_folder.exists()
 
-    # The same folder again: the last build's kernels must not come along.
-    wheel, _ = build_wheel(source, "", WITHOUT_TORCH)
+    # The same folder again, in a container: nothing is compiled, and the last build's kernels do not come along.
+    wheel, warnings = build_wheel(source, PRESET, WITHOUT_TORCH)
+    assert "no kernels are bundled and they compile as a model loads. To bundle them, list at most 3" in warnings
     files = (path for path in (ROOT / "moe_quant_plugin").rglob("*") if path.is_file() and path.suffix != ".pyc")
     metadata = {name for name in wheel.namelist() if name.startswith("moe_quant_plugin-")}
     assert set(wheel.namelist()) - metadata == {str(path.relative_to(ROOT)) for path in files}
@@ -101,7 +103,18 @@ def test_only_a_wheel_with_kernels_asks_for_torch_and_says_so_if_it_is_missing(s
 )
 def test_the_forms_of_the_list(monkeypatch, text, archs, skipped):
     monkeypatch.setenv(targets.VARIABLE, text)
+    monkeypatch.setenv(targets.LONG_LISTS, "1")
     assert targets.requested() == (archs, skipped)
+
+
+def test_a_long_list_counts_only_on_request(monkeypatch):
+    monkeypatch.delenv(targets.LONG_LISTS, raising=False)
+    for text, archs in (("8.0;9.0", [80, 90]), ("8.0 8.9 9.0", [80, 89, 90]), ("7.0 8.0 8.9 9.0", []), (PRESET, [])):
+        monkeypatch.setenv(targets.VARIABLE, text)
+        assert targets.requested() == (archs, [])
+    monkeypatch.setenv(targets.LONG_LISTS, "yes")
+    with pytest.raises(ValueError, match="MOE_QUANT_BUNDLE_LONG_LIST is 'yes'; set it to 1 or 0"):
+        targets.requested()
 
 
 @pytest.mark.parametrize("entry", ["90", "sm_90", "9.0b"])

@@ -8,6 +8,11 @@ if TYPE_CHECKING:
     from moe_quant_plugin.kernels.cards import Card
 
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
+LONG_LISTS = "MOE_QUANT_BUNDLE_LONG_LIST"
+
+# Container images preset VARIABLE to every card that their torch runs on, which says nothing of what the user wants.
+# Each card costs minutes of compiling, so a list with more entries than this counts only if LONG_LISTS is 1.
+_MAX_ENTRIES = 3
 
 # The compute capabilities whose shared memory kernels/cards.py knows. That module needs torch, so they are repeated
 # here, and a test compares the two.
@@ -27,11 +32,27 @@ _WORDS: dict[str, tuple[int, ...]] = {
 }
 
 
+def _entries() -> list[str]:
+    return re.findall(r"""[^\s;,"']+""", os.environ.get(VARIABLE, ""))
+
+
+def why_ignored() -> str | None:
+    """Why TORCH_CUDA_ARCH_LIST is taken for a container's preset, if it is."""
+    if (choice := os.environ.get(LONG_LISTS, "")) not in ("", "0", "1"):
+        raise ValueError(f"{LONG_LISTS} is {choice!r}; set it to 1 or 0")
+    if choice == "1" or len(_entries()) <= _MAX_ENTRIES:
+        return None
+    return (
+        f"{VARIABLE} has {len(_entries())} entries, as a container's preset does, so no kernels are bundled and they "
+        f"compile as a model loads. To bundle them, list at most {_MAX_ENTRIES} cards, or set {LONG_LISTS}=1."
+    )
+
+
 def requested() -> tuple[list[int], list[str]]:
     """The architectures in TORCH_CUDA_ARCH_LIST that can be bundled, and its entries that name none."""
     found: set[int] = set()
     skipped = []
-    for entry in re.findall(r"""[^\s;,"']+""", os.environ.get(VARIABLE, "")):
+    for entry in [] if why_ignored() else _entries():
         word = entry.removesuffix("+PTX")
         if number := re.fullmatch(r"([0-9]{1,2})\.([0-9])[af]?", word):
             known = {int(number[1] + number[2])} & set(KNOWN_ARCHS)
