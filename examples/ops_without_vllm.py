@@ -25,7 +25,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def write_sample(folder: Path, hidden: int = 512, width: int = 256, experts: int = 8) -> Path:
-    gptq, shapes, tensors = FORMATS["gptq-int4"], {LINEAR: (hidden, hidden)}, {}
+    gptq, shapes = FORMATS["gptq-int4"], {LINEAR: (hidden, hidden)}
+    tensors: dict[str, Tensor] = {}
     for expert in (f"{EXPERTS}.{number}" for number in range(experts)):
         shapes[f"{expert}.gate_proj"] = shapes[f"{expert}.up_proj"] = (width, hidden)
         shapes[f"{expert}.down_proj"] = (hidden, width)

@@ -59,8 +59,8 @@ class KvCache:
     def _window(self, block: int) -> float:
         """How many tokens a block attends to: infinity for full attention, and 0 if it has none."""
         model, window = self._model, self._model.config.get("sliding_window")
-        has_window = type(window) is int and window > 0 and model.config.get("use_sliding_window") is not False
-        sliding = window if has_window else math.inf
+        is_used = model.config.get("use_sliding_window") is not False
+        sliding = window if is_used and type(window) is int and window > 0 else math.inf
         if block < len(types := model.entries("layer_types") or model.entries("layers_block_type")):
             kind = str(types[block])
             if kind in ("moe", "mlp") or any(word in kind for word in _RECURRENT):
