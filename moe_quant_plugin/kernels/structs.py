@@ -74,7 +74,7 @@ def _lay_out(twin: type, template_arguments: dict[str, type]) -> tuple[list[Memb
             nested, size, own_alignment = _lay_out(typing.cast(type, annotation), {})
             inner = [member._replace(path=f"{field.name}.{member.path}") for member in nested]
         else:
-            code, own_alignment = annotation.__metadata__[0]
+            _, (code, own_alignment) = typing.get_args(annotation)
             inner = [Member(field.name, 0, code)]
             size = inner[0].size
         start = end + -end % own_alignment

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from moe_quant_plugin.runtime.kernel import Card
 
 from layers.vllm_layers import (
     LINEAR,
@@ -21,14 +20,15 @@ from layers.vllm_layers import (
 from loading.stored_forms import FORMS, named, write_folder
 from moe_quant_plugin import cli, ops
 from moe_quant_plugin.cli.build import bundle, targets
-from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.kernels import auxiliary, cards, dispatch
+from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.runtime import compiler
 
 pytestmark = ON_THIS_DEVICE
 
 BF16, FP16 = torch.bfloat16, torch.float16
 HIDDEN, WIDTH = 256, 384  # two ranks cut a group of 128
-# As their drivers describe them. None is the card that dispatch.py has for its architecture.
+# As their drivers describe them. None is the card that kernels/cards.py has for its architecture.
 RTX_2080_TI, ORIN = Card(75, 68, 65536, 65536), Card(87, 16, 166912, 167936)
 H100_PCIE, GB10 = Card(90, 114, 232448, 233472), Card(121, 48, 101376, 102400)
 
@@ -65,7 +65,7 @@ def load(monkeypatch):
 
         def prepare_moe(w13, w2, activation):
             asked.update(dispatch.moe_kernels(w13.layout, w2.layout, activation.function, card))
-            asked.add(specs.repack(w13.layout.format))
+            asked.add(auxiliary.repack(w13.layout.format))
 
         monkeypatch.setattr("moe_quant_plugin.layers.ledger.current_arch", lambda _: card.arch)
         monkeypatch.setattr(ops, "prepare_linear", lambda w: asked.update(dispatch.linear_kernels(w.layout, card)))
@@ -200,6 +200,7 @@ def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
 
 
 def test_each_architecture_builds_for_its_own_card():
+    assert list(targets.KNOWN_ARCHS) == sorted({*cards.ARCHITECTURES, *cards.SAME_AS})
     for arch, row in cards.ARCHITECTURES.items():
         assert targets.card_of(arch) == row.card
     for card in (ORIN, GB10):

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from moe_quant_plugin.runtime.kernel import Card
 
 from host import H100, Guarded, HostDevice
 from moe_quant_plugin import cli
 from moe_quant_plugin.cli.doctor import findings, trials
+from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import cards
+from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.runtime import cache, compiler
 from moe_quant_plugin.runtime.driver import DriverError
 from moe_quant_plugin.runtime.headers import CSRC
@@ -116,9 +117,13 @@ def test_every_kind_of_kernel_is_tried_and_none_passes_by_doing_nothing(arch):
     _, *results = findings.examine_device("GPU", "idle", device)
     assert all(result.is_problem and "off by" in result.text for result in results)
     headers = {f"kernels/{path.name}" for path in (CSRC / "kernels").iterdir()}
-    absent = {"kernels/wgmma_gemm.cuh": arch != 90, "kernels/round_blocks.cuh": arch < 89}
+    absent = {
+        "kernels/wgmma_gemm.cuh": arch != 90,
+        "kernels/quant_per_block.cuh": not cards.multiplies_fp8(arch, WeightType.FP8),
+        "kernels/quant_segment.cuh": True,  # shared by two kernels, and none itself
+    }
     assert {kernel.header for kernel in device.launched} == {name for name in headers if not absent.get(name)}
-    assert any("_short_" in kernel.name for kernel in device.launched) == (arch == 75)
+    assert any("_fp16acc_" in kernel.name for kernel in device.launched) == (arch == 75)
 
 
 def test_without_a_gpu_it_says_so_and_checks_the_rest(doctor, cache_folder):

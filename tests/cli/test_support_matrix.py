@@ -1,4 +1,4 @@
-"""The table in docs/cards.md says what architectures.ARCHITECTURES does."""
+"""The table in docs/cards.md says what cards.ARCHITECTURES does."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def test_the_documented_matrix_is_the_table():
             ", ".join(kind.name for kind in row.weights),
             ", ".join([*map(DTYPES.get, row.dtypes), "INT8", *["FP8"] * multiplies_fp8(arch, WeightType.FP8)]),
             Policy(arch, torch.float16, Settings()).kernel,
-            "FP16 runs, then FP32" if row.has_short_sums else "FP32",
+            "FP16 runs, then FP32" if row.has_fast_fp16_accum else "FP32",
         ]
         for arch, row in ARCHITECTURES.items()
     ]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
-from moe_quant_plugin.formats.layout import Layout, ScaleType
+from moe_quant_plugin.formats.layout import ScaleType
+from moe_quant_plugin.formats.packed import MatrixSpec
 
 
 def weights_of(packed):
@@ -42,7 +43,7 @@ def test_unpacking_returns_the_stored_weights(scheme, experts, rows, columns, ga
     packed = ops.pack(matrix, scheme.dtype, gated=gated)
     assert torch.equal(matrix.dequantize(torch.float64), weights)
     assert torch.equal(weights_of(packed), weights)
-    assert Layout.from_key(packed.layout.key) == packed.layout
+    assert MatrixSpec.from_key(packed.layout.key) == packed.layout
 
 
 @given(schemes(), sizes, sizes, st.booleans())
@@ -100,7 +101,7 @@ def test_slices_that_cut_a_group_need_no_gather(group, width, ranks):
         matrix, _ = Scheme(kind, BF16, group, offset=rank * width // ranks % group).random(1, 16, width // ranks)
         layout = ops.pack(matrix, BF16).layout
         assert not layout.notes
-        assert layout.depth < width // ranks + 96
+        assert layout.padded_k < width // ranks + 96
 
 
 def test_a_sorted_group_index_and_symmetric_zeros_cost_nothing():

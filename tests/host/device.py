@@ -84,11 +84,41 @@ class HostDevice:
         return build_machine(self.sanitize, self._portable_fibers)
 
 
+class OverlappingDevice(HostDevice):
+    """A host device on which, until a block's `pdl_wait`, memory is as it was before the previous kernel ran.
+
+    For the first launch, and for a tensor that is new, that is the 0xFF bytes of `empty`: the previous kernel may have
+    written any input. The first thread that waits restores memory for its whole block.
+    """
+
+    def __init__(self, card: Card = H100) -> None:
+        super().__init__(card)
+        self._memory: list[tuple[torch.Tensor, torch.Tensor]] = []  # each allocation, and its bytes one launch ago
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        tensor = super().empty(shape, dtype)
+        memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self._memory.append((memory, memory.clone()))
+        return tensor
+
+    def launch(self, kernel: Kernel, grid: tuple[int, int, int], params: bytes) -> None:
+        addresses = torch.cat([now.data_ptr() + (now != old).nonzero().flatten() for now, old in self._memory])
+        stale = torch.cat([old[now != old] for now, old in self._memory])
+        self._memory = [(now, now.clone()) for now, _ in self._memory]
+        set_stale_bytes = _open_machine(self._machine()).mq_set_stale_bytes
+        set_stale_bytes(addresses.data_ptr(), stale.data_ptr(), len(stale))
+        try:
+            super().launch(kernel, grid, params)
+        finally:
+            set_stale_bytes(None, None, 0)
+
+
 @functools.cache
 def _open_machine(path: Path) -> ctypes.PyDLL:
     library = ctypes.PyDLL(str(path))  # holds the GIL, since the machine's state is global
     library.mq_launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint] * 6]
     library.mq_launch.restype = ctypes.c_char_p
+    library.mq_set_stale_bytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
     return library
 
 

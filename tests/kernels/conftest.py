@@ -12,7 +12,7 @@ from moe_quant_plugin.runtime.gpu import gpu
 
 @pytest.fixture(autouse=True)
 def for_racecheck(monkeypatch):
-    if os.environ.get("MOE_QUANT_TEST_SANITIZER") == "racecheck":  # see csrc/mainloop/ring.cuh
+    if os.environ.get("MOE_QUANT_TEST_SANITIZER") == "racecheck":  # see csrc/mainloop/sm90/pipeline.cuh
         options = compiler.options
         monkeypatch.setattr(compiler, "options", lambda arch: [*options(arch), "-DMQ_RELEASING_LANES=32"])
 

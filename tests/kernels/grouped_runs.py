@@ -13,17 +13,17 @@ LARGE = GROUPED_TILES[-1]
 
 
 def run(device, a, a_scales, weights, index, tile=None, expected_rows=128):
-    role = specs.MASKED if a.dim() == 3 else specs.CONTIGUOUS
+    spec = specs.MASKED if a.dim() == 3 else specs.CONTIGUOUS
     packed, a, index = put(device, weights._packed), device.copy(a), device.copy(index)
     a_scales, out = put(device, a_scales), device.empty((*a.shape[:-1], packed.layout.rows), torch.bfloat16)
-    check_grouped(out, a, a_scales, index, role, packed)
+    check_grouped(out, a, a_scales, index, spec, packed)
     if tile:
-        gemm = plan_gemm(device, packed.layout, tile, role)
+        plan = plan_gemm(device, packed.layout, tile, spec)
     else:
-        gemm = dispatch.grouped_plan(packed.layout.key, role, device.card, len(packed.codes), expected_rows)
-        assert gemm.kernel in dispatch.grouped_kernels(packed.layout, device.card)
-    device.load([gemm.kernel])
-    launches.grouped(device, a, a_scales, packed, index, out, gemm)
+        plan = dispatch.grouped_plan(packed.layout.key, spec, device.card, len(packed.codes), expected_rows)
+        assert plan.kernel in dispatch.grouped_kernels(packed.layout, device.card)
+    device.load([plan.kernel])
+    launches.grouped(device, a, a_scales, packed, index, out, plan)
     return out.cpu()
 
 
@@ -41,7 +41,7 @@ def check_contiguous(device, ids, scale, rows, columns, tile=LARGE, groups=3):
 
 
 def check_masked(device, scale, tile, transposed=False):
-    capacity = tile.tokens + 9
+    capacity = tile.block_m + 9
     counts = torch.tensor([1, 0, capacity, 17, -3, capacity + 50], dtype=torch.int32)
     codes, scales, weights = random_fp4(6, 72, 256, scale)
     a, a_scales, x = (t.unflatten(0, (6, -1)) for t in fp8_rows(6 * capacity, 256))

@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import MarlinTile, WgmmaTile
 
 from host import H100
 from moe_quant_plugin import ops
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Format, ScaleType
-from moe_quant_plugin.kernels import cards, dispatch, specs, tile_lists
+from moe_quant_plugin.kernels import auxiliary, cards, dispatch, plans, specs
+from moe_quant_plugin.kernels.mainloops import tiles_for
+from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
+from moe_quant_plugin.kernels.mainloops.wgmma import RsTile
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
 
@@ -24,19 +27,22 @@ _INT4 = Format(ops.WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 _MXFP4 = Format(ops.WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 
 
-def _tiles(form, role, *cards):
-    return tuple(dict.fromkeys(tile for card in cards for tile in tile_lists.tiles_for(form, role, card)))
+def _tiles(form, spec, *cards):
+    return tuple(dict.fromkeys(tile for card in cards for tile in tiles_for(form, spec, card)))
 
 
 LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100)
-SPLIT_TILES = _tiles(_INT4, specs.SPLIT, H100)
-MOE_TILES = _tiles(_INT4, specs.moe_roles("silu", True)[0], A100, H100)
-FP8_MOE_TILES = _tiles(_MXFP4, specs.moe_roles("silu", True, "fp8")[0], H100)
+SPLIT_TILES = _tiles(_INT4, specs.SPLIT_K, H100)
+MOE_TILES = _tiles(_INT4, specs.moe_specs("silu", True)[0], A100, H100)
+FP8_MOE_TILES = _tiles(_MXFP4, specs.moe_specs("silu", True, ActivationFormat.FP8)[0], H100)
 INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), specs.LINEAR_INT8, A100, H100)
 GROUPED_TILES = _tiles(_MXFP4, specs.MASKED, H100)
-SMALL, WGMMA = MarlinTile(1, 1, 4, 2, 1, 1, 4), WgmmaTile(2, 1, 2, 32, 2)  # quick to build, and fit for any format
+SMALL, WGMMA = (
+    MarlinTile(block_m=8, block_n=32, block_k=256, warps_m=1, warps_n=1, warps_k=4, stages=4),
+    RsTile(block_m=32, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=16),
+)  # quick to build, and fit for any format
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
-SHORT_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
+FP16_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
 FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
 
 
@@ -84,20 +90,20 @@ def require(device, layout):
         pytest.skip(f"sm{device.card.arch} does not run this format")
 
 
-def plan_gemm(device, layout, tile, role, part_chunks=0):
+def plan_gemm(device, layout, tile, spec, part_chunks=0):
     """Skips a test of a tile or a format that the card does not have."""
     require(device, layout)
-    if role.fp8 and not cards.multiplies_fp8(device.card.arch, layout.format.weight_type):
+    if spec.activations.is_fp8 and not cards.multiplies_fp8(device.card.arch, layout.format.weight_type):
         pytest.skip(f"sm{device.card.arch} does not multiply these weights in FP8")
-    fitted = tile_lists.fit_tile(tile, layout.format, role, device.card, layout.fp32_sums)
+    fitted = tile.fit(layout.format, spec, device.card, layout.policy)
     if not fitted:
         assert device.card.arch != 90, "Hopper runs every tile that the tests ask for"
         pytest.skip(f"this tile does not fit sm{device.card.arch}")
-    return dispatch.plan_gemm(layout, fitted, specs.SPLIT if part_chunks else role, device.card, part_chunks)
+    return plans.plan_gemm(layout, fitted, specs.SPLIT_K if part_chunks else spec, device.card, part_chunks)
 
 
 def sum_error(card, tile=None):
-    return SHORT_SUM_ERROR if card.arch == 75 and (tile is None or tile.tokens > 16) else SUM_ERROR
+    return FP16_SUM_ERROR if card.arch == 75 and (tile is None or tile.block_m > 16) else SUM_ERROR
 
 
 def put(device, value):
@@ -130,14 +136,14 @@ def run_linear(device, x, packed, bias=None, tile=None, part_chunks=0):
     check_linear(x, packed, bias)
     require(device, layout)
     if tile:
-        role = specs.LINEAR_INT8 if layout.rounds_to_int8 else specs.LINEAR
-        role = specs.linear_fp8(layout.format) if layout.rounds_to_fp8 else role
-        gemm = plan_gemm(device, layout, tile, role, part_chunks)
+        spec = specs.LINEAR_INT8 if layout.policy.activations is ActivationFormat.INT8 else specs.LINEAR
+        spec = specs.linear_fp8(layout.format) if layout.policy.activations.is_fp8 else spec
+        plan = plan_gemm(device, layout, tile, spec, part_chunks)
     else:
-        gemm = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
-        assert set(gemm.kernels) <= set(dispatch.linear_kernels(layout, device.card))
-    device.load(gemm.kernels)
-    return launches.linear(device, x, packed, bias, gemm if tile else None)
+        plan = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
+        assert set(plan.kernels) <= set(dispatch.linear_kernels(layout, device.card))
+    device.load(plan.kernels)
+    return launches.linear(device, x, packed, bias, plan if tile else None)
 
 
 def check_random_linear(device, scheme, tokens, rows, columns, *, tile=None, part_chunks=0, has_bias=False, seed=0):
@@ -212,10 +218,10 @@ class Layer:
         require(device, w13.layout)
         function = self.activation.function
         if tile:
-            roles = specs.moe_roles(function, self.gated, self.activations)
-            roles = specs.adapted_roles(function, self.gated) if adapted else roles
-            gemms = [plan_gemm(device, w.layout, tile, role) for w, role in zip((w13, w2), roles, strict=True)]
-            plan = dispatch.MoePlan(*gemms, sorts or dispatch.must_sort(ids.numel(), tile.tokens))
+            pair = specs.moe_specs(function, self.gated, ActivationFormat(self.activations))
+            pair = specs.adapted_specs(function, self.gated) if adapted else pair
+            gemm_plans = [plan_gemm(device, w.layout, tile, spec) for w, spec in zip((w13, w2), pair, strict=True)]
+            plan = plans.MoePlan(*gemm_plans, sorts or plans.must_sort(ids.numel(), tile.block_m))
         else:
             known = count if self.expert_map is None else len(self.expert_map)
             plan = dispatch.moe_plan(
@@ -223,7 +229,7 @@ class Layer:
             )
             ready = dispatch.adapted_kernels if adapted else dispatch.moe_kernels
             assert {*plan.first.kernels, *plan.second.kernels} <= set(ready(w13.layout, w2.layout, function, card))
-        device.load([*plan.first.kernels, *plan.second.kernels, specs.SORT])
+        device.load([*plan.first.kernels, *plan.second.kernels, auxiliary.SORT])
         if adapted:
             return launches.adapted_moe(device, x, experts, routing, device.copy(addend), plan if tile else None)
         return launches.moe(device, x, experts, routing, plan if tile else None)
@@ -256,10 +262,10 @@ class Layer:
             sums += 0 if addend is None else addend[tokens * ids.shape[1] + ranks].double() * before
             hidden, drift = self.activate(sums, slack)
             drift += rounding(hidden.abs() + drift, self.dtype)
-            terms, slack = multiply(hidden, w2[expert], *errors)
-            terms += 0 if self.w2_bias is None else self.w2_bias[expert].double()
-            out.index_add_(0, tokens, terms * after)
-            bound.index_add_(0, tokens, (slack + drift @ w2[expert].abs().T + SUM_ERROR * terms.abs()) * after.abs())
+            partials, slack = multiply(hidden, w2[expert], *errors)
+            partials += 0 if self.w2_bias is None else self.w2_bias[expert].double()
+            out.index_add_(0, tokens, partials * after)
+            bound.index_add_(0, tokens, (slack + drift @ w2[expert].abs().T + SUM_ERROR * partials.abs()) * after.abs())
         return out, bound
 
     def check(self, device, weights, ids, *, x=None, **plan):
@@ -282,10 +288,10 @@ def route(tokens, experts, top_k, seed=0):
     return weights / weights.sum(-1, keepdim=True), ids.int()
 
 
-def route_to_each_width(tile):
-    """Top-1 routing that gives experts the fewest and the most tokens of each of a wgmma tile's widths."""
-    step = tile.tokens // tile.widths
-    counts = torch.tensor([count for first in range(0, tile.tokens, step) for count in (first + 1, first + step)])
+def route_to_each_m_step(tile):
+    """Top-1 routing that gives experts the fewest and the most tokens of each M that a wgmma tile is compiled for."""
+    step = tile.m_step
+    counts = torch.tensor([count for first in range(0, tile.block_m, step) for count in (first + 1, first + step)])
     ids = torch.arange(len(counts)).repeat_interleave(counts)
     order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
     return 0.5 + order[:, None] / len(ids), ids[order, None].int()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import grouped_runs
-import rounded_runs
+import quantized_runs
 from kernel_runs import Layer, randn, route
 from matrices import BF16, FP16, FP32, Scheme, fp8_rows, random_fp4
 from moe_quant_plugin import ops
@@ -107,7 +107,7 @@ class LinearCase:
         packed = ops.pack(matrix, dtype, cuda_core_gemm=("on", "auto", "off")[seed % 3], **options)
         x = tokens_as(self.view, self.tokens, self.columns, dtype, seed)
         bias = randn(self.rows, dtype=dtype, seed=seed + 1) if self.has_bias else None
-        rounded_runs.check_linear(device, x, packed, weights[0], bias, roundings=self.scheme.roundings)
+        quantized_runs.check_linear(device, x, packed, weights[0], bias, roundings=self.scheme.roundings)
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class MoeCase:
         weights, ids = self.route(generator, seed)
         x = tokens_as(self.view, self.tokens, self.hidden, layer.dtype, seed)
         x[(ids < 0).all(1)] = torch.nan
-        rounded_runs.check_moe(device, layer, x, weights, ids)
+        quantized_runs.check_moe(device, layer, x, weights, ids)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,22 @@
-"""The kernels assemble for each target without spills, and without the assembler serializing their wgmmas."""
+"""The kernels assemble for each target without spills, and without ptxas serializing their wgmmas."""
 
+import struct
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import CudaCoreTile
 
 from host import H100
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Format, ScaleType
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels import cards, specs, tile_lists
+from moe_quant_plugin.kernels import auxiliary, cards, specs
+from moe_quant_plugin.kernels.mainloops import cuda_cores, tiles_for
+from moe_quant_plugin.kernels.mainloops.wgmma import RsTile
+from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.runtime.compiler import compile_all
+from moe_quant_plugin.runtime.headers import included_headers
 
 CARDS = [row.card for row in cards.ARCHITECTURES.values()]
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -24,14 +30,14 @@ FORMATS = [
     Format(WeightType.FP8, FP16, ScaleType.NONE, 128, False),
     Format(WeightType.NVFP4, BF16, ScaleType.E4M3, 16, False),
     MXFP4,
-    Format(WeightType.INT4, BF16, ScaleType.MODEST, 128, False),
+    Format(WeightType.INT4, BF16, ScaleType.BOUNDED, 128, False),
     replace(MXFP4, order="spread"),
     SIGNS,
 ]
-BF16_ONLY = (ScaleType.EXPONENT, ScaleType.MODEST)
+BF16_ONLY = (ScaleType.EXPONENT, ScaleType.BOUNDED)
 INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
 FP8_FORMATS = [replace(form, order="direct") for form in FORMATS[3:5]]
-ROLES = (specs.LINEAR, *specs.moe_roles("silu", True))
+SPECS = (specs.LINEAR, *specs.moe_specs("silu", True))
 
 
 def assert_clean(found, card):
@@ -41,73 +47,118 @@ def assert_clean(found, card):
         assert "serialized" not in compiled.log, name
 
 
-def with_formats_in_turn(card, role, formats, turn):
+def with_formats_in_turn(card, spec, formats, turn):
     """A kernel for each tile that any of the formats has."""
     if card.arch == 75:
         formats = [replace(form, dtype=FP16) for form in formats if form.scale_type not in BF16_ONLY]
     users = {}
     for form in formats:
-        for tile in tile_lists.tiles_for(form, role, card):
+        for tile in tiles_for(form, spec, card):
             users.setdefault(tile, []).append(form)
-    return [specs.gemm(forms[n % len(forms)], tile, role, card) for n, (tile, forms) in enumerate(users.items(), turn)]
+    return [tile.kernel(forms[n % len(forms)], spec, card) for n, (tile, forms) in enumerate(users.items(), turn)]
 
 
-@pytest.mark.parametrize("role", ROLES, ids=lambda role: role.name)
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
-def test_each_tile_on_each_target(card, role):
-    assert_clean(with_formats_in_turn(card, role, FORMATS, CARDS.index(card) + 2 * ROLES.index(role)), card)
+def test_each_tile_on_each_target(card, spec):
+    assert_clean(with_formats_in_turn(card, spec, FORMATS, CARDS.index(card) + 2 * SPECS.index(spec)), card)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_each_tile_with_int8_activations(card):
     turn = CARDS.index(card)
-    role = (specs.LINEAR_INT8, *specs.moe_roles("silu", True, "int8"))[turn % 3]
-    assert_clean(with_formats_in_turn(card, role, INT8_FORMATS, turn // 3), card)
+    spec = (specs.LINEAR_INT8, *specs.moe_specs("silu", True, ActivationFormat.INT8))[turn % 3]
+    assert_clean(with_formats_in_turn(card, spec, INT8_FORMATS, turn // 3), card)
 
 
 def test_each_tile_that_splits_the_columns():
-    assert_clean([kernel for turn in (0, 3) for kernel in with_formats_in_turn(H100, specs.SPLIT, FORMATS, turn)], H100)
+    assert_clean(
+        [kernel for turn in (0, 3) for kernel in with_formats_in_turn(H100, specs.SPLIT_K, FORMATS, turn)], H100
+    )
 
 
 @pytest.mark.parametrize(
-    ("form", "role"),
+    ("form", "spec"),
     [
         (MXFP4, specs.CONTIGUOUS),
-        *((form, role) for form in (MXFP4, SIGNS) for role in specs.moe_roles("silu", True, "fp8")),
+        *((form, spec) for form in (MXFP4, SIGNS) for spec in specs.moe_specs("silu", True, ActivationFormat.FP8)),
         (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), specs.MASKED),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_each_tile_with_fp8_activations(form, role):
-    assert_clean([specs.gemm(form, tile, role, H100) for tile in tile_lists.tiles_for(form, role, H100)], H100)
+def test_each_tile_with_fp8_activations(form, spec):
+    assert_clean([tile.kernel(form, spec, H100) for tile in tiles_for(form, spec, H100)], H100)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_small_kernels(card):
     dtypes = cards.architecture(card.arch).dtypes
     rounded = [(INT8_FORMATS[0], specs.LINEAR_INT8)]
-    summed = [(INT8_FORMATS[0], specs.SPLIT)]
-    if card.arch >= 89:
-        summed += [(MXFP4, specs.moe_roles("silu", True, "fp8")[1])]
+    summed = [(INT8_FORMATS[0], specs.SPLIT_K)]
+    if card.architecture.has_fp8:
+        summed += [(MXFP4, specs.moe_specs("silu", True, ActivationFormat.FP8)[1])]
         rounded += [(form, specs.linear_fp8(form)) for form in FP8_FORMATS]
-        rounded += [(form, specs.moe_roles("silu", True, "fp8")[0]) for form in (FP8_FORMATS[0], MXFP4)]
-    found = [specs.rounding(replace(form, dtype=dtype), role) for form, role in rounded for dtype in dtypes]
-    found += [specs.summing(replace(form, dtype=dtype), role) for form, role in summed for dtype in dtypes]
-    assert_clean([specs.SORT, specs.GATHER, *specs.ROUTE, *specs.REPACK.values(), *found], card)
+        rounded += [(form, specs.moe_specs("silu", True, ActivationFormat.FP8)[0]) for form in (FP8_FORMATS[0], MXFP4)]
+    found = [auxiliary.quant(replace(form, dtype=dtype), spec) for form, spec in rounded for dtype in dtypes]
+    found += [auxiliary.reduce(replace(form, dtype=dtype), spec) for form, spec in summed for dtype in dtypes]
+    assert_clean([auxiliary.SORT, auxiliary.GATHER, *auxiliary.ROUTE, *auxiliary.REPACK.values(), *found], card)
 
 
-@pytest.mark.parametrize("card", [card for card in CARDS if card.arch >= 89], ids=lambda card: f"sm{card.arch}")
+@pytest.mark.parametrize(
+    "card",
+    [card for card in CARDS if cards.multiplies_fp8(card.arch, WeightType.FP8)],
+    ids=lambda card: f"sm{card.arch}",
+)
 def test_each_tile_with_fp8_weights_and_activations(card):
     for form in FP8_FORMATS:
         assert_clean(with_formats_in_turn(card, specs.linear_fp8(form), [form], 0), card)
-    for turn, role in enumerate(specs.moe_roles("silu", True, "fp8")):
-        assert_clean(with_formats_in_turn(card, role, FP8_FORMATS, turn), card)
+    for turn, spec in enumerate(specs.moe_specs("silu", True, ActivationFormat.FP8)):
+        assert_clean(with_formats_in_turn(card, spec, FP8_FORMATS, turn), card)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_cuda_core_kernels(card):
     dtype = cards.architecture(card.arch).dtypes[-1]
     forms = [replace(form, dtype=dtype) for form in FP8_FORMATS]
-    tiles = CudaCoreTile.all()[CARDS.index(card) % 3 :: 3]
-    packed = [specs.gemm(forms[tile.tokens % 2], tile, specs.LINEAR, card) for tile in tiles]
-    assert_clean([*packed, *(specs.plain_fp8(tile, dtype) for tile in tiles)], card)
+    tiles = list(cuda_cores.TILES.values())[CARDS.index(card) % 3 :: 3]
+    packed = [tile.kernel(forms[tile.block_m % 2], specs.LINEAR, card) for tile in tiles]
+    assert_clean([*packed, *(cuda_cores.plain_kernel(tile, dtype) for tile in tiles)], card)
+
+
+BELOW, AT_MOST = (f"current {relation} opaque_bound<Tile::kStages>(left)" for relation in ("<", "<="))
+
+
+def opcodes(kernel, headers):
+    """How often each opcode occurs in the kernel, for sm90. The order and the registers can vary from run to run."""
+    elf = compiler._compile(kernel, headers, 90, None).cubin
+    (table,), (entry_bytes, count, names) = struct.unpack_from("Q", elf, 0x28), struct.unpack_from("3H", elf, 0x3A)
+    sections = [struct.unpack_from("I20xQQ", elf, table + i * entry_bytes) for i in range(count)]
+    first_name = sections[names][1]
+    (text,) = (elf[at : at + size] for name, at, size in sections if elf.startswith(b".text.", first_name + name))
+    return Counter(low_bits & 0xFFF for (low_bits,) in struct.iter_unpack("H14x", text))
+
+
+@pytest.mark.parametrize(
+    ("form", "spec", "condition", "replacements"),
+    [
+        (FORMATS[0], specs.LINEAR, BELOW, ["true"]),
+        (SIGNS, specs.MASKED, BELOW, ["true"]),
+        (SIGNS, specs.MASKED, AT_MOST, ["true", BELOW]),
+    ],
+    ids=["the usual loop", "overlapping promotion, first", "overlapping promotion, second"],
+)
+def test_the_compiler_does_not_see_through_the_conditions_that_are_always_true(form, spec, condition, replacements):
+    """See `opaque_bound`. If this fails, this NVRTC is free to move dequantization across a wgmma wait, which is slow.
+
+    A condition that the compiler had proved true, or equal to the other, could be replaced without any effect.
+    """
+    kernel = RsTile(block_m=64, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=64).kernel(form, spec, H100)
+    headers, name = included_headers(kernel.source()), "mainloop/sm90/rs_mainloop.cuh"
+
+    def compiled_with(replacement):
+        assert condition in headers[name]
+        return opcodes(kernel, headers | {name: headers[name].replace(condition, replacement)})
+
+    real = opcodes(kernel, headers)
+    assert real == compiled_with(f"({condition})"), "a change that means nothing must leave the same instructions"
+    assert all(compiled_with(replacement) != real for replacement in replacements)

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import CudaCoreTile
 
 from host import H100
 from kernel_runs import assert_within, multiply, put, randn, run_linear
 from matrices import BF16, FP16, FP32, Scheme, build, minifloat
 from moe_quant_plugin import ops
-from moe_quant_plugin.kernels import dispatch, specs
+from moe_quant_plugin.kernels import dispatch
+from moe_quant_plugin.kernels.mainloops import cuda_cores
 from moe_quant_plugin.ops import fp8, launches
 
 E4M3 = torch.float8_e4m3fn
@@ -64,7 +64,7 @@ def operands(tokens, rows, columns, per_row=(True, True), padding=0):
 def run_plain(device, a, b, a_scales, b_scales, bias, dtype):
     arguments = [put(device, tensor) for tensor in (a, b, a_scales, b_scales, bias)]
     fp8.check(*arguments, dtype)
-    device.load([specs.plain_fp8(CudaCoreTile.for_rows(len(b), len(a), device.card), dtype)])
+    device.load([cuda_cores.plain_kernel(cuda_cores.tile_for(len(a), len(b), device.card), dtype)])
     return launches.fp8_gemm(device, *arguments, dtype)
 
 

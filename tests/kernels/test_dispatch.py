@@ -6,13 +6,15 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from moe_quant_plugin.kernels.tiles import MAX_UNSORTED_SLOTS
-from moe_quant_plugin.runtime.kernel import Card
 
 from host import H100
-from moe_quant_plugin.formats.layout import Format, Layout, ScaleType, ceil_div
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import Format, ScaleType, ceil_div
+from moe_quant_plugin.formats.options import KernelPolicy
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels import cards, dispatch
+from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.kernels.cards import Card
 
 INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
@@ -25,7 +27,9 @@ sizes = st.integers(0, 15).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits 
 
 def layout(form, rows, columns, gated=False):
     chunks = ceil_div(columns, 64)
-    return Layout(form, rows, columns, gated, chunks, chunks, 0, False, form is MXFP4, rounds_to_int8=form is AWQ)
+    activations = {MXFP4: ActivationFormat.FP8, AWQ: ActivationFormat.INT8}.get(form, ActivationFormat.A16)
+    policy = KernelPolicy(activations=activations)
+    return MatrixSpec(form, rows, columns, gated, chunks, records=chunks, lead=0, gathered=False, policy=policy)
 
 
 @settings(max_examples=100)
@@ -33,16 +37,16 @@ def layout(form, rows, columns, gated=False):
 def test_linear_plans(card, form, rows, columns, tokens):
     assume(card.arch > 75 or form.dtype is torch.float16)
     weights = layout(form, rows, columns)
-    gemm = dispatch.linear_plan(weights.key, card, tokens)
-    assert set(gemm.kernels) <= set(dispatch.linear_kernels(weights, card))
-    assert gemm.kernel.shared_bytes <= card.shared_per_block
-    assert gemm.part_chunks in (range(2, weights.chunks, 2) if gemm.role.splits else [0])
+    plan = dispatch.linear_plan(weights.key, card, tokens)
+    assert set(plan.kernels) <= set(dispatch.linear_kernels(weights, card))
+    assert plan.kernel.shared_bytes <= card.shared_per_block
+    assert plan.part_chunks in (range(2, weights.chunks, 2) if plan.spec.splits_k else [0])
 
 
-def test_long_rows_are_split_unless_the_sums_must_keep_their_order():
+def test_long_rows_are_split_unless_accumulation_must_keep_its_order():
     weights = layout(INT4, 768, 16384)
-    assert dispatch.linear_plan(weights.key, H100, 96).role.splits
-    assert not dispatch.linear_plan(replace(weights, batch_invariant=True).key, H100, 96).role.splits
+    assert dispatch.linear_plan(weights.key, H100, 96).spec.splits_k
+    assert not dispatch.linear_plan(weights.with_policy(batch_invariant=True).key, H100, 96).spec.splits_k
 
 
 @settings(max_examples=100)
@@ -54,34 +58,34 @@ def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
     assert {first.kernel, second.kernel} <= set(dispatch.moe_kernels(w13, w2, "silu", card))
     assert max(first.kernel.shared_bytes, second.kernel.shared_bytes) <= card.shared_per_block
     if sorts:
-        assert first.tokens == second.tokens
+        assert first.tile.block_m == second.tile.block_m
     else:
-        assert tokens * top_k <= MAX_UNSORTED_SLOTS
+        assert tokens * top_k <= specs.MAX_UNSORTED_SLOTS
         assert "wgmma" not in first.kernel.name + second.kernel.name
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])
 def test_int8_activations_serve_many_rows_and_16_bits_serve_few(arch):
     weights = replace(layout(Format(WeightType.INT4, torch.float16, ScaleType.NONE, 128, False), 6144, 6144), records=0)
-    key, card = replace(weights, rounds_to_int8=True).key, cards.ARCHITECTURES[arch].card
-    assert dispatch.linear_plan(key, card, 2).role.activations == "16bit"
-    assert dispatch.linear_plan(key, card, 3000).role.activations == "int8"
-    assert dispatch.linear_plan(weights.key, card, 3000).role.activations == "16bit"
+    key, card = weights.with_policy(activations=ActivationFormat.INT8).key, cards.ARCHITECTURES[arch].card
+    assert dispatch.linear_plan(key, card, 2).spec.activations == "16bit"
+    assert dispatch.linear_plan(key, card, 3000).spec.activations == "int8"
+    assert dispatch.linear_plan(weights.key, card, 3000).spec.activations == "16bit"
 
 
-def test_only_turing_has_short_sums_and_only_if_allowed():
+def test_only_turing_has_fp16_accumulators_and_only_if_allowed():
     weights = layout(AWQ, 4096, 4096)
     for arch, row in cards.ARCHITECTURES.items():
-        for fp32_sums in (False, True):
-            found = dispatch.linear_kernels(replace(weights, fp32_sums=fp32_sums), row.card)
-            assert any("short" in kernel.name for kernel in found) == (arch == 75 and not fp32_sums)
+        for fp32 in (False, True):
+            found = dispatch.linear_kernels(weights.with_policy(fp32_accumulation=fp32), row.card)
+            assert any("fp16acc" in kernel.name for kernel in found) == (arch == 75 and not fp32)
 
 
 def test_hopper_decodes_in_two_launches_and_prefills_on_wgmma_with_fp8():
     keys = layout(MXFP4, 3072, 3072, gated=True).key, layout(MXFP4, 3072, 1536).key
     assert not dispatch.moe_plan(*keys, "silu", H100, 2, 8, 64, 64).sorts
     prefill = dispatch.moe_plan(*keys, "silu", H100, 4096, 8, 64, 64)
-    assert prefill.first.role.fp8
+    assert prefill.first.spec.activations.is_fp8
     assert "wgmma" in prefill.first.kernel.name
 
 

@@ -1,14 +1,16 @@
-"""Sums that FP16 could not hold on their way to a result that it can. Turing's short sums must notice them."""
+"""Partial sums that FP16 cannot hold, on the way to a result that it can. Turing's FP16 accumulators must notice."""
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import MarlinTile
 
 from kernel_runs import SMALL, WGMMA, Layer, assert_within, multiply, randn, run_linear
 from matrices import FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
+from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
 
-LARGE = MarlinTile(4, 1, 1, 2, 8, 1, 4)  # has short sums on Turing
+LARGE = MarlinTile(
+    block_m=64, block_n=128, block_k=64, warps_m=1, warps_n=4, warps_k=1, stages=4
+)  # has FP16 accumulators on Turing
 each_loop = pytest.mark.parametrize("tile", [SMALL, LARGE, WGMMA], ids=["small", "large", "wgmma"])
 
 
@@ -60,7 +62,11 @@ def test_fp32_accumulation_is_as_exact_as_on_newer_cards(device):
     assert_within(actual, *multiply(x, weights[0], 0, FP16))
 
 
-@pytest.mark.parametrize("tile", [LARGE, MarlinTile(4, 1, 2, 2, 4, 1, 4)], ids=["direct", "staged"])
+@pytest.mark.parametrize(
+    "tile",
+    [LARGE, MarlinTile(block_m=32, block_n=128, block_k=128, warps_m=1, warps_n=4, warps_k=2, stages=4)],
+    ids=["from registers", "through smem"],
+)
 def test_a_token_that_overflows_changes_no_bit_of_the_others(device, tile):
     packed = ops.pack(Scheme("int4", FP16).random(1, 136, 512)[0], FP16)
     x = randn(20, 512, dtype=FP16)

@@ -1,15 +1,15 @@
-"""MXFP4 experts with their activations rounded to FP8."""
+"""MXFP4 experts with their activations quantized to FP8."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from kernel_runs import FP8_MOE_TILES, Layer, randn, route, route_to_each_width
+from kernel_runs import FP8_MOE_TILES, Layer, randn, route, route_to_each_m_step
 from matrices import BF16, FP16, Scheme
 from moe_quant_plugin.formats import marlin
 from moe_quant_plugin.ops import Activation
-from rounded_runs import check_moe
+from quantized_runs import check_moe
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
 NARROW = FP8_MOE_TILES[0]
@@ -23,20 +23,20 @@ def check(device, layer, weights, ids, tile=NARROW, x=None):
 @pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)
 def test_each_tile_on_sizes_that_fit_no_block(device, tile):
     layer = Layer.random(MXFP4, 3, 320, 160, has_bias=True, activations="fp8")
-    weights, ids = route(tile.tokens + 5, 3, 2)
+    weights, ids = route(tile.block_m + 5, 3, 2)
     ids[:, 0] = 1
     ids[3] = -1
     check(device, layer, weights, ids, tile)
 
 
 @pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)
-def test_each_width_of_a_tile(device, tile):
-    weights, ids = route_to_each_width(tile)
+def test_each_m_step_of_a_tile(device, tile):
+    weights, ids = route_to_each_m_step(tile)
     check(device, Layer.random(MXFP4, int(ids.max()) + 1, 256, 128, activations="fp8"), weights, ids, tile)
 
 
 @pytest.mark.parametrize("tile", FP8_MOE_TILES, ids=str)
-def test_jobs_of_one_stage_and_of_more_than_the_ring_holds_follow_each_other(device, tile):
+def test_work_tiles_of_one_stage_and_of_more_than_the_pipeline_holds_follow_each_other(device, tile):
     device.card = replace(device.card, sms=2)
     check(device, Layer.random(MXFP4, 4, 1664, 128, activations="fp8"), *route(12, 4, 2), tile)
 

@@ -17,9 +17,9 @@ each_tile = pytest.mark.parametrize("tile", GROUPED_TILES, ids=str)
 
 @each_scale
 @each_tile
-def test_contiguous_groups_of_each_width_with_padding(device, scale, tile):
-    step = tile.tokens // tile.widths
-    counts = torch.tensor([tile.tokens + 1, 0, *range(step + 1, tile.tokens, step)])
+def test_contiguous_groups_of_each_m_step_with_padding(device, scale, tile):
+    step = tile.m_step
+    counts = torch.tensor([tile.block_m + 1, 0, *range(step + 1, tile.block_m, step)])
     padded = [torch.where(torch.arange(-(-n // 128) * 128) < n, group, -1) for group, n in enumerate(counts.tolist())]
     check_contiguous(device, torch.cat(padded).int(), scale, 264, 384, tile, len(counts))
 

@@ -1,12 +1,13 @@
-"""INT4 weights with activations rounded to INT8. Each step is held to float64, given the step before it."""
+"""INT4 weights with activations quantized to INT8. Each step is held to float64, given the step before it."""
 
 import pytest
 import torch
 
-import rounded_runs
+import quantized_runs
 from kernel_runs import FP8_MOE_TILES, INT8_TILES, WGMMA, Layer, randn, route, run_linear
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 
 CHANNEL, AWQ = Scheme("int4", FP16), Scheme("int4", FP16, 128, zeros=True)
 NARROW = INT8_TILES[0]
@@ -15,15 +16,15 @@ both_loops = pytest.mark.parametrize("tile", [NARROW, WGMMA], ids=["marlin", "wg
 
 def check_linear(device, matrix, weights, x, tile=NARROW):
     packed, bias = ops.pack(matrix, x.dtype, activations="int8"), randn(matrix.rows, dtype=x.dtype)
-    rounded_runs.check_linear(device, x, packed, weights[0], bias, tile=tile)
+    quantized_runs.check_linear(device, x, packed, weights[0], bias, tile=tile)
 
 
 @pytest.mark.parametrize("tile", INT8_TILES, ids=str)
 def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
-    scheme = CHANNEL if tile.warp_row_tiles > 2 or INT8_TILES.index(tile) % 2 else AWQ
+    scheme = CHANNEL if tile.warp_tiles_n > 2 or INT8_TILES.index(tile) % 2 else AWQ
     for columns in (136, 1672):
-        x = randn(tile.tokens + 3, columns, dtype=FP16)
-        check_linear(device, *scheme.random(1, tile.rows + 20, columns), x, tile)
+        x = randn(tile.block_m + 3, columns, dtype=FP16)
+        check_linear(device, *scheme.random(1, tile.block_n + 20, columns), x, tile)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_each_format_with_scales_of_either_sign(device, scheme, tile):
 
 
 @pytest.mark.parametrize("scheme", [CHANNEL, AWQ], ids=str)
-def test_rows_longer_than_a_rounding_block(device, scheme):
+def test_rows_longer_than_a_quantizing_block_holds(device, scheme):
     x = randn(2, 8456, dtype=FP16)
     x[0, -1] = 40
     check_linear(device, *scheme.random(1, 8, 8456), x)
@@ -85,9 +86,9 @@ def test_a_nan_stays_in_its_row(device):
 )
 def test_experts(device, scheme, tile):
     layer = Layer.random(scheme, 3, 648, 520, has_bias=True, activations="int8")
-    (weights, ids), x = route(tile.tokens + 5, 3, 2), randn(tile.tokens + 5, 648, dtype=FP16)
+    (weights, ids), x = route(tile.block_m + 5, 3, 2), randn(tile.block_m + 5, 648, dtype=FP16)
     ids[:, 0], ids[3] = 1, -1
-    rounded_runs.check_moe(device, layer, x, weights, ids, tile)
+    quantized_runs.check_moe(device, layer, x, weights, ids, tile)
 
 
 @pytest.mark.parametrize(
@@ -95,5 +96,5 @@ def test_experts(device, scheme, tile):
 )
 def test_weights_that_cannot_take_int8_say_why(scheme, reason):
     layout = ops.pack(scheme.random(1, 8, 256)[0], FP16, activations="int8").layout
-    assert not layout.rounds_to_int8
+    assert layout.policy.activations is ActivationFormat.A16
     assert reason in layout.notes[0]

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from moe_quant_plugin.kernels.tiles import DirectTile, MarlinTile, WgmmaTile
 
 from grouped_runs import check_contiguous, check_masked
 from host import run_sanitized
@@ -32,11 +31,13 @@ from kernel_runs import (
 from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats import marlin
-from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels import auxiliary
+from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
+from moe_quant_plugin.kernels.mainloops.wgmma import RsTile, SsTile
 from moe_quant_plugin.ops import launches
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
-DIRECT = DirectTile(2, 1, 2, 128, 2)
+SS = SsTile(block_n=256)
 GPTQ = Scheme("int4", FP16, 128)
 CASES = f"{__file__}::test_small_case"
 SWEEP = f"{Path(__file__).with_name('test_sweep.py')}::test_on_a_gpu"
@@ -51,9 +52,9 @@ def moe(scheme, **plan):
     return run
 
 
-def drawing_moe(device):
+def dynamic_moe(device):
     device.card = replace(device.card, sms=2)
-    moe(GPTQ, tile=WgmmaTile(4, 1, 1, 32, 2))(device)
+    moe(GPTQ, tile=RsTile(block_m=32, block_n=256, warpgroups_n=4, warpgroups_k=1, m_step=16))(device)
 
 
 def cuda_cores(device):
@@ -61,7 +62,7 @@ def cuda_cores(device):
     assert run_linear(device, device.copy(randn(3, 2600, dtype=FP16)), packed).isfinite().all()
 
 
-def rounded_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0]):
+def fp8_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0]):
     layer = Layer.random(scheme, 3, 320, 160, activations="fp8")
     x = layer.w13[1].new_ones(9, 320, dtype=BF16)
     assert layer.run(device, x, *route(9, 3, 2), tile=tile).isfinite().all()
@@ -80,23 +81,27 @@ def repack(device):
 
 
 def router(device):
-    device.load([specs.route(70)])
+    device.load([auxiliary.route(70)])
     assert launches.top_k(device, device.copy(randn(5, 70, dtype=BF16)), 3, True, None)[0].isfinite().all()
 
 
 SMALL_CASES = {
     "marlin linear": lambda device: check_random_linear(device, GPTQ, 11, 70, 1352, tile=SMALL, has_bias=True),
-    "wgmma linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 1992, tile=WgmmaTile(1, 4, 1, 32, 2)),
+    "wgmma linear": lambda device: check_random_linear(
+        device, GPTQ, 35, 70, 1992, tile=RsTile(block_m=32, block_n=64, warpgroups_n=1, warpgroups_k=4, m_step=16)
+    ),
     "split linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 968, tile=SPLIT_TILES[0], part_chunks=6),
     "router": router,
     "unsorted moe": moe(Scheme("int4", FP16, 128, shuffled=True), tile=SMALL),
     "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
-    "large tile": moe(GPTQ, tile=MarlinTile(4, 1, 2, 2, 4, 1, 4)),
+    "large tile": moe(
+        GPTQ, tile=MarlinTile(block_m=32, block_n=128, block_k=128, warps_m=1, warps_n=4, warps_k=2, stages=4)
+    ),
     "int8 moe": int8_moe,
     "wgmma moe": moe(GPTQ, tile=WGMMA),
-    "drawing moe": drawing_moe,
-    "rounded moe": rounded_moe,
-    "fp8 moe": partial(rounded_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), tile=DIRECT),
+    "dynamic moe": dynamic_moe,
+    "mxfp4 moe": fp8_moe,
+    "fp8 moe": partial(fp8_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), tile=SS),
     "cuda cores": cuda_cores,
     "contiguous": lambda device: check_contiguous(device, route(40, 3, 1)[1][:, 0], "e8m0", 70, 256, GROUPED_TILES[0]),
     "masked": lambda device: check_masked(device, "fp32", GROUPED_TILES[0]),
@@ -119,7 +124,7 @@ def test_under_address_sanitizer():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_under_compute_sanitizer(tool):
-    ours = "regex=marlin_|wgmma_|direct_[0-9]|cuda_cores_|sort_[sa]|round_[rb]|sum_terms|gather_col|repack_|route_"
+    ours = "regex=marlin_|wgmma_|cuda_cores_|sort_[sa]|quant_per_|reduce_partials|gather_col|repack_|route_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"MOE_QUANT_TEST_SANITIZER": tool, "MOE_QUANT_SWEEP_CASES": "30"}

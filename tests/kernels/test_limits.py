@@ -12,11 +12,14 @@ from kernel_runs import GROUPED_TILES, SMALL, WGMMA, Layer, assert_within, multi
 from matrices import BF16, FP16, Scheme, fp8_rows, random_fp4
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats import limits
-from moe_quant_plugin.formats.layout import Format, Layout, ScaleType, ceil_div
-from moe_quant_plugin.kernels import cards, dispatch, specs
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.formats.layout import Format, ScaleType, ceil_div
+from moe_quant_plugin.formats.options import KernelPolicy
+from moe_quant_plugin.formats.packed import MatrixSpec
+from moe_quant_plugin.kernels import cards, plans, specs
 from moe_quant_plugin.kernels.activation import SWIGLU
 from moe_quant_plugin.ops import launches
-from moe_quant_plugin.ops.inputs import Input
+from moe_quant_plugin.ops.inputs import rows_per_slot
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
 
 GPTQ = Scheme("int4", FP16, 128)
@@ -48,10 +51,10 @@ def meta(*shape, dtype=FP16):
 def hollow(experts, rows, columns, *, gated=False, activations="16bit", gathered=False):
     """Packed weights of any size, as meta tensors."""
     form, chunks = MXFP4 if activations == "fp8" else INT4, ceil_div(columns, 64)
-    rounding = {"rounds_to_fp8": activations == "fp8", "rounds_to_int8": activations == "int8"}
-    layout = Layout(form, rows, columns, gated, chunks, chunks, 0, gathered, **rounding)
+    policy = KernelPolicy(activations=ActivationFormat(activations))
+    layout = MatrixSpec(form, rows, columns, gated, chunks, records=chunks, lead=0, gathered=gathered, policy=policy)
     codes, scales = (meta(experts, size, dtype=torch.uint8) for size in (layout.code_bytes, layout.scale_bytes))
-    order = meta(experts, layout.depth, dtype=torch.int32) if gathered else None
+    order = meta(experts, layout.padded_k, dtype=torch.int32) if gathered else None
     return ops.PackedMatrix(layout, codes, scales, meta(experts, rows, dtype=torch.float32), order)
 
 
@@ -109,7 +112,7 @@ def test_calls_at_the_limits_fit_their_grids_and_parameters(card, slots):
 
 def test_a_slot_finds_its_token_by_multiplying_up_to_the_limits():
     for top_k in range(1, limits.MAX_TOP_K + 1):
-        *_, fraction = Input(meta(1, 8), 1, 8, 16, 0, top_k).fields[:5]
+        fraction = rows_per_slot(top_k)
         for slot in range(limits.MAX_SLOTS - top_k, limits.MAX_SLOTS):  # the error grows with the slot
             assert slot * fraction >> 31 == slot // top_k
 
@@ -264,25 +267,25 @@ def far_apart(x):
 def test_experts_and_tokens_over_4_gib_apart_on_the_marlin_loop():
     device, layer, (weights, ids) = HostDevice(), Layer.random(GPTQ, 1, 576, 256), route(3, 1, 1)
     (w13, w2), x = map(last_of_many, layer.pack()), far_apart(randn(3, 576, dtype=FP16))
-    roles = specs.moe_roles("silu", True)
-    gemms = [plan_gemm(device, w.layout, SMALL, role) for w, role in zip((w13, w2), roles, strict=True)]
-    device.load([gemm.kernel for gemm in gemms])
+    pair = specs.moe_specs("silu", True)
+    gemm_plans = [plan_gemm(device, w.layout, SMALL, spec) for w, spec in zip((w13, w2), pair, strict=True)]
+    device.load([plan.kernel for plan in gemm_plans])
     routing = Routing(weights, ids + len(w13.codes) - 1, None, False)  # only the sort needs fewer experts
-    out = launches.moe(device, x, Experts(w13, w2, None, None, SWIGLU), routing, dispatch.MoePlan(*gemms, False))
+    out = launches.moe(device, x, Experts(w13, w2, None, None, SWIGLU), routing, plans.MoePlan(*gemm_plans, False))
     layer.assert_right(out, x, weights, ids)
 
 
 def test_groups_and_tokens_over_4_gib_apart_on_the_wgmma_loop():
     device, (matrix, weights), x = HostDevice(), GPTQ.random(1, 8, 128), far_apart(randn(3, 128, dtype=FP16))
     packed = ops.pack(matrix, FP16)
-    gemm = plan_gemm(device, packed.layout, WGMMA, specs.LINEAR)
-    device.load([gemm.kernel])
-    assert_within(launches.linear(device, x, packed, None, gemm), *multiply(x, weights[0], 1, FP16))
+    plan = plan_gemm(device, packed.layout, WGMMA, specs.LINEAR)
+    device.load([plan.kernel])
+    assert_within(launches.linear(device, x, packed, None, plan), *multiply(x, weights[0], 1, FP16))
 
     (codes, scales, weights), (a, a_scales, x) = random_fp4(1, 264, 512, "e8m0"), fp8_rows(3, 512)
     packed, out = last_of_many(ops.pack_fp8_fp4(codes, scales)._packed), device.empty((3, 264), BF16)
-    gemm = plan_gemm(device, packed.layout, GROUPED_TILES[0], specs.CONTIGUOUS)
-    device.load([gemm.kernel])
+    plan = plan_gemm(device, packed.layout, GROUPED_TILES[0], specs.CONTIGUOUS)
+    device.load([plan.kernel])
     ids = torch.zeros(3, dtype=torch.int32)
-    launches.grouped(device, a, a_scales, packed, ids + len(packed.codes) - 1, out, gemm)
+    launches.grouped(device, a, a_scales, packed, ids + len(packed.codes) - 1, out, plan)
     grouped_runs.check(out, x, weights, ids)

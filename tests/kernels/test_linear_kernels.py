@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import WgmmaTile
 
 from host import H100
 from kernel_runs import (
@@ -21,7 +20,10 @@ from kernel_runs import (
 )
 from matrices import BF16, FP16, FP32, Scheme, build
 from moe_quant_plugin import ops
-from moe_quant_plugin.kernels import specs, tile_lists
+from moe_quant_plugin.formats.activation_format import ActivationFormat
+from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels.mainloops import tiles_for
+from moe_quant_plugin.kernels.mainloops.wgmma import WgmmaTile
 
 GPTQ = Scheme("int4", FP16, 128)
 SCHEMES = [
@@ -59,7 +61,7 @@ def stage_columns(tile):
 
 def is_offered(scheme, tile):
     form = ops.pack(scheme.random(1, 128, 256)[0], scheme.dtype).layout.format
-    return any(tile in tile_lists.tiles_for(form, specs.LINEAR, card) for card in (A100, H100))
+    return any(tile in tiles_for(form, specs.LINEAR, card) for card in (A100, H100))
 
 
 @both_loops
@@ -70,16 +72,16 @@ def test_each_format(device, scheme, tile):
 
 @pytest.mark.parametrize("tile", LINEAR_TILES, ids=str)
 def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
-    ring = stage_columns(tile) * (12 if isinstance(tile, WgmmaTile) else tile.stages)
-    for columns in (8, ring - 64, ring + stage_columns(tile) + 72):
-        check_random_linear(device, GPTQ, tile.tokens + 3, tile.rows + 20, columns, tile=tile, has_bias=True)
+    pipeline = stage_columns(tile) * (12 if isinstance(tile, WgmmaTile) else tile.stages)
+    for columns in (8, pipeline - 64, pipeline + stage_columns(tile) + 72):
+        check_random_linear(device, GPTQ, tile.block_m + 3, tile.block_n + 20, columns, tile=tile, has_bias=True)
 
 
 @pytest.mark.parametrize("turn", range(len(LINEAR_TILES)))
 def test_each_tile_with_another_format(device, turn):
     tile = LINEAR_TILES[turn]
     scheme = next(scheme for scheme in (SCHEMES * 9)[2 + 7 * turn :] if is_offered(scheme, tile))
-    check_random_linear(device, scheme, tile.tokens - 1, tile.rows + 4, stage_columns(tile) + 328, tile=tile)
+    check_random_linear(device, scheme, tile.block_m - 1, tile.block_n + 4, stage_columns(tile) + 328, tile=tile)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 8), (7, 64), (66, 192), (576, 136), (33, 13), (64, 1)])
@@ -91,16 +93,18 @@ def test_sizes_that_fit_no_tile(device, rows, columns, tile):
 @pytest.mark.parametrize("tile", [tile for tile in LINEAR_TILES if isinstance(tile, WgmmaTile)], ids=str)
 @pytest.mark.parametrize("columns", [64, 320, 1728])
 def test_a_persistent_block_takes_many_tiles_in_turn(device, tile, columns):
-    """With these numbers of stages, each job starts with another depth group."""
+    """With these numbers of stages, each work tile starts with another warpgroup along K."""
     device.card = replace(device.card, sms=2)
-    check_random_linear(device, GPTQ, (14 if columns == 64 else 2) * tile.tokens + 1, tile.rows + 8, columns, tile=tile)
+    check_random_linear(
+        device, GPTQ, (14 if columns == 64 else 2) * tile.block_m + 1, tile.block_n + 8, columns, tile=tile
+    )
 
 
 @pytest.mark.parametrize("tile", SPLIT_TILES, ids=str)
 def test_columns_in_parts_with_a_short_last_one_and_one_bias(device, tile):
     device.card = replace(device.card, sms=2)
     for columns, part_chunks in ((136, 2), (1416, 6), (1416, 4)):
-        sizes = tile.tokens + 3, tile.rows + 21, columns
+        sizes = tile.block_m + 3, tile.block_n + 21, columns
         check_random_linear(device, GPTQ, *sizes, tile=tile, part_chunks=part_chunks, has_bias=True)
 
 
@@ -137,7 +141,9 @@ def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
     x = device.copy(torch.eye(columns, dtype=dtype))
     packed = ops.pack(matrix, dtype, activations=rounding or "16bit")
     assert (packed.layout.format.order == "signs") == bool(rounding)
-    actual = run_linear(device, x, replace(packed, layout=replace(packed.layout, rounds_to_fp8=False)), tile=tile)
+    actual = run_linear(
+        device, x, replace(packed, layout=packed.layout.with_policy(activations=ActivationFormat.A16)), tile=tile
+    )
     assert torch.equal(actual.cpu().double(), weights[0].T)
 
 

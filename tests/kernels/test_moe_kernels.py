@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import WgmmaTile
 
-from kernel_runs import MOE_TILES, SMALL, WGMMA, Layer, route, route_to_each_width
+from kernel_runs import MOE_TILES, SMALL, WGMMA, Layer, route, route_to_each_m_step
 from matrices import BF16, FP16, FP32, Scheme
+from moe_quant_plugin.kernels.mainloops.wgmma import WgmmaTile
 from moe_quant_plugin.ops import Activation
 
 GPTQ = Scheme("int4", FP16, 128)
@@ -20,21 +20,21 @@ each_schedule = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 @pytest.mark.parametrize("tile", MOE_TILES, ids=str)
 def test_each_tile_with_more_slots_than_it_holds(device, tile, sorts):
     layer = Layer.random(GPTQ, 3, 264, 264, has_bias=True)
-    weights, ids = route(tile.tokens + 5, 3, 2)
+    weights, ids = route(tile.block_m + 5, 3, 2)
     ids[:, 0] = 1
     layer.check(device, weights, ids, tile=tile, sorts=sorts)
 
 
 @pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if isinstance(tile, WgmmaTile)], ids=str)
-def test_each_width_of_a_wgmma_tile(device, tile):
-    weights, ids = route_to_each_width(tile)
+def test_each_m_step_of_a_wgmma_tile(device, tile):
+    weights, ids = route_to_each_m_step(tile)
     Layer.random(GPTQ, int(ids.max()) + 1, 136, 72, has_bias=True).check(device, weights, ids, tile=tile)
 
 
 @pytest.mark.parametrize("sms", [1, 3])
 @pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if isinstance(tile, WgmmaTile)], ids=str)
-def test_few_blocks_draw_every_job_of_both_gemms(device, tile, sms):
-    """There are more runs than a band has, and the two GEMMs have different numbers of jobs."""
+def test_few_blocks_fetch_every_work_tile_of_both_gemms(device, tile, sms):
+    """There are more M blocks than a band has, and the two GEMMs have different numbers of work tiles."""
     device.card = replace(device.card, sms=sms)
     Layer.random(GPTQ, 15, 392, 72).check(device, *route(20, 15, 4), tile=tile)
 

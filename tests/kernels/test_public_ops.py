@@ -93,7 +93,7 @@ def test_a_span_that_fp8_cannot_hold_is_reported():
         weight_type=ops.WeightType.MXFP4, columns=128, codes=codes, scales=scales, group_size=32
     )
     layout = ops.pack(matrix, BF16, activations="fp8").layout
-    assert not layout.rounds_to_fp8
+    assert not layout.policy.activations.is_fp8
     assert "span" in layout.notes[0]
 
 

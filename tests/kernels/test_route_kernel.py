@@ -5,12 +5,12 @@ import torch
 
 from kernel_runs import randn
 from matrices import BF16, FP16, FP32
-from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.ops import launches
 
 
 def run(device, logits, top_k, renormalizes=True, is_padding=None):
-    device.load([specs.route(logits.shape[1])])
+    device.load([auxiliary.route(logits.shape[1])])
     mask = None if is_padding is None else device.copy(is_padding)
     return [result.cpu() for result in launches.top_k(device, device.copy(logits), top_k, renormalizes, mask)]
 

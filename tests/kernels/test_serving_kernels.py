@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from moe_quant_plugin.kernels.tiles import MarlinTile
 
 from kernel_runs import (
     SMALL,
@@ -19,7 +18,9 @@ from kernel_runs import (
 )
 from matrices import FP16, FP32, Scheme
 from moe_quant_plugin import ops
-from moe_quant_plugin.kernels import dispatch, specs, tile_lists
+from moe_quant_plugin.kernels import dispatch, specs
+from moe_quant_plugin.kernels.mainloops import tiles_for
+from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
 from moe_quant_plugin.ops import launches
 
 GPTQ, BLOCKS = Scheme("int4", FP16, 128), Scheme("fp8", FP16, 128, scale_dtype=FP32, block_rows=128)
@@ -28,7 +29,12 @@ SHUFFLED = Scheme("int4", FP16, 32, zeros=True, shuffled=True)
 
 @pytest.mark.parametrize(
     ("scheme", "tile"),
-    [(GPTQ, None), (SHUFFLED, SMALL), (BLOCKS, WGMMA), (GPTQ, MarlinTile(4, 1, 2, 2, 4, 1, 4))],
+    [
+        (GPTQ, None),
+        (SHUFFLED, SMALL),
+        (BLOCKS, WGMMA),
+        (GPTQ, MarlinTile(block_m=32, block_n=128, block_k=128, warps_m=1, warps_n=4, warps_k=2, stages=4)),
+    ],
     ids=str,
 )
 def test_batched_experts_compute_only_the_rows_in_use(device, scheme, tile):
@@ -36,15 +42,15 @@ def test_batched_experts_compute_only_the_rows_in_use(device, scheme, tile):
     used = torch.arange(rows) < counts[:, None]
     x = randn(5, rows, 200, dtype=FP16).masked_fill(~used[..., None], torch.nan)
     experts, out = layer.on(device), device.copy(torch.full((5, rows, 200), 7, dtype=FP16))
-    pairs = zip(experts[:2], specs.batched_roles("silu", True), strict=True)
+    pairs = zip(experts[:2], specs.batched_specs("silu", True), strict=True)
     if tile:
-        gemms = [plan_gemm(device, packed.layout, tile, role) for packed, role in pairs]
+        gemm_plans = [plan_gemm(device, packed.layout, tile, spec) for packed, spec in pairs]
     else:
-        gemms = [dispatch.grouped_plan(packed.layout.key, role, device.card, 5, 9) for packed, role in pairs]
+        gemm_plans = [dispatch.grouped_plan(packed.layout.key, spec, device.card, 5, 9) for packed, spec in pairs]
         ready = dispatch.batched_kernels(experts.w13.layout, experts.w2.layout, "silu", device.card)
-        assert {gemm.kernel for gemm in gemms} <= set(ready)
-    device.load([kernel for gemm in gemms for kernel in gemm.kernels])
-    launches.batched_moe(device, device.copy(x), experts, device.copy(counts.int()), 9, out, gemms if tile else ())
+        assert {plan.kernel for plan in gemm_plans} <= set(ready)
+    device.load([kernel for plan in gemm_plans for kernel in plan.kernels])
+    launches.batched_moe(device, device.copy(x), experts, device.copy(counts.int()), 9, out, gemm_plans if tile else ())
     ids = used.nonzero()[:, :1]
     layer.assert_right(out.cpu()[used], x[used], torch.ones(ids.shape), ids, sum_error(device.card, tile))
     assert (out.cpu()[~used] == 7).all()
@@ -78,7 +84,7 @@ def test_with_batch_invariance_every_tile_and_batch_gives_a_token_the_same_bits(
     packed = ops.pack(scheme.random(1, 70, 1000)[0], FP16, batch_invariant=True)
     layer = Layer.random(scheme, 3, 328, 264, has_bias=True, batch_invariant=True)
     require(device, packed.layout)
-    tiles = tile_lists.tiles_for(packed.layout.format, specs.LINEAR, device.card, True, True)
+    tiles = tiles_for(packed.layout.format, specs.LINEAR, device.card, packed.layout.policy)
     assert len(tiles) > 1
     x, (weights, ids), found = randn(257, 1000, dtype=FP16), route(257, 3, 2), []
     for tokens, tile in [(1, None), (4, None), (16, None), (64, None), (257, None), *((40, tile) for tile in tiles)]:

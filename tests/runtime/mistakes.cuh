@@ -9,6 +9,7 @@ namespace mq {
 enum Mistake {
   kNone,
   kNoKernelWait,
+  kDependentsBeforeWait,
   kNoCopy,
   kNoCommit,
   kNoCopyWait,
@@ -30,7 +31,7 @@ enum Mistake {
 // Reverses 64 vectors through shared memory. The mistake is a parameter, so that one library has them all.
 struct Flawed {
   struct Params {
-    Quad* in;
+    Quad* input;
     Quad* out;
     i64 mistake;
   };
@@ -45,9 +46,10 @@ struct Flawed {
     const auto has = [&](Mistake mistake) { return p.mistake == mistake; };
     const int i = thread_index();
     Quad* staged = reinterpret_cast<Quad*>(dynamic_smem());
+    if (has(kDependentsBeforeWait)) pdl_launch_dependents();
     if (!has(kNoKernelWait)) pdl_wait();
 
-    Quad* from = has(kWildRead) ? nullptr : shifted(p.in + i + has(kReadPastInput), 8 * has(kMisalignedCopy));
+    Quad* from = has(kWildRead) ? nullptr : shifted(p.input + i + has(kReadPastInput), 8 * has(kMisalignedCopy));
     if (!has(kNoCopy)) cp_async(staged + i + has(kCopyPastShared), from);
     if (has(kStoreDuringCopy)) staged[i] = {};
     if (!has(kNoCommit)) cp_async_commit();
@@ -56,7 +58,7 @@ struct Flawed {
 
     if (has(kWritePastShared)) staged[64] = {};
     if (has(kHalfWarpBallot) && i % 2) ballot(true);
-    if (has(kUnusedReadPastInput)) prefetch_l2(p.in, 65 * 16);
+    if (has(kUnusedReadPastInput)) prefetch_l2(p.input, 65 * 16);
     Quad* to = shifted(p.out + i + has(kWritePastOutput) - has(kWriteBeforeOutput), 4 * has(kMisalignedStore));
     *to = staged[63 - i + has(kReadPastShared)];
   }
@@ -65,7 +67,7 @@ struct Flawed {
 // Keeps 96 values alive at once, which spill if eight blocks must share an SM.
 struct Hoard {
   struct Params {
-    volatile float* in;
+    volatile float* input;
     volatile float* out;
   };
   static constexpr int kThreads = 256;
@@ -74,7 +76,7 @@ struct Hoard {
   static MQ_DEVICE void run(const Params& p) {
     float kept[96];
 #pragma unroll
-    for (int i = 0; i < 96; ++i) kept[i] = p.in[i * kThreads + thread_index()];
+    for (int i = 0; i < 96; ++i) kept[i] = p.input[i * kThreads + thread_index()];
 #pragma unroll
     for (int i = 0; i < 96; ++i) p.out[i * kThreads + thread_index()] = kept[95 - i];
   }

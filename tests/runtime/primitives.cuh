@@ -9,7 +9,7 @@ namespace mq {
 template <class In, class Out, int kBlockThreads = 32, int kBytes = 0>
 struct Probe {
   struct Params {
-    In* in;
+    In* input;
     Out* out;
   };
   static constexpr int kThreads = kBlockThreads;
@@ -29,7 +29,7 @@ struct Map : Probe<In, Out, 256> {
   static MQ_DEVICE void run(const typename Map::Params& p) {
     pdl_wait();
     const u32 i = block_x() * 256 + thread_index();
-    p.out[i] = Function::of(p.in[i]);
+    p.out[i] = Function::of(p.input[i]);
   }
 };
 
@@ -102,7 +102,7 @@ struct Reverse : Probe<Words, Words, 128, kBytes> {
   static MQ_DEVICE void run(const typename Reverse::Params& p) {
     pdl_wait();
     Words* staged = shared_as<Words>() + kBytes / 16 - 128;
-    staged[thread_index()] = p.in[thread_index()];
+    staged[thread_index()] = p.input[thread_index()];
     sync_block();
     p.out[thread_index()] = staged[127 - thread_index()];
   }
@@ -113,14 +113,14 @@ struct Pipeline : Probe<Words, Words, 64, 3 * 64 * 16> {
   static MQ_DEVICE void start(const Params& p, int row) {
     const u32 i = thread_index();
     Words* to = shared_as<Words>() + row % 3 * 64 + i;
-    if (row < 8 && i % 3 == 0) cp_async(to, p.in + row * 64 + i);
-    if (row < 8 && i % 3 != 0) cp_async_zfill(to, i % 3 == 1 ? p.in + row * 64 + i : nullptr, i % 3 == 1);
+    if (row < 8 && i % 3 == 0) cp_async(to, p.input + row * 64 + i);
+    if (row < 8 && i % 3 != 0) cp_async_zfill(to, i % 3 == 1 ? p.input + row * 64 + i : nullptr, i % 3 == 1);
     cp_async_commit();
   }
 
   static MQ_DEVICE void run(const Params& p) {
     pdl_wait();
-    if (thread_index() == 0) prefetch_l2(p.in, 8 * 64 * 16);
+    if (thread_index() == 0) prefetch_l2(p.input, 8 * 64 * 16);
     start(p, 0);
     start(p, 1);
     for (int row = 0; row < 8; ++row) {
@@ -141,7 +141,7 @@ struct SomeWarps : Probe<float, Vector<float, 2>, 96, 65 * 4> {
     if (i == 64) *largest = 0;
     sync_block();
     if (i < 64) {
-      cp_async_float(shared_as<float>() + i, p.in + i);
+      cp_async_float(shared_as<float>() + i, p.input + i);
       cp_async_commit();
       cp_async_wait<0>();
       sync_warp();
@@ -157,7 +157,7 @@ struct SomeWarps : Probe<float, Vector<float, 2>, 96, 65 * 4> {
 struct LoadMatrices : Probe<Words, Words, 32, 512> {
   static MQ_DEVICE void run(const Params& p) {
     pdl_wait();
-    shared_as<Words>()[thread_index()] = p.in[thread_index()];
+    shared_as<Words>()[thread_index()] = p.input[thread_index()];
     sync_block();
     Words loaded;
     ldmatrix_x4(loaded.at, shared_as<Words>() + 5 * thread_index() % 32);
@@ -173,7 +173,7 @@ struct Product : Probe<u32, float> {
     const u32 g = thread_index() / 4, t = thread_index() % 4;
     float sums[4] = {};
     for (int k = 0; k < kDepth; k += 16) {
-      const auto pair = [&](u32 row, u32 column) { return p.in[((block_x() * 24 + row) * kDepth + k + column) / 2]; };
+      const auto pair = [&](u32 row, u32 column) { return p.input[((block_x() * 24 + row) * kDepth + k + column) / 2]; };
       const u32 a[4] = {pair(g, 2 * t), pair(g + 8, 2 * t), pair(g, 2 * t + 8), pair(g + 8, 2 * t + 8)};
       mma<T>(sums, a, pair(16 + g, 2 * t), pair(16 + g, 2 * t + 8));
     }
@@ -195,7 +195,7 @@ struct Claim : Probe<u32, int, 96, 16> {
 struct Draw : Probe<u32, u8, 32> {
   static MQ_DEVICE void run(const Params& p) {
     pdl_wait();
-    const u32 drawn = atomic_inc_wrap(p.in, 48);
+    const u32 drawn = atomic_inc_wrap(p.input, 48);
     store_byte_if(drawn % 2 == 0, p.out + block_x() * 32 + thread_index(), 0x500 + drawn);
   }
 };
@@ -207,11 +207,11 @@ struct LastBlockSums : Probe<int, Quad, 64, 16> {
     const u32 i = thread_index();
     p.out[block_x() * 64 + i] = {{float(block_x()), float(i), 1, -2}};
     sync_block();
-    if (i == 0) *shared_as<int>() = atomic_arrive(p.in);
+    if (i == 0) *shared_as<int>() = atomic_arrive(p.input);
     sync_block();
     if (*shared_as<u32>() != grid_x() - 1) return;
     Quad total = {};
-    for (int row = 0; row < load_cg(p.in); ++row) {
+    for (int row = 0; row < load_cg(p.input); ++row) {
       const Quad term = load_cg(p.out[row * 64 + i].at);
       for (int j = 0; j < 4; ++j) total.at[j] += term.at[j];
     }
@@ -225,7 +225,7 @@ struct Step : Probe<u32, u32, 256> {
     pdl_launch_dependents();
     pdl_wait();
     const u32 i = block_x() * 256 + thread_index();
-    p.out[i] = p.in[grid_x() * 256 - 1 - i] + 1;
+    p.out[i] = p.input[grid_x() * 256 - 1 - i] + 1;
   }
 };
 

@@ -1,10 +1,11 @@
 """What NVRTC's refusals look like, and the report of registers and spills."""
 
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from pathlib import Path
 
 import pytest
 
+from moe_quant_plugin.kernels.structs import I32, Pointer, StructLayout, layout_of
 from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.runtime.compiler import Compiled, CompileError, compile_all, compile_kernel
 from probes import probe
@@ -12,12 +13,19 @@ from probes import probe
 STEP = probe("Step", 256)
 
 
+def twin(**members: object) -> StructLayout:
+    return layout_of(make_dataclass("Twin", list(members.items())))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"threads": 128}, 'failed with "threads"'),
         ({"shared_bytes": 16}, 'failed with "shared memory"'),
-        ({"params_bytes": 24}, 'failed with "parameters"'),
+        ({"params": twin(input=Pointer, out=Pointer, more=I32)}, 'failed with "parameters"'),
+        ({"params": twin(out=Pointer, input=Pointer)}, 'failed with "out"'),
+        ({"params": twin(input=I32, out=Pointer)}, 'failed with "input"'),
+        ({"params": twin(source=Pointer, out=Pointer)}, 'no field "source"'),
         ({"body": "Missing"}, '"Missing" is undefined'),
         ({"header": "kernels/missing.cuh"}, "kernels/missing.cuh"),
     ],

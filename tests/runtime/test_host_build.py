@@ -1,9 +1,8 @@
 """The host build finds each kind of mistake that it promises to."""
 
 import re
-import struct
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -11,10 +10,17 @@ from torch import Tensor
 
 from host import UNDER_SANITIZER, Guarded, HostDevice, KernelFault, run_sanitized
 from host.build import BuildError
-from probes import HERE, probe, run
+from moe_quant_plugin.kernels.structs import I64, layout_of
+from probes import HERE, ProbeParams, probe, run
 
-PARAMS = struct.Struct("PPq")
-FLAWED = replace(probe("Flawed", 64, 1024, "mistakes.cuh"), params_bytes=PARAMS.size)
+
+@dataclass
+class FlawedParams(ProbeParams):
+    mistake: I64
+
+
+PARAMS = layout_of(FlawedParams)
+FLAWED = replace(probe("Flawed", 64, 1024, "mistakes.cuh"), params=PARAMS)
 MISTAKES = re.findall(r"^  k(\w+),$", (HERE / "mistakes.cuh").read_text(), re.M)
 GIVEN = torch.arange(256.0).view(64, 4)
 
@@ -23,7 +29,9 @@ def reverse(mistake: str, device: HostDevice | None = None, grid: tuple[int, int
     guarded = Guarded(device or HostDevice())
     source, result = guarded.copy(GIVEN), guarded.empty((64, 4), torch.float32)
     guarded.load([FLAWED])
-    guarded.launch(FLAWED, grid, PARAMS.pack(source.data_ptr(), result.data_ptr(), MISTAKES.index(mistake)))
+    guarded.launch(
+        FLAWED, grid, PARAMS.pack(FlawedParams(source.data_ptr(), result.data_ptr(), MISTAKES.index(mistake)))
+    )
     guarded.check_guards()
     return result
 
@@ -37,6 +45,7 @@ def test_the_kernel_is_right_without_a_mistake(portable_fibers: bool) -> None:
     ("mistake", "message"),
     [
         ("NoKernelWait", "without calling pdl_wait"),
+        ("DependentsBeforeWait", "pdl_launch_dependents came before pdl_wait"),
         ("StoreDuringCopy", "written while a copy to it was under way"),
         ("MisalignedCopy", "cp_async: .* is not aligned to 16"),
         ("MisalignedStore", r"mistakes.cuh:\d+: .* is not aligned for its type"),
@@ -101,4 +110,4 @@ def test_kernels_that_a_gpu_would_confuse_or_refuse() -> None:
     with pytest.raises(ValueError, match="has 2048 threads"):
         HostDevice().load([replace(FLAWED, threads=2048)])
     with pytest.raises(BuildError, match=r"(?s)g\+\+ failed on probe_Flawed.*parameters"):
-        HostDevice().build([replace(FLAWED, params_bytes=8)])
+        HostDevice().build([replace(FLAWED, params=layout_of(ProbeParams))])

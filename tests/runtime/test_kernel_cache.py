@@ -9,8 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from moe_quant_plugin.runtime.kernel import Kernel
 
+from moe_quant_plugin.kernels.kernel import Kernel
+from moe_quant_plugin.kernels.params import StoreParams
+from moe_quant_plugin.kernels.structs import layout_of
 from moe_quant_plugin.runtime import cache, compiler
 
 # An entry repeats its writer's letter. Once one is in place, no reader may ever miss or see a mixture.
@@ -40,7 +42,9 @@ struct Write {{
 def kernel(tmp_path: Path) -> Kernel:
     (tmp_path / "inner.cuh").write_text("constexpr int kValue = 1;")
     (tmp_path / "outer.cuh").write_text(OUTER.format(inner=tmp_path / "inner.cuh"))
-    return Kernel("write", str(tmp_path / "outer.cuh"), "Write<0>", threads=32, params_bytes=8)
+    return Kernel(
+        name="write", header=str(tmp_path / "outer.cuh"), body="Write<0>", threads=32, params=layout_of(StoreParams)
+    )
 
 
 @pytest.fixture

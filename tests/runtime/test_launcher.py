@@ -12,15 +12,15 @@ from typing import Any
 import pytest
 import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
-from moe_quant_plugin.runtime.kernel import Card
 
 from host import H100
 from moe_quant_plugin.kernels import cards
+from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.runtime import emulation
 from moe_quant_plugin.runtime import gpu as launcher
 from moe_quant_plugin.runtime.driver import Driver, DriverError
 from moe_quant_plugin.runtime.gpu import Gpu, gpu
-from probes import HERE, PARAMS, probe, random_words
+from probes import HERE, pack, probe, random_words
 
 STREAM = 0x7F12_3456_7000  # needs all of a pointer's bits
 ADDRESSES = [0x7E00_0000_0100, 0x7D00_0000_0200]
@@ -47,7 +47,7 @@ def open_gpu(cuda: Driver, index: int = 0, emulate: int | None = None) -> Gpu:
 
 
 def launch(cuda: Driver, device: Gpu, grid: tuple[int, int, int] = (1, 1, 1)) -> dict[str, Any]:
-    device.launch(REVERSE, grid, PARAMS.pack(*ADDRESSES))
+    device.launch(REVERSE, grid, pack(*ADDRESSES))
     return json.loads(cuda.library.fake_last_launch())
 
 
@@ -104,7 +104,7 @@ def test_a_refused_launch_names_the_kernel_and_restores_the_context(cuda: Driver
 def test_misuse_is_refused_before_it_reaches_the_driver(cuda: Driver) -> None:
     device = open_gpu(cuda, 1)
     with pytest.raises(RuntimeError, match=r"probe_Step is not loaded.*prepare_linear"):
-        device.launch(STEP, (1, 1, 1), PARAMS.pack(*ADDRESSES))
+        device.launch(STEP, (1, 1, 1), pack(*ADDRESSES))
     with pytest.raises(ValueError, match="takes 16 bytes of parameters, not 8"):
         device.launch(REVERSE, (1, 1, 1), bytes(8))
     with pytest.raises(ValueError, match=r"needs 131072 bytes.*sm86.*101376"):
@@ -121,8 +121,8 @@ def test_a_missing_driver_says_what_to_do(tmp_path: Path) -> None:
         Driver(str(tmp_path / "libcuda.so.1"))
 
 
-@pytest.mark.parametrize("arch", emulation.SHARED_BYTES)
-def test_an_emulated_card_has_its_own_limits_and_never_starts_early(cuda: Driver, arch: int) -> None:
+@pytest.mark.parametrize("arch", emulation.ARCHS)
+def test_an_emulated_card_has_its_own_limits_and_never_uses_pdl(cuda: Driver, arch: int) -> None:
     device = open_gpu(cuda, emulate=arch)
     assert (device.card, device.real_card) == (replace(cards.ARCHITECTURES[arch].card, sms=H100.sms), H100)
     assert not launch(cuda, device)["starts_early"]
@@ -138,9 +138,9 @@ def test_emulation_never_offers_more_than_the_real_card_has(cuda: Driver) -> Non
         open_gpu(cuda, 1, emulate=70)
 
 
-def test_a_twin_without_early_start_shares_the_kernels(cuda: Driver) -> None:
+def test_a_twin_without_pdl_shares_the_kernels(cuda: Driver) -> None:
     device = open_gpu(cuda)
-    assert not launch(cuda, device.without_early_start())["starts_early"]
+    assert not launch(cuda, device.without_pdl())["starts_early"]
     assert launch(cuda, device)["starts_early"]
 
 
@@ -175,7 +175,7 @@ def step_twice(words: torch.Tensor) -> None:
     """Adds 2, by two kernels."""
     between = gpu(0).empty(tuple(words.shape), words.dtype)
     for source, result in ((words, between), (between, words)):
-        gpu(0).launch(STEP, (len(words) // 256, 1, 1), PARAMS.pack(source.data_ptr(), result.data_ptr()))
+        gpu(0).launch(STEP, (len(words) // 256, 1, 1), pack(source.data_ptr(), result.data_ptr()))
 
 
 @pytest.mark.gpu
@@ -198,5 +198,5 @@ def test_a_thread_that_has_not_used_cuda_can_launch() -> None:
     source, result = given.cuda(), torch.zeros_like(given, device="cuda")
     gpu(0).load([STEP])
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(gpu(0).launch, STEP, (1, 1, 1), PARAMS.pack(source.data_ptr(), result.data_ptr())).result()
+        pool.submit(gpu(0).launch, STEP, (1, 1, 1), pack(source.data_ptr(), result.data_ptr())).result()
     assert torch.equal(result.cpu(), given.flip(0) + 1)

@@ -1,18 +1,18 @@
 """The functions of csrc/ptx/ against torch. Passing on the host and on a GPU shows that the twins are faithful.
 
-Those of barriers.cuh, copies.cuh and wgmma.cuh, and the FP16 and integer sums of mma.cuh, are tested through the
-kernels that use them.
+Those of mbarrier.cuh, tma.cuh, copies.cuh and wgmma.cuh, and the FP16 and integer MMAs of mma.cuh, are tested through
+the kernels that use them.
 """
 
 import re
 
 import pytest
 import torch
-from moe_quant_plugin.runtime.kernel import Device
 from torch import Tensor
 
 from host import Guarded, HostDevice
 from host.build import HERE as HOST
+from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.runtime.headers import CSRC
 from probes import PARAMS, probe, random_words, run

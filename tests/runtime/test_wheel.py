@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from moe_quant_plugin.cli.build import targets
-from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.runtime import cache, compiler
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_TORCH = "sys.modules.update(torch=None, cuda=None, vllm=None)"
 ONE_KERNEL = (
-    "from moe_quant_plugin.cli.build import bundle; bundle.bundled_kernels = lambda card: {bundle.kernels.GATHER}"
+    "from moe_quant_plugin.cli.build import bundle; bundle.bundled_kernels = lambda card: {bundle.auxiliary.GATHER}"
 )
 
 
@@ -55,7 +55,7 @@ def test_a_wheel_has_the_whole_package_and_kernels_only_on_request(source, tmp_p
     assert sorted(os.listdir(cache.BUNDLE)) == ["sm80", "sm90"]
     monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("a bundled kernel was compiled"))
     monkeypatch.setattr(compiler, "compiler_version", lambda: "13.99+1")
-    cubins = {compiler.compile_all([specs.GATHER], arch, arch)[specs.GATHER.name].cubin for arch in (80, 90)}
+    cubins = {compiler.compile_all([auxiliary.GATHER], arch, arch)[auxiliary.GATHER.name].cubin for arch in (80, 90)}
     assert [cubin[:4] for cubin in cubins] == [b"\x7fELF"] * 2
     assert not cache_folder.exists()
 

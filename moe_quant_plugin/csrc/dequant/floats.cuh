@@ -72,7 +72,8 @@ struct SpreadE2m1 {
   }
 };
 
-// E2M1 codes in the signs order, which is made for Fp4AsFp8. Each sign is the top bit of a byte of `word` or `word << 4`.
+// E2M1 codes in the signs order, which is made for Fp4AsFp8. Each sign is the top bit of a byte of `word` or `word <<
+// 4`.
 template <class T>
 struct SignsE2m1 {
   static constexpr int kBits = 4, kShift = T::kBias - 1;

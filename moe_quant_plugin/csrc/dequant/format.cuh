@@ -44,8 +44,8 @@ struct Format {
   // Whether group scales multiply the accumulators. The main loop then promotes them after each group.
   static constexpr bool kScalesAccum = Scale::kTarget == ScaleTarget::kAccumulators;
 
-  // Float codes come out too small by 2^Codes::kShift. In BF16 their products would underflow in FP32, so where no scale
-  // multiplies the weights, the constant 2^kLift does.
+  // Float codes come out too small by 2^Codes::kShift. In BF16 their products would underflow in FP32, so where no
+  // scale multiplies the weights, the constant 2^kLift does.
   static constexpr int kLift = T::kIsBf16 && Scale::kTarget != ScaleTarget::kWeights ? Codes::kShift : 0;
   // The power of two that is still missing after that. The epilogue folds it into the row scales.
   static constexpr float kResultScale = 0.5f * (1 << (Codes::kShift - Scale::kShift - kLift + 1));
@@ -87,7 +87,8 @@ struct Format {
 
     MQ_DEVICE SmemOffsets(u32 tile, u32 record) {
       const u32 lane = thread_index() % 32;
-      codes = keep_in_register(tile + (kIsDirect ? lane / 8 % 2 * 512 + direct_offset(lane % 8, lane / 16) : 16 * lane));
+      codes =
+          keep_in_register(tile + (kIsDirect ? lane / 8 % 2 * 512 + direct_offset(lane % 8, lane / 16) : 16 * lane));
       scales = keep_in_register(record + scales_offset(lane));
       zeros = kHasZeros ? keep_in_register(record + zeros_offset(lane)) : 0;
     }

@@ -1,8 +1,8 @@
 // Group scales, as formats/scales.py stores them.
 //
-// Each struct is a ScaleOf for Format. `Stored` is a lane's part of a record, and `prepare` gives one group's scales for
-// the lane's two rows. Scales that multiply the weights are a pair of 16-bit floats, times 2^kShift to undo most of the
-// codes' shift. FP32 scales multiply the accumulators instead.
+// Each struct is a ScaleOf for Format. `Stored` is a lane's part of a record, and `prepare` gives one group's scales
+// for the lane's two rows. Scales that multiply the weights are a pair of 16-bit floats, times 2^kShift to undo most of
+// the codes' shift. FP32 scales multiply the accumulators instead.
 #pragma once
 #include "ptx/arithmetic.cuh"
 

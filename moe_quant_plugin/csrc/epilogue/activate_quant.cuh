@@ -30,8 +30,8 @@ struct ActivateQuantEpilogue : ExtendsActivate<kFunction, kGated> {
   }
 
  private:
-  // Eight lanes have values for the same four targets. This reduces them all in four shuffles where one target at a time
-  // would take twelve: each exchange halves the targets that a lane keeps. Then each lane issues one atomic.
+  // Eight lanes have values for the same four targets. This reduces them all in four shuffles where one target at a
+  // time would take twelve: each exchange halves the targets that a lane keeps. Then each lane issues one atomic.
   static MQ_DEVICE void update_four_amaxes(u32 thread, int* const (&targets)[4], const int (&amaxes)[4]) {
     const auto keep_one = [&](u32 bit, int first, int second) {
       const bool is_second = thread & bit;

@@ -29,8 +29,8 @@ MQ_DEVICE Value* element_at(Value* matrix, u32 width, u32 row, u32 column) {
   return reinterpret_cast<Value*>(reinterpret_cast<u8*>(matrix + column) + u64{row} * row_bytes);
 }
 
-// Rounds to T and stores from matrix[row][column] on, unless the row is -1. kIsAligned says that the width is a multiple
-// of N, so that one vector store will do. Otherwise each value is checked against the width.
+// Rounds to T and stores from matrix[row][column] on, unless the row is -1. kIsAligned says that the width is a
+// multiple of N, so that one vector store will do. Otherwise each value is checked against the width.
 template <class T, bool kIsAligned, int N>
 MQ_DEVICE void store_values(u16* matrix, int width, int row, int column, const Vector<float, N>& values) {
   Vector<u32, (N + 1) / 2> pairs;

@@ -29,7 +29,9 @@ class SsResults {
 
   // Fragment `index` of this thread's token `own`. Fragments lie 16 rows apart.
   MQ_DEVICE AccumFragment<4> fragment(int own, int index) const {
-    const auto at = [&](const float* values) { return *reinterpret_cast<const Quad*>(values + n_offset_ + 16 * index); };
+    const auto at = [&](const float* values) {
+      return *reinterpret_cast<const Quad*>(values + n_offset_ + 16 * index);
+    };
     AccumFragment<4> fragment = {{},
                                  at(info_.scales),
                                  at(info_.biases),

@@ -1,5 +1,5 @@
-// The GEMM on the CUDA cores, for FP8 weights and exactly kBlockM tokens. It has two sources of operands: a layer's packed
-// weights, and the plain matrices of ops.fp8_gemm. mainloop/cuda_cores.cuh says what a source provides.
+// The GEMM on the CUDA cores, for FP8 weights and exactly kBlockM tokens. It has two sources of operands: a layer's
+// packed weights, and the plain matrices of ops.fp8_gemm. mainloop/cuda_cores.cuh says what a source provides.
 #pragma once
 #include "dequant/format.cuh"
 #include "epilogue/store.cuh"
@@ -68,7 +68,8 @@ class PackedSource {
 
   const Params& params_;
   const u8* const codes_ = params_.weights.template first_codes<Format>(0, block_x()) + Format::codes_offset(lane());
-  const u8* const records_ = params_.weights.template first_record<Format>(0, block_x()) + Format::scales_offset(lane());
+  const u8* const records_ =
+      params_.weights.template first_record<Format>(0, block_x()) + Format::scales_offset(lane());
 };
 
 // Row-major E4M3 activations and weights. Unless `is_aligned`, and in the last partial chunk, it reads byte by byte.
@@ -181,7 +182,8 @@ struct CudaCoreGemm {
     const bool has_output = token < kBlockM && row < source.n();
     const auto scales = has_output ? source.scales(token, row) : Vector<float, 2>{};
     const float bias = has_output ? source.bias(row) : 0.0f;
-    const float sum = Mainloop(source, *reinterpret_cast<typename Mainloop::Smem*>(dynamic_smem())).run(source.chunks());
+    const float sum =
+        Mainloop(source, *reinterpret_cast<typename Mainloop::Smem*>(dynamic_smem())).run(source.chunks());
     if (has_output) {
       const float value = sum * scales.at[0] * scales.at[1] + bias;
       source.out()[static_cast<i64>(token) * source.n() + row] = round_to_pair<typename Source::T>(value, value);

@@ -1,5 +1,5 @@
-// Packs row-major codes into the Marlin layout while a model loads. It must match pack_codes in formats/marlin.py, which
-// draws the layout. Block (x, y) takes one chunk of one panel of expert y, and each thread writes 16 bytes.
+// Packs row-major codes into the Marlin layout while a model loads. It must match pack_codes in formats/marlin.py,
+// which draws the layout. Block (x, y) takes one chunk of one panel of expert y, and each thread writes 16 bytes.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/pdl.cuh"

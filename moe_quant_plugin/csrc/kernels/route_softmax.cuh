@@ -32,9 +32,15 @@ struct RouteSoftmax {
     if (token >= params.tokens) return;
 
     int keys[kLogitsPerLane] = {};
-    if (params.logit_type == LogitType::f32) read_keys<float>(params, token, keys, [](float logit) { return logit; });
-    if (params.logit_type == LogitType::f16) read_keys<u16>(params, token, keys, [](u16 bits) { return to_float<F16>(bits); });
-    if (params.logit_type == LogitType::bf16) read_keys<u16>(params, token, keys, [](u16 bits) { return to_float<BF16>(bits); });
+    if (params.logit_type == LogitType::f32) {
+      read_keys<float>(params, token, keys, [](float logit) { return logit; });
+    }
+    if (params.logit_type == LogitType::f16) {
+      read_keys<u16>(params, token, keys, [](u16 bits) { return to_float<F16>(bits); });
+    }
+    if (params.logit_type == LogitType::bf16) {
+      read_keys<u16>(params, token, keys, [](u16 bits) { return to_float<BF16>(bits); });
+    }
     const bool is_padding = params.is_padding && params.is_padding[token];
 
     // Each round finds the largest logit that is left, and removes it. Lane k keeps choice k.

@@ -1,7 +1,7 @@
 // A counting sort of the slots by expert, which also cuts each expert's slots into M blocks.
 //
-// A thread block serves kExperts experts. It counts the slots of all earlier experts itself, so it needs no other block's
-// result, and the sort is one launch.
+// A thread block serves kExperts experts. It counts the slots of all earlier experts itself, so it needs no other
+// block's result, and the sort is one launch.
 //
 // The order within an expert varies from call to call. No result does, since a GEMM treats all its tokens alike.
 #pragma once

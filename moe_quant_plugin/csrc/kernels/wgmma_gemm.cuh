@@ -1,8 +1,8 @@
 // The persistent, warp-specialized GEMM on wgmma, made of a main loop, a weight format, a tile, a scheduler and an
 // epilogue.
 //
-// The first warpgroup runs the scheduler and loads. The others multiply, and run the epilogue from their registers while
-// the next work tile's operands arrive.
+// The first warpgroup runs the scheduler and loads. The others multiply, and run the epilogue from their registers
+// while the next work tile's operands arrive.
 #pragma once
 #include "dequant/fp4_as_fp8.cuh"
 #include "dequant/fp8_as_fp8.cuh"

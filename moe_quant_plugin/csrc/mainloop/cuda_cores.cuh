@@ -77,7 +77,9 @@ class CudaCoreMainloop {
         for (int token = 0; token < kBlockM; ++token) {
           const Quad x = activations[token][4 * step + lane() % 4];
 #pragma unroll
-          for (int i = 0; i < 8; ++i) accum[token][i % 2] += weights[i % 2].at[i / 2] * x.at[Source::column_of_byte(i / 2)];
+          for (int i = 0; i < 8; ++i) {
+            accum[token][i % 2] += weights[i % 2].at[i / 2] * x.at[Source::column_of_byte(i / 2)];
+          }
         }
       }
       if constexpr (Source::kScalesAccum) {
@@ -102,7 +104,9 @@ class CudaCoreMainloop {
     float total = 0;
     if (thread_index() < 16 * kBlockM) {
 #pragma unroll
-      for (int part = 0; part < kWarps; ++part) total += smem_.warp_sums[part][thread_index() / 16][thread_index() % 16];
+      for (int part = 0; part < kWarps; ++part) {
+        total += smem_.warp_sums[part][thread_index() / 16][thread_index() % 16];
+      }
     }
     return total;
   }

@@ -104,7 +104,8 @@ struct GemmParams {
   typename Epilogue::Params epilogue;
 };
 
-// Prefetches these chunks of kTiles tiles to L2. That is safe before the PDL wait, even if they are still being written.
+// Prefetches these chunks of kTiles tiles to L2. That is safe before the PDL wait, even if they are still being
+// written.
 template <class Format, int kTiles, int kThreads>
 MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, ChunkRange chunks) {
   static_assert(kTiles <= 4 || kTiles % 4 == 0, "whole panels, or part of one");

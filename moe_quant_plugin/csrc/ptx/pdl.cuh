@@ -1,6 +1,7 @@
 // Programmatic dependent launch (PDL). From sm90, a kernel may start while the previous one on its stream still runs.
 //
-// Every kernel here follows two rules, and the host build checks both:
+// Every kernel here follows two rules. The host build enforces the second, and tests/kernels/test_pdl.py checks the
+// reads.
 //
 // 1. Before pdl_wait, it writes no global memory, and reads only what was complete before the previous kernel started.
 //    A prefetch to L2 is always allowed, since it returns no data.

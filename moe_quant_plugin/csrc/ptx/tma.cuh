@@ -19,7 +19,9 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
-MQ_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+MQ_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Loads a box of 64 columns, with zeros out of bounds. `to` is a multiple of 1024. The box gets the 128-byte swizzle:
 // rows lie 128 bytes apart, and the index of each 16-byte vector is XORed with row % 8.

@@ -63,8 +63,8 @@ MQ_DEVICE void setmaxnreg_inc() {
     if constexpr (kSame<Operands, Int8ByInt8>) MQ_WGMMA(width, "k32.s32.s8.s8", "+r", inputs, "");           \
   }
 
-// RS: A from registers, and B from shared memory. For each warp, accum[16 x kMmaN] = a[16 x 32 bytes] b[32 bytes x kMmaN],
-// plus the old accumulators if kAccumulates. A is the weights, so the MMA's N is the GEMM's M.
+// RS: A from registers, and B from shared memory. A is the weights, so the MMA's N is the GEMM's M. For each warp,
+// accum[16 x kMmaN] = a[16 x 32 bytes] b[32 bytes x kMmaN], plus the old accumulators if kAccumulates.
 //   b:        tokens of 128 bytes with the 128-byte swizzle, as ptx/tma.cuh describes it
 //   a[i]:     row g + 8 (i % 2), the four bytes from 4t + 16 (i / 2) on
 //   accum[i]: row g + 8 (i / 2 % 2), token 8 (i / 4) + 2t + i % 2
@@ -86,13 +86,14 @@ MQ_DEVICE void wgmma_rs(typename AccumOf<Operands>::Type (&accum)[kAccums], cons
 
 // SS: both E4M3 operands from shared memory. A is 64 tokens, of which each warp takes 16, and B is 128 rows of weights.
 //   tokens:   with the 128-byte swizzle, as above
-//   rows:     with the 64-byte swizzle: 64 bytes apart from a multiple of 512, each vector's index XORed with row / 2 % 4
+//   rows:     with the 64-byte swizzle: 64 bytes apart from a multiple of 512, and vector indices XOR row / 2 % 4
 //   accum[i]: token g + 8 (i / 2 % 2), row 8 (i / 4) + 2t + i % 2
 template <bool kAccumulates>
 MQ_DEVICE void wgmma_ss(float (&accum)[64], u32 tokens, u32 rows) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MQ_ACCUM_128 "}, %64, %65, %66, 1, 1;"
                : MQ_BIND_128("+f")
-               : "l"(1ull << 62 | 64ull << 32 | tokens), "l"(2ull << 62 | 32ull << 32 | rows), "n"(kAccumulates ? 1 : 0));
+               : "l"(1ull << 62 | 64ull << 32 | tokens), "l"(2ull << 62 | 32ull << 32 | rows),
+                 "n"(kAccumulates ? 1 : 0));
 }
 
 }  // namespace mq

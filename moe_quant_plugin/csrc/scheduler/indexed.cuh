@@ -1,7 +1,7 @@
 // The scheduler of routed experts. An M block is slots that chose the same expert, wherever their rows lie.
 //
-// In a small call, each block searches the router's ids for its own slots, which saves the launch of a sort. In a larger
-// one, kernels/sort_slots.cuh has listed them. must_sort in kernels/plans.py decides, by the two limits below.
+// In a small call, each block searches the router's ids for its own slots, which saves the launch of a sort. In a
+// larger one, kernels/sort_slots.cuh has listed them. must_sort in kernels/plans.py decides, by the two limits below.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "scheduler/routing.cuh"

@@ -47,7 +47,8 @@ MQ_DEVICE u32 subtract_pairs(u32 a, u32 b) {
 // Exact in FP32 for the sizes that kernels use, so rounding through it changes nothing.
 MQ_DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
   const auto of = [&](int shift) {
-    return __builtin_fmaf(host::to_float(true, a >> shift), host::to_float(true, b >> shift), host::to_float(true, c >> shift));
+    const auto half = [&](u32 pair) { return host::to_float(true, pair >> shift); };
+    return __builtin_fmaf(half(a), half(b), half(c));
   };
   return host::round_to_pair(true, of(0), of(16));
 }

@@ -8,20 +8,16 @@
 
 namespace mq {
 
-// HAZARD: conditions that are always true, since index < kStages and left > 0, but that ptxas cannot prove to be.
+// HAZARD: a bound that every stage index is below, since left > 0, but that ptxas cannot prove to be one. The loops
+// below branch on `index < opaque_bound(left)`, which is thus always true.
 //
 // ptxas moves register-only work across a wgmma wait as it likes. A branch ends the basic block, and so keeps the work
-// behind it where it overlaps the wgmma in flight. Two such branches in one loop need different conditions, or ptxas
-// merges them. A compiler that sees through these would cost speed and change no result, so only
-// tests/kernels/test_compiled_kernels.py would notice: it checks that each still changes the machine code.
+// behind it, where it overlaps the wgmma in flight. A second branch in one loop uses <=, or ptxas would merge the two.
+// A compiler that sees through this would cost speed and change no result. So tests/kernels/test_compiled_kernels.py
+// checks that each of the branches still changes the machine code.
 template <int kStages>
-MQ_DEVICE bool opaque_true(u32 index, int left) {
-  return index < kStages + left;
-}
-
-template <int kStages>
-MQ_DEVICE bool another_opaque_true(u32 index, int left) {
-  return index <= kStages + left;
+MQ_DEVICE int opaque_bound(int left) {
+  return kStages + left;
 }
 
 template <class Format, class Tile>
@@ -129,7 +125,7 @@ class RsMainloop {
         if constexpr (!kAhead && kLoadsBeforeWait) batch_.load(next_index, next, fragments);
         wgmma_wait<kAhead>();
         if (kReleasesLate && kBatch == 0 && left < stages) smem_.stage_pipeline.consumer_release(previous);
-        if (opaque_true<Tile::kStages>(current, left)) {
+        if (current < opaque_bound<Tile::kStages>(left)) {
           if constexpr (!kAhead && kPromotes) {
             if constexpr (!kLoadsBeforeWait) batch_.load(next_index, next, fragments);
             batch_.promote(accum[kTile], temp, group_scales, block_scales);
@@ -172,7 +168,7 @@ class RsMainloop {
       if (left > 1) state.advance(kWarpgroupsK);  // the last stage is read again, and the result unused
       batch_.issue(First{}, temp[0], operands[0], stage);
       wgmma_wait<1>();  // returns at once; with the branch, it keeps the work below after the issue
-      if (opaque_true<Tile::kStages>(current, left)) {
+      if (current < opaque_bound<Tile::kStages>(left)) {
         smem_.stage_pipeline.consumer_wait(state);
         batch_.load(First{}, smem_.stages[state.index], fragments[0]);
 #pragma unroll
@@ -182,7 +178,7 @@ class RsMainloop {
       }
       batch_.issue(Second{}, temp[1], operands[1], stage);
       wgmma_wait<1>();
-      if (another_opaque_true<Tile::kStages>(current, left)) {
+      if (current <= opaque_bound<Tile::kStages>(left)) {
         batch_.dequant(First{}, fragments[0], operands[0]);
         batch_.promote(accum[0], temp[0], {}, block_scales);
       }

@@ -1,4 +1,4 @@
-"""Runs ops that may round their activations to 8 bits. Each step is held to float64, given the step before it."""
+"""Runs ops that may quantize their activations to 8 bits. Each step is held to float64, given the step before it."""
 
 from functools import partial
 
@@ -131,11 +131,11 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden):
             drift += rounding(exact.abs() + drift, x.dtype)
         rows = in_plain_order(hidden[0][slots], w2, expert)
         assert_hidden(rows, hidden[1][slots], exact, drift)
-        terms, slack = product(rows, layer.w2[1][expert])
-        terms += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
-        expected.index_add_(0, tokens, terms * after)
-        slack = (slack + SUM_ERROR * terms.abs()) * after.abs()
+        partials, slack = product(rows, layer.w2[1][expert])
+        partials += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
+        expected.index_add_(0, tokens, partials * after)
+        slack = (slack + SUM_ERROR * partials.abs()) * after.abs()
         if is_fp8:  # an expert's weighted result is rounded to BF16
-            slack += rounding((terms * after).abs() + slack, torch.bfloat16)
+            slack += rounding((partials * after).abs() + slack, torch.bfloat16)
         bound.index_add_(0, tokens, slack)
     return expected, bound
