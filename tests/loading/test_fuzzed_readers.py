@@ -21,6 +21,8 @@ from moe_quant_plugin.cli.inspect import report
 from moe_quant_plugin.cli.inspect.forecast import Forecast, default_dtype
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.errors import Unsupported
+from moe_quant_plugin.loading.files import weight_files
 from moe_quant_plugin.loading.headers import parse_headers, read_headers
 from moe_quant_plugin.loading.lookup import Lookup
 from moe_quant_plugin.settings import Settings
@@ -49,7 +51,8 @@ def contained():
         yield refusals
     except ValueError as error:
         refusals.append(message := str(error))
-        assert type(error) is ValueError and message.isprintable() and REMEDY.search(message), ascii(message)
+        is_ours = type(error) is ValueError or isinstance(error, Unsupported)
+        assert is_ours and message.isprintable() and REMEDY.search(message), ascii(message)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, handler)
@@ -90,9 +93,10 @@ def read(config, table, side_file=None, ranks=1):
     """All that a load and `moe-quant inspect` work out before they read a weight."""
     checkpoint = Checkpoint(config, lambda _: side_file, parse_headers(table))
     lookup = Lookup(checkpoint)
-    lookup.linear(f"{BLOCK}.self_attn.qkv_proj", {})
-    lookup.linear("lm_head", {}, head=True)
-    lookup.experts(f"{BLOCK}.mlp.experts", ["gate_proj", "up_proj"], "down_proj")
+    with contextlib.suppress(Unsupported):  # such layers are left to vLLM
+        lookup.linear(f"{BLOCK}.self_attn.qkv_proj", {})
+        lookup.linear("lm_head", {}, head=True)
+        lookup.experts(f"{BLOCK}.mlp.experts", ["gate_proj", "up_proj"], "down_proj")
     if checkpoint.modules:
         dtype = default_dtype(checkpoint, (torch.float16, torch.bfloat16))
         forecast = Forecast(checkpoint, Policy(90, dtype, Settings()), ranks)
@@ -214,7 +218,7 @@ def test_any_safetensors_file_is_read_as_the_library_reads_it(folder, data):
         content[at : at + cut] = new
     (folder / "model.safetensors").write_bytes(content)
     with contained() as refusals:
-        shapes = {name: list(header.shape) for name, header in read_headers(folder).items()}
+        shapes = {name: list(header.shape) for name, header in read_headers(weight_files(folder)).items()}
     with contextlib.suppress(safetensors.SafetensorError):
         theirs = {name: tensor["shape"] for name, tensor in safetensors.deserialize(bytes(content))}
         assert not refusals and shapes == theirs
@@ -226,7 +230,7 @@ def test_any_index_gives_the_tensors_or_a_refusal(tmp_path_factory, weight_map):
     folder = write_folder(tmp_path_factory.getbasetemp() / "indexed", None, {"a": torch.zeros(1)})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with contained():
-        assert list(read_headers(folder)) == ["a"]
+        assert list(read_headers(weight_files(folder))) == ["a"]
 
 
 PIECES = [*"()[]{}|+*?^.a1, #\n\\", "(?x)", "(?fi)", "(?V1)", "(?P<n>", "(?&n)", "(?<=", "(?(1)", "{999}", "{e<=9}"]
@@ -295,4 +299,4 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path, name):
     inner = write_folder(write_folder(tmp_path, None, {"a": torch.zeros(1)}) / "inner", None, {"a": torch.zeros(1)})
     (inner / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name.format(tmp_path)}}))
     with pytest.raises(ValueError, match="which is outside its folder"):
-        read_headers(inner)
+        read_headers(weight_files(inner))
