@@ -28,7 +28,7 @@ _MAX_K_PARTS = 8  # as many partials as csrc/epilogue/partials.cuh loads at once
 
 def _bucket(m: int) -> int:
     """Rounds up to five significant bits, so that there are few plans to work out and keep."""
-    return round_up(m, 1 << max(0, m.bit_length() - 5))
+    return m if m <= 32 else round_up(m, 1 << m.bit_length() - 5)
 
 
 def _choices(matrix: MatrixSpec, spec: GemmSpec, card: Card) -> list[GemmChoice]:

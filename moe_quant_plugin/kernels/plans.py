@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from moe_quant_plugin.formats.layout import TILE_ROWS, Layout, ceil_div, round_up
 from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.kernels.cards import RESERVED_SHARED_BYTES, Card
@@ -25,6 +27,7 @@ class GemmPlan(NamedTuple):
     prefetch_chunks: int  # of weights, which each block asks L2 for before its PDL wait
     uses_tma: bool
     part_chunks: int  # of each part of K with split-K, and else 0
+    partials_dtype: torch.dtype | None  # the spec's
     quant_kernel: Kernel | None  # which comes first, if the op must quantize the activations
     reduce_kernel: Kernel | None  # which comes after, if the GEMM leaves partials
     kernels: tuple[Kernel, ...]  # all that must be loaded
@@ -54,6 +57,7 @@ def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunk
         prefetch_chunks=_prefetch_chunks(layout, tile, spec) if card.architecture.has_pdl else 0,
         uses_tma=tile.uses_tma(spec),
         part_chunks=part_chunks,
+        partials_dtype=spec.partials_dtype,
         quant_kernel=quant,
         reduce_kernel=reduce,
         kernels=tuple(filter(None, (gather, quant, kernel, reduce))),

@@ -7,9 +7,9 @@ compile.
 
 import dataclasses
 import functools
-import operator
 import struct
 import typing
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
@@ -41,20 +41,20 @@ class Member(NamedTuple):
 
 
 class StructLayout:
-    """The bytes of one parameter struct. Get one from `layout_of`."""
+    """The bytes of one parameter struct. Get one from `layout_of`.
+
+    `pack(twin)` returns them, and raises if a value does not fit its member. Every launch calls it, so it is generated
+    as one expression, such as `pack(twin.weights.codes, twin.weights.records, ...)`. A loop would be much slower.
+    """
 
     def __init__(self, members: list[Member], size: int) -> None:
         self.members, self.size = tuple(members), size
         codes, end = "=", 0
         for member in members:
             codes, end = f"{codes}{member.offset - end}x{member.code}", member.offset + member.size
-        self._format = f"{codes}{size - end}x"
-        self._values = operator.attrgetter(*(member.path for member in members))
-
-    def pack(self, twin: object) -> bytes:
-        """Raises if a value does not fit its member. Every launch calls this, so both steps are single calls into C."""
-        values = self._values(twin)
-        return struct.pack(self._format, *values) if len(self.members) > 1 else struct.pack(self._format, values)
+        values = ", ".join(f"twin.{member.path}" for member in members)
+        scope = {"pack": struct.Struct(f"{codes}{size - end}x").pack}
+        self.pack: Callable[[object], bytes] = eval(f"lambda twin: pack({values})", scope)
 
 
 @functools.cache

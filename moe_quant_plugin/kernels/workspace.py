@@ -1,5 +1,7 @@
 """The workspace of one MoE call. Only this module knows where its parts lie."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -27,27 +29,36 @@ class MoeWorkspace:
     | sorted   | counters  | [2]                     | the sort; the GEMMs' tile scheduler counts there |
     | unsorted | arrivals  | [tokens][n_blocks]      | the first GEMM zeroes them, the second counts    |
 
-    The methods take the allocation, and give the parameter structs that point into it.
+    Get one from `moe_workspace`. Its methods take the allocation, and give the parameter structs that point into it.
     """
 
     DTYPE = torch.float32
 
-    def __init__(self, plan: MoePlan, *, tokens: int, top_k: int, experts: int, n: int) -> None:
-        slots, block_m, partials_dtype = tokens * top_k, plan.first.tile.block_m, plan.second.spec.partials_dtype
-        assert partials_dtype is not None
-        self._sorts, self._top_k, self._stride = plan.sorts, top_k, partials_stride(n)
+    def __init__(
+        self,
+        sorts: bool,
+        block_m: int,
+        n_blocks: int,
+        partials_dtype: torch.dtype,
+        tokens: int,
+        top_k: int,
+        experts: int,
+        n: int,
+    ) -> None:
+        slots = tokens * top_k
+        self._sorts, self._top_k, self._stride = sorts, top_k, partials_stride(n)
         self._outputs = tokens * n
         # Every expert that is in use may have one M block that is not full. Unsorted, one block takes all its slots.
-        self.max_m_blocks = min(slots, experts) + (slots // block_m if plan.sorts else 0)
+        self.max_m_blocks = min(slots, experts) + (slots // block_m if sorts else 0)
 
         # Offsets, in words.
         self._after_partials = slots * self._stride * partials_dtype.itemsize // _WORD_BYTES
-        if plan.sorts:
+        if sorts:
             self._m_blocks = self._after_partials + self.max_m_blocks * block_m
             self._counters = self._m_blocks + 2 * self.max_m_blocks
             self.words = self._counters + 2
         else:
-            self.words = self._after_partials + tokens * plan.second.n_blocks
+            self.words = self._after_partials + tokens * n_blocks
 
     def partials(self, memory: Tensor, out: Tensor) -> PartialsParams:
         return PartialsParams(values=memory.data_ptr(), out=out.data_ptr(), stride=self._stride, per_token=self._top_k)
@@ -72,3 +83,14 @@ class MoeWorkspace:
             counter_count=self.words - self._after_partials,
             out_count=self._outputs,
         )
+
+
+_cached_workspace = functools.lru_cache(1024)(MoeWorkspace)  # all layers of a model ask for the same one in turn
+
+
+def moe_workspace(plan: MoePlan, *, tokens: int, top_k: int, experts: int, n: int) -> MoeWorkspace:
+    """For a call of these sizes, where `experts` are on this device and `n` is the width of the result."""
+    first, second, sorts = plan
+    return _cached_workspace(
+        sorts, first.tile.block_m, second.n_blocks, second.partials_dtype, tokens, top_k, experts, n
+    )

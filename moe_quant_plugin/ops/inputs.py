@@ -1,6 +1,7 @@
 """Activations as a GEMM reads them, and the launches that gather or quantize them first."""
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,10 +21,10 @@ from moe_quant_plugin.kernels.plans import GemmPlan
 from moe_quant_plugin.runtime.device import Device
 
 
-class GemmInput(NamedTuple):
+@dataclass(slots=True, kw_only=True)
+class GemmInput(InputParams):
     """A GEMM's activations. It holds their tensors, or torch could reuse the memory before the GEMM is queued."""
 
-    params: InputParams
     rows: int
     tensors: tuple[Tensor, ...]
 
@@ -32,6 +33,7 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+@functools.cache
 def rows_per_slot(slots_per_row: int) -> int:
     """1 / slots_per_row in units of 2^-31, so that a kernel finds a slot's row by a multiplication.
 
@@ -70,16 +72,18 @@ def prepare_input(
         x = _gather(device, packed, x, routing or RoutingParams(slots=len(x)), slots_per_row)
         slots_per_row = 1
     rows, columns = x.shape
-    params = InputParams(
+    wide = GemmInput(
         x=x.data_ptr(),
         row_bytes=2 * x.stride(0),
         columns=columns,
         lead=layout.lead,
         rows_per_slot=rows_per_slot(slots_per_row),
+        rows=rows,
+        tensors=(x,),
     )
     kernel = plan.quant_kernel
     if kernel is None:
-        return GemmInput(params, rows, (x,))
+        return wide
 
     activations, padded_k = plan.spec.activations, layout.padded_k
     if activations.has_block_scales:
@@ -88,7 +92,7 @@ def prepare_input(
         quantized = device.empty((rows, padded_k), torch.uint8 if activations.is_fp8 else torch.int8)
         scales = device.empty((rows, 1), torch.float32)
     quant = QuantParams(
-        input=params,
+        input=wide,
         quantized=quantized.data_ptr(),
         scales=scales.data_ptr(),
         static_scale=address(packed.input_scale),
@@ -123,21 +127,22 @@ def _gather(device: Device, packed: PackedMatrix, x: Tensor, routing: RoutingPar
 
 def quantized_input(x: Tensor, scales: Tensor, slots_per_row: int = 1) -> GemmInput:
     """Contiguous 8-bit activations, with scales of [rows, blocks] or [groups, rows, blocks] and any strides."""
-    shape = x.shape
+    *_, group_rows, width = x.shape
     group_stride, row_stride, block_stride = (0, *scales.stride())[-3:]
-    params = InputParams(
+    return GemmInput(
         x=x.data_ptr(),
-        row_bytes=shape[-1],
-        columns=shape[-1] // 2,  # the loaders move two 8-bit values as one 16-bit column
+        row_bytes=width,
+        columns=width // 2,  # the loaders move two 8-bit values as one 16-bit column
         lead=0,
         rows_per_slot=rows_per_slot(slots_per_row),
         scales=scales.data_ptr(),
-        group_rows=shape[-2],
+        group_rows=group_rows,
         scale_group_stride=group_stride,
         scale_row_stride=row_stride,
         scale_block_stride=block_stride,
+        rows=x.numel() // width,
+        tensors=(x, scales),
     )
-    return GemmInput(params, x.numel() // shape[-1], (x, scales))
 
 
 def empty_fp8(device: Device, rows: int, columns: int) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ A temporary tensor may be freed as soon as its last kernel is queued, since torc
 the same stream. An op that takes a plan asks the dispatcher if it gets none; tests and benchmarks pass their own.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -41,7 +42,7 @@ from moe_quant_plugin.kernels.params import (
     ZeroFillParams,
 )
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
-from moe_quant_plugin.kernels.workspace import MoeWorkspace, partials_stride
+from moe_quant_plugin.kernels.workspace import moe_workspace, partials_stride
 from moe_quant_plugin.ops.inputs import GemmInput, address, empty_fp8, prepare_input, quantized_input, readable
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.device import Device
@@ -54,14 +55,14 @@ def _launch_gemm(
     plan: GemmPlan,
     packed: PackedMatrix,
     bias: Tensor | None,
-    x: GemmInput,
+    input: GemmInput,
     *,
     m_blocks: int,
     scheduler: SchedulerParams,
     epilogue: EpilogueParams,
 ) -> None:
     """`m_blocks` is the most that the scheduler can find. It sizes the grid."""
-    layout, kernel, activations = packed.layout, plan.kernel, x.params
+    layout, kernel = packed.layout, plan.kernel
     weights = WeightsParams(
         codes=packed.codes.data_ptr(),
         records=address(packed.scales),
@@ -73,21 +74,21 @@ def _launch_gemm(
         records_per_row=layout.records,
     )
     if plan.uses_tma:
-        box_rows = min(x.rows, plan.tile.block_m)
+        box_rows = min(input.rows, plan.tile.block_m)
         params: GemmParams = TmaGemmParams(
             weights=weights,
-            input=activations,
+            input=input,
             n_blocks=plan.n_blocks,
             prefetch_chunks=plan.prefetch_chunks,
             scheduler=scheduler,
             epilogue=epilogue,
-            input_rows=x.rows,
-            tensor_map=device.tensor_map(activations.x, x.rows, activations.columns, activations.row_bytes, box_rows),
+            input_rows=input.rows,
+            tensor_map=device.tensor_map(input.x, input.rows, input.columns, input.row_bytes, box_rows),
         )
     else:
         params = GemmParams(
             weights=weights,
-            input=activations,
+            input=input,
             n_blocks=plan.n_blocks,
             prefetch_chunks=plan.prefetch_chunks,
             scheduler=scheduler,
@@ -124,7 +125,7 @@ def linear(
     parts, stride, dtype = (
         ceil_div(layout.chunks, plan.part_chunks),
         partials_stride(layout.rows),
-        plan.spec.partials_dtype,
+        plan.partials_dtype,
     )
     assert dtype is not None
     workspace = device.empty((m * parts, stride), dtype)
@@ -209,12 +210,14 @@ def adapted_moe(
 
 
 def _plan_moe(device: Device, experts: Experts, routing: Routing, adapted: bool) -> MoePlan:
-    keys, local = (experts.w13.layout.key, experts.w2.layout.key), experts.w13.codes.shape[0]
+    w13, w2, function = experts.w13.layout, experts.w2.layout, experts.activation.function
+    local = experts.w13.codes.shape[0]
     total = local if routing.expert_map is None else routing.expert_map.shape[0]
     tokens, top_k = routing.ids.shape
-    return dispatch.moe_plan(*keys, experts.activation.function, device.card, tokens, top_k, local, total, adapted)
+    return dispatch.moe_plan(w13.key, w2.key, function, device.card, tokens, top_k, local, total, adapted)
 
 
+@functools.cache
 def _activation_params(activation: Activation) -> ActivationParams:
     return ActivationParams(limit=activation.limit, alpha=activation.alpha, beta=activation.beta)
 
@@ -234,7 +237,7 @@ def _launch_moe(
     w13, w2, (first, second, sorts) = experts.w13, experts.w2, plan
     (tokens, top_k), local, n = routing.ids.shape, w13.codes.shape[0], w2.layout.rows
     out = device.empty((tokens, n), x.dtype)
-    workspace = MoeWorkspace(plan, tokens=tokens, top_k=top_k, experts=local, n=n)
+    workspace = moe_workspace(plan, tokens=tokens, top_k=top_k, experts=local, n=n)
     memory, m_blocks = device.empty((workspace.words,), workspace.DTYPE), workspace.max_m_blocks
     partials, zero_fill = workspace.partials(memory, out), workspace.zero_fill(memory, out)
     route = RoutingParams(
@@ -252,7 +255,8 @@ def _launch_moe(
     sort = None
     if sorts:
         sort = SortParams(routing=route, sorted=indexed.sorted, block_m=first.tile.block_m, max_m_blocks=m_blocks)
-    x, fused_sort = readable(device, x, w13.layout), None if hidden_scales is None else sort
+    x = readable(device, x, w13.layout)
+    fused_sort = None if hidden_scales is None else sort
     ready = prepare_input(device, first, w13, x, routing=route, slots_per_row=top_k, sort=fused_sort)
     if sort and not fused_sort:
         device.launch(auxiliary.SORT, (auxiliary.sort_blocks(local), 1, 1), auxiliary.SORT.params.pack(sort))

@@ -81,7 +81,7 @@ def _check_input(x: Tensor, packed: PackedMatrix) -> None:
     layout = packed.layout
     if x.dtype is not layout.format.dtype:
         raise ValueError(f"x is {x.dtype} but the weights were packed for {layout.dtype}; convert x or pack again")
-    if x.dim() == 0 or x.shape[-1] != layout.columns:
+    if not (shape := x.shape) or shape[-1] != layout.columns:
         raise ValueError(f"x must end in the weights' {layout.columns} columns; got {list(x.shape)}")
 
 
@@ -97,24 +97,27 @@ def check_linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None) -> None:
 
 
 def check_moe(x: Tensor, experts: Experts, routing: Routing) -> None:
+    # Each read of a tensor's attribute is a call into torch, so each is read once.
     w13, w2, ids, device = experts.w13, experts.w2, routing.ids, x.device
-    count = w13.codes.shape[0] if w13.codes.ndim else 1
+    x_shape, ids_shape, codes_shape = x.shape, ids.shape, w13.codes.shape
+    count = codes_shape[0] if codes_shape else 1
     _check_input(x, w13)
     check_packed("w13", w13, count, device)
     check_packed("w2", w2, count, device)
-    if w2.layout.gated or w2.layout.columns != w13.layout.outputs or w2.layout.dtype is not x.dtype:
+    if w2.layout.gated or w2.layout.columns != w13.layout.outputs or w2.layout.format.dtype is not x.dtype:
         raise ValueError(
             f"w2 must be packed for {x.dtype} without gated=True, with w13's {w13.layout.outputs} outputs as its "
             f"columns; got {w2.layout.dtype}, gated={w2.layout.gated} and {w2.layout.columns} columns"
         )
     if experts.activation.beta and not w13.layout.gated:
         raise ValueError("the activation's beta is added to the up rows; pack w13 with gated=True or leave beta at 0")
-    for name, bias, packed in (("w13_bias", experts.w13_bias, w13), ("w2_bias", experts.w2_bias, w2)):
-        if bias is not None:
-            expect(name, bias, x.dtype, (count, packed.layout.rows), device)
-    if x.dim() != 2 or ids.dim() != 2:
-        raise ValueError(f"x and topk_ids must have one row a token; got {list(x.shape)} and {list(ids.shape)}")
-    shape = (x.shape[0], ids.shape[1])
+    if experts.w13_bias is not None:
+        expect("w13_bias", experts.w13_bias, x.dtype, (count, w13.layout.rows), device)
+    if experts.w2_bias is not None:
+        expect("w2_bias", experts.w2_bias, x.dtype, (count, w2.layout.rows), device)
+    if len(x_shape) != 2 or len(ids_shape) != 2:
+        raise ValueError(f"x and topk_ids must have one row a token; got {list(x_shape)} and {list(ids_shape)}")
+    shape = (x_shape[0], ids_shape[1])
     check_routing(count, shape[1])
     expect("topk_ids", ids, torch.int32, shape, device)
     expect("topk_weights", routing.weights, torch.float32, shape, device)

@@ -14,7 +14,7 @@ from moe_quant_plugin.formats.layout import Format, Layout, ScaleType
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import auxiliary, params, plans, specs
 from moe_quant_plugin.kernels.structs import F32, I32, U32, Pointer, layout_of
-from moe_quant_plugin.kernels.workspace import MoeWorkspace
+from moe_quant_plugin.kernels.workspace import moe_workspace
 from moe_quant_plugin.runtime.headers import CSRC
 
 MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False, "signs")
@@ -65,7 +65,7 @@ def test_the_writer_the_reader_and_the_workspace_agree_on_the_partials(activatio
     plan = moe_plan(activations, WGMMA, sorts=True)
     assert f"CombineEpilogue<{partial}>" in plan.second.kernel.body
     assert plan.second.reduce_kernel.body == f"ReducePartials<BF16, {partial}>"
-    workspace = MoeWorkspace(plan, tokens=5, top_k=3, experts=4, n=258)
+    workspace = moe_workspace(plan, tokens=5, top_k=3, experts=4, n=258)
     memory = torch.empty(workspace.words, dtype=workspace.DTYPE)
     assert workspace.sorted_slots(memory).slots - memory.data_ptr() == 5 * 3 * 260 * itemsize
 
@@ -82,7 +82,7 @@ def test_the_parts_of_the_workspace_follow_each_other_and_fill_it():
     sizes, out = {"tokens": 50, "top_k": 2, "experts": 7, "n": 258}, torch.empty(50, 258)
     partial_bytes = 100 * 260 * 4
 
-    workspace = MoeWorkspace(moe_plan(ActivationFormat.A16, SMALL, sorts=True), **sizes)
+    workspace = moe_workspace(moe_plan(ActivationFormat.A16, SMALL, sorts=True), **sizes)
     memory, m_blocks = torch.empty(workspace.words, dtype=workspace.DTYPE), workspace.max_m_blocks
     lists = workspace.sorted_slots(memory)
     assert m_blocks == 7 + 100 // SMALL.block_m
@@ -92,7 +92,7 @@ def test_the_parts_of_the_workspace_follow_each_other_and_fill_it():
     assert workspace.zero_fill(memory, out) == params.ZeroFillParams()
 
     plan = moe_plan(ActivationFormat.A16, SMALL, sorts=False)
-    workspace = MoeWorkspace(plan, **sizes)
+    workspace = moe_workspace(plan, **sizes)
     memory = torch.empty(workspace.words, dtype=workspace.DTYPE)
     fill = workspace.zero_fill(memory, out)
     assert (fill.counters, fill.counter_count) == (memory.data_ptr() + partial_bytes, 50 * plan.second.n_blocks)

@@ -173,7 +173,9 @@ struct Product : Probe<u32, float> {
     const u32 g = thread_index() / 4, t = thread_index() % 4;
     float sums[4] = {};
     for (int k = 0; k < kDepth; k += 16) {
-      const auto pair = [&](u32 row, u32 column) { return p.input[((block_x() * 24 + row) * kDepth + k + column) / 2]; };
+      const auto pair = [&](u32 row, u32 column) {
+        return p.input[((block_x() * 24 + row) * kDepth + k + column) / 2];
+      };
       const u32 a[4] = {pair(g, 2 * t), pair(g + 8, 2 * t), pair(g, 2 * t + 8), pair(g + 8, 2 * t + 8)};
       mma<T>(sums, a, pair(16 + g, 2 * t), pair(16 + g, 2 * t + 8));
     }

@@ -113,7 +113,8 @@ HY_V4_FLASH_STORAGE = {
     # Of an expert's tensors, the model's loader knows only codes and block scales.
     "int4": replace(schemes.CT_INT4, store=layouts.without_shapes),
     "fp4": schemes.CT_MXFP4,
-"stand_ins": {"vllm.models.hy_v4_flash.nvidia.model.validate_platform": lambda: None}}
+    "stand_ins": {"vllm.models.hy_v4_flash.nvidia.model.validate_platform": lambda: None},
+}
 
 # MiMo
 MIMO = {

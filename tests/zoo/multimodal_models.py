@@ -199,7 +199,9 @@ ROWS = [
     Architecture("KimiK3ForConditionalGeneration", KIMI_K3, model_type="kimi_k3", **KIMI_K3_STORAGE),
     Architecture("KimiK31ForConditionalGeneration", KIMI_K3, model_type="kimi_k31", **KIMI_K3_STORAGE),
     Architecture(
-        "MiniMaxM3SparseForConditionalGeneration", {"text_config": f.MINIMAX_M3, "projector_hidden_size": 128}, **f.MINIMAX_M3_STORAGE
+        "MiniMaxM3SparseForConditionalGeneration",
+        {"text_config": f.MINIMAX_M3, "projector_hidden_size": 128},
+        **f.MINIMAX_M3_STORAGE,
     ),
     # Meta, Google and NVIDIA
     Architecture(
@@ -232,7 +234,8 @@ ROWS = [
             "text_config": f.NEMOTRON_H,
             "audio_config": {"diarization_config": {"head_config": {"audio_hidden_size": 128}}},
         },
-        renames={"^(perception|ctc_timestamp)": None}, engine=NO_TOWER,
+        renames={"^(perception|ctc_timestamp)": None},
+        engine=NO_TOWER,
         stand_ins={f"{_MODELS}.nemotron3_5_transcribe.Nemotron3_5TranscribeAudioTower": nn.Identity},
     ),
     # Ling

@@ -117,7 +117,8 @@ ROWS = [
         "MiniMaxM3SparseForCausalLM",
         TEXT | f.MINIMAX_M3,
         model_type="minimax_m3_vl_text",
-        fused={"qkv_proj": ["q_proj", "k_proj", "v_proj", "index_q_proj", "index_k_proj"]}, **f.MINIMAX_M3_STORAGE,
+        fused={"qkv_proj": ["q_proj", "k_proj", "v_proj", "index_q_proj", "index_k_proj"]},
+        **f.MINIMAX_M3_STORAGE,
     ),
     # Mistral
     Architecture("MixtralForCausalLM", int4=AWQ),

@@ -36,7 +36,7 @@ struct Format {
   // The epilogue applies token scales, of which each token has one.
   static constexpr bool kHasBlockScales = false, kHasTokenScales = false;
   static constexpr int kGroupSteps = kMin<kGroupColumns / 16, 4>;  // within a chunk
-  static constexpr int kGroups = 4 / kGroupSteps;                // of a chunk
+  static constexpr int kGroups = 4 / kGroupSteps;                  // of a chunk
   static constexpr int kChunksPerRecord = kMax<kGroupColumns / 64, 1>;
   static constexpr int kTileBytes = 128 * Codes::kBits;
   static constexpr int kScaleBytes = (kGroups * Scale::kGroupBytes + 15) / 16 * 16;

@@ -16,7 +16,7 @@ struct QuantPerToken {
     pdl_launch_dependents();
     // A thread keeps its first two segments in registers, which covers a K of 8192. It reads any others twice.
     const Segment own[2] = {{params.input, block_x(), thread_index()},
-                         {params.input, block_x(), thread_index() + kThreads}};
+                            {params.input, block_x(), thread_index() + kThreads}};
     const float scale = params.static_scale ? clamp_scale(*params.static_scale) : Target::scale(row_amax(params, own));
     if (thread_index() == 0) params.scales[block_x()] = scale;
     auto* row = params.quantized + static_cast<u64>(block_x()) * params.segments;

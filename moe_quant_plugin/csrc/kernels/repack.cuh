@@ -53,8 +53,7 @@ struct Repack {
     const int tile = block_x() / params.chunks * 4 + thread_index() / (32 * kHalves);
     const int wanted = tile / 2 * 32 + 4 * g + tile % 2 * 2 + r, last = params.n - (params.is_gated ? 2 - r : 1);
     const int row = wanted < last ? wanted : last;
-    const i64 stored =
-        static_cast<i64>(block_y()) * params.n + (params.is_gated ? row / 2 + r * (params.n / 2) : row);
+    const i64 stored = static_cast<i64>(block_y()) * params.n + (params.is_gated ? row / 2 + r * (params.n / 2) : row);
     return params.codes + (stored * params.chunks + block_x() % params.chunks) * 8 * kBits;
   }
 

@@ -13,8 +13,7 @@ MQ_DEVICE void cp_async(void* to, const void* from) {
 
 // The same if `inside`. Otherwise it writes zeros and does not touch `from`.
 MQ_DEVICE void cp_async_zfill(void* to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(smem_address(to)), "l"(from),
-               "r"(inside ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(smem_address(to)), "l"(from), "r"(inside ? 16 : 0)
                : "memory");
 }
 
@@ -72,7 +71,7 @@ MQ_DEVICE Vector<u32, 4> load_no_allocate(const void* from) {
 // interleaving the arithmetic of one store with that of the next.
 template <int N>
 MQ_DEVICE void store_if(bool wanted, void* to, const Vector<u32, N>& words) {
-#define MQ_STORE(operands)                                                                                   \
+#define MQ_STORE(operands)                                                                                          \
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global" operands ";\n}" ::"r"(u32{wanted}), "l"(to), \
                "r"(words.at[0]), "r"(words.at[1 % N]), "r"(words.at[2 % N]), "r"(words.at[3 % N]))
   if constexpr (N == 1) MQ_STORE(".b32 [%1], %2");

@@ -28,10 +28,10 @@ MQ_DEVICE void mma(float (&accum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
   }
 #else
-#define MQ_MMA(type)                                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "            \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
-      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])              \
+#define MQ_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (T::kIsBf16) {
     MQ_MMA("bf16");

@@ -29,7 +29,7 @@ MQ_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-#define MQ_BIND_EIGHT(as, i)                                                                       \
+#define MQ_BIND_EIGHT(as, i)                                                                              \
   as(accum[i]), as(accum[i + 1]), as(accum[i + 2]), as(accum[i + 3]), as(accum[i + 4]), as(accum[i + 5]), \
       as(accum[i + 6]), as(accum[i + 7])
 #define MQ_ACCUM_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -55,7 +55,7 @@ MQ_DEVICE void setmaxnreg_inc() {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(kAccumulates ? 1 : 0))
 
 #define MQ_WGMMA_OF_WIDTH(width, inputs)                                                                     \
-  if constexpr (kMmaN == width) {                                                                           \
+  if constexpr (kMmaN == width) {                                                                            \
     if constexpr (kSame<Operands, F16>) MQ_WGMMA(width, "k16.f32.f16.f16", "+f", inputs, ", 1, 1, 0");       \
     if constexpr (kSame<Operands, BF16>) MQ_WGMMA(width, "k16.f32.bf16.bf16", "+f", inputs, ", 1, 1, 0");    \
     if constexpr (kSame<Operands, E4m3ByE4m3>) MQ_WGMMA(width, "k32.f32.e4m3.e4m3", "+f", inputs, ", 1, 1"); \

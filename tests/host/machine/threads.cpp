@@ -115,8 +115,8 @@ void run_block() {
              block[0], block[1], block[2], offset, position.shared_bytes);
   } else if (!position.has_waited) {
     // Were every block to do that, the next kernel could start while the previous one still ran.
-    snprintf(message, sizeof message, "block (%u, %u, %u) finished without calling pdl_wait", block[0],
-             block[1], block[2]);
+    snprintf(message, sizeof message, "block (%u, %u, %u) finished without calling pdl_wait", block[0], block[1],
+             block[2]);
   }
 }
 

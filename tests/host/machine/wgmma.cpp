@@ -1,5 +1,5 @@
 // wgmma, a warp at a time. It runs as late as it may, at the wait that covers it, so whatever overwrites its operands
-// or reads its accum before that gets a wrong result.
+// or reads its accumulators before that gets a wrong result.
 #include <cstring>
 #include <deque>
 

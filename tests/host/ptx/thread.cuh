@@ -7,10 +7,8 @@
 
 #define MQ_OFFSETOF __builtin_offsetof
 
-#define MQ_KERNEL(name, Body, min_blocks)                 \
-  extern "C" void name(const void* bytes) {               \
-    Body::run(*static_cast<const Body::Params*>(bytes));  \
-  }
+#define MQ_KERNEL(name, Body, min_blocks) \
+  extern "C" void name(const void* bytes) { Body::run(*static_cast<const Body::Params*>(bytes)); }
 
 namespace mq {
 

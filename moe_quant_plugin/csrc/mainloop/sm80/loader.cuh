@@ -15,7 +15,7 @@ namespace mq {
 // copies the same vectors of each chunk that it visits, so it needs one pointer for each.
 template <u32 kVectors, u32 kChunks, u32 kThreads>
 struct ThreadMap {
-  static constexpr int kPasses = (kVectors + kThreads - 1) / kThreads;             // over a chunk larger than the block
+  static constexpr int kPasses = (kVectors + kThreads - 1) / kThreads;  // over a chunk larger than the block
   static constexpr int kChunksAtOnce = kMin<kChunks, kMax<kThreads / kVectors, 1>>;  // if chunks are smaller than it
   static constexpr int kCopies = (kChunks + kChunksAtOnce - 1) / kChunksAtOnce * kPasses;  // of a thread, at most
 

@@ -24,8 +24,9 @@ class RsBatch {
       Tile::kWarpgroups == 4 &&
       kTilesN * Tile::kBlockM / 2 + 4 * kStageSteps + sizeof(typename Format::Fragment) / 2 + 24 <=
           Tile::kConsumerRegisters;
-  static constexpr int kBatchSteps =
-      Format::kScalesAccum ? Format::kGroup / Format::kMmaK : kTakesWholeStages ? kStageSteps : 4;
+  static constexpr int kBatchSteps = Format::kScalesAccum ? Format::kGroup / Format::kMmaK
+                                     : kTakesWholeStages  ? kStageSteps
+                                                          : 4;
   static constexpr int kBatches = kTilesN * kStageSteps / kBatchSteps;  // of a stage
   static_assert(kStageSteps % kBatchSteps == 0, "a batch lies within one stage and one tile");
 
