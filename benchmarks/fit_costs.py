@@ -211,7 +211,7 @@ def random_matrix(weights: Weights, n: int, k: int, gated: bool, bench: Bench) -
     """One matrix, with random codes, since a GPU's power draw and so its clock rate depend on the bits."""
     kind, dtype = weights.weight_type, bench.device.card.architecture.dtypes[-1]
     codes = torch.randint(256, (1, n, k * kind.bits // 8), dtype=torch.uint8, device=bench.place)
-    shape = 1, n, k // (weights.group or k)
+    shape = 1, n, math.ceil(k / (weights.group or k))
     if kind is ops.WeightType.MXFP4:
         scales = torch.full(shape, 120, dtype=torch.uint8, device=bench.place)
     elif kind is ops.WeightType.NVFP4:

@@ -1,6 +1,6 @@
 """Imports go one way: from later stages of the package to earlier ones, and never in a circle.
 
-Imports inside functions and under TYPE_CHECKING count too, so neither can hide a cycle.
+Imports inside functions count too, so they cannot hide a cycle. Those under TYPE_CHECKING never run, and do not count.
 """
 
 import ast
@@ -26,10 +26,15 @@ def stage(module: str) -> str:
     return module.split(".")[1]
 
 
+class WithoutTypeChecking(ast.NodeTransformer):
+    def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
+        return node.orelse if ast.unparse(node.test) == "TYPE_CHECKING" else self.generic_visit(node)
+
+
 def imported_by(source: str, modules: set[str]) -> set[str]:
     """`from a import b` names the module a.b if there is one, and else a."""
     found = set()
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(WithoutTypeChecking().visit(ast.parse(source))):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):

@@ -62,7 +62,7 @@ def test_the_fit_recovers_what_the_present_constants_lose_and_leaves_unused_ones
 
 
 def test_every_candidate_computes_the_layer_and_saved_timings_give_the_same_report(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(fit_costs, "QUICK", Suite(["int4"], [Shape(64, 128), Shape(64, 128, 4, 2)], [3]))
+    monkeypatch.setattr(fit_costs, "QUICK", Suite(["int4"], [Shape(64, 128), Shape(128, 128, 4, 2)], [3]))
     monkeypatch.setattr(fit_costs, "HOPELESS", 1.02)  # each candidate costs a compilation
     bench, saved = HostBench(), str(tmp_path / "timings.json")
     assert fit_costs.main(["--quick", "--save", saved], bench) == 0

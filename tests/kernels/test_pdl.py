@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from host import Guarded, OverlappingDevice
+from host import Guarded, KernelFault, OverlappingDevice
 from kernel_runs import SMALL, WGMMA, Layer, plan_gemm, randn, route
 from matrices import FP16, Scheme
 from moe_quant_plugin.kernels import specs
@@ -47,6 +47,7 @@ def test_batched_experts(overlapping, tile):
 
 @pytest.mark.parametrize(("check", "maker"), [(check_batched, "batched_specs"), (check_routed, "moe_specs")])
 def test_a_first_gemm_that_took_the_routing_as_settled_would_be_caught(overlapping, monkeypatch, check, maker):
+    """Its threads find no work. Or only those before the first wait do, and they then miss a barrier."""
     make_specs = getattr(specs, maker)
 
     def too_early(*arguments):
@@ -54,5 +55,5 @@ def test_a_first_gemm_that_took_the_routing_as_settled_would_be_caught(overlappi
         return up._replace(routing_is_settled=True), down
 
     monkeypatch.setattr(specs, maker, too_early)
-    with pytest.raises(AssertionError, match="elements are wrong"):
+    with pytest.raises((AssertionError, KernelFault), match=r"elements are wrong|deadlock"):
         check(overlapping, SMALL)

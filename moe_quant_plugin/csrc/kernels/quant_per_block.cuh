@@ -1,4 +1,4 @@
-// Quantizes activations to FP8, with a scale for each block of 128 columns of a row. Four threads share a block.
+// Quantizes activations to FP8, with a scale for each block of 128 columns of a row. Four threads share a scale.
 #pragma once
 #include "kernels/quant_segment.cuh"
 #include "kernels/sort_slots.cuh"

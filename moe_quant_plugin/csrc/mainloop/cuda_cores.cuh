@@ -20,7 +20,7 @@ template <class Source, int kBlockM, int kWarps>
 class CudaCoreMainloop {
   using Chunk = typename Source::Chunk;
   static constexpr int kInFlight = kBlockM <= 2 ? 4 : 2, kGroupSteps = Source::kGroupSteps;
-  static_assert(1 <= kBlockM && kBlockM <= 4, "with more, the accumulators and the loads in flight would spill");
+  static_assert(1 <= kBlockM && kBlockM <= 4, "MAX_TOKENS in kernels/mainloops/cuda_cores.py");
   static_assert(16 * kBlockM <= 32 * kWarps, "each result has a thread");
   static_assert(4 % kGroupSteps == 0, "a chunk has whole groups");
 

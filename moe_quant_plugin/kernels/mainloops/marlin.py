@@ -1,7 +1,7 @@
 """The Marlin main loop (csrc/mainloop/sm80/), on mma.sync: its tiles, its resource rules and its cost.
 
-It runs on every card. On Hopper it serves calls of few tokens, where several small blocks on an SM keep more loads in
-flight than one persistent block does.
+It runs on every card. On Hopper it serves calls of few tokens, since its blocks start and finish sooner than a
+persistent one does.
 """
 
 import math
