@@ -224,7 +224,9 @@ struct LastBlockSums : Probe<int, Quad, 64, 16> {
 // Lets the next kernel start at once, so that in a chain of these only the wait keeps the order.
 struct Step : Probe<u32, u32, 256> {
   static MQ_DEVICE void run(const Params& p) {
+#ifdef __CUDACC_RTC__  // this breaks rule 2 of ptx/pdl.cuh on purpose, which the host build would refuse
     pdl_launch_dependents();
+#endif
     pdl_wait();
     const u32 i = block_x() * 256 + thread_index();
     p.out[i] = p.input[grid_x() * 256 - 1 - i] + 1;

@@ -25,7 +25,7 @@ def twin(**members: object) -> StructLayout:
         ({"params": twin(input=Pointer, out=Pointer, more=I32)}, 'failed with "parameters"'),
         ({"params": twin(out=Pointer, input=Pointer)}, 'failed with "out"'),
         ({"params": twin(input=I32, out=Pointer)}, 'failed with "input"'),
-        ({"params": twin(source=Pointer, out=Pointer)}, 'no field "source"'),
+        ({"params": twin(source=Pointer, out=Pointer)}, 'has no member "source"'),
         ({"body": "Missing"}, '"Missing" is undefined'),
         ({"header": "kernels/missing.cuh"}, "kernels/missing.cuh"),
     ],

@@ -15,7 +15,7 @@ from host.build import HERE as HOST
 from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
 from moe_quant_plugin.runtime.headers import CSRC
-from probes import PARAMS, probe, random_words, run
+from probes import pack, probe, random_words, run
 
 each_type = pytest.mark.parametrize(("name", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
 
@@ -200,6 +200,6 @@ def test_kernels_that_start_early_keep_their_order(device: Device) -> None:
     here, there = guarded.copy(words), guarded.copy(words)
     guarded.load([kernel])
     for _ in range(51):
-        guarded.launch(kernel, (8, 1, 1), PARAMS.pack(here.data_ptr(), there.data_ptr()))
+        guarded.launch(kernel, (8, 1, 1), pack(here.data_ptr(), there.data_ptr()))
         here, there = there, here
     assert torch.equal(here.cpu(), words.flip(0) + 51)
