@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from moe_quant_plugin.formats.limits import check_matrix, check_routing
+from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.activations import activation_of
 from moe_quant_plugin.layers.config import MoeQuantConfig
 from moe_quant_plugin.layers.context import Choice, LoadContext
@@ -279,7 +280,10 @@ class ExpertsChoice(LayerChoice):
     def _leave_to_vllm(self, schemes: Sequence[Scheme], reason: str) -> Any:
         if not self.context.is_dummy and (absent := self._absent_expert()):
             raise plain_error(f"{absent} is missing; {DAMAGED}")
-        return super()._leave_to_vllm(schemes, reason)
+        method = super()._leave_to_vllm(schemes, reason)
+        if schemes and schemes[0].weight_type.is_integer:
+            compat.mend_marlin_scales(method)
+        return method
 
     def conflict(self, engine: Any) -> Unsupported | None:
         return conflicts.of_experts(engine, self.layer.moe_config)

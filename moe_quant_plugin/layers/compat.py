@@ -128,7 +128,7 @@ def hook_model_creation(create: Callable[[Callable[[], nn.Module]], nn.Module]) 
     BaseModelLoader.create_model = create_in_view  # type: ignore[method-assign]
 
 
-def _method_of(model: nn.Module, name: str) -> Callable[..., Any]:
+def _method_of(model: Any, name: str) -> Callable[..., Any]:
     """A model's method, or a no-op if it has none, held so that storing it on the model makes no reference cycle."""
     if name in vars(model) or not hasattr(model, name):
         return vars(model).get(name, lambda: None)
@@ -280,6 +280,25 @@ def showing_method(layer: nn.Module, native: Any) -> Iterator[None]:
             del attributes["quant_method"]
         else:
             attributes["quant_method"] = previous
+
+
+def mend_marlin_scales(method: Any) -> None:
+    """Keep vLLM's Marlin experts from computing nonsense when a rank's width is no more than the group size.
+
+    It orders the first matrix's scales by whether the *width* has several groups, where the hidden size counts.
+    """
+    from vllm.model_executor.layers.fused_moe.oracle import int_wna16
+
+    permute, process = int_wna16.marlin_moe_permute_scales, _method_of(method, "process_weights_after_loading")
+
+    def permute_by_groups(s: Tensor, size_k: int, size_n: int, group_size: int) -> Tensor:
+        return permute(s, s.shape[1] * group_size if group_size > 0 else size_k, size_n, group_size)
+
+    def process_mended(layer: nn.Module) -> None:
+        with mock.patch.object(int_wna16, "marlin_moe_permute_scales", permute_by_groups):
+            process(layer)
+
+    method.process_weights_after_loading = process_mended
 
 
 # Layers

@@ -5,6 +5,7 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from moe_quant_plugin import __version__
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.chooser import Chooser
 from moe_quant_plugin.layers.config import MoeQuantConfig, with_our_methods
@@ -68,7 +69,7 @@ def _step_aside(model_config: Any, load_config: Any, checkpoint: Checkpoint, cau
         stock.quantization = "online"
         config = compat.checked_config(stock, load_config)
     model_config.quantization = stock.quantization
-    _logger.info("%s", plain(f"{NAME}: every layer runs on vLLM's own kernels, since {cause.reason}"))
+    _logger.info("%s", plain(f"{NAME} {__version__}: every layer runs on vLLM's own kernels, since {cause.reason}"))
     return config
 
 

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQMoEMethod
 
 from loading.stored_forms import FORMS, FP8_BLOCKS, named, write_folder
 from moe_quant_plugin import ops
@@ -26,6 +28,7 @@ from vllm_layers import (
     build_linear,
     build_model,
     engine_config,
+    finish,
     load_linear,
     quant_config,
     random_experts,
@@ -174,6 +177,7 @@ EVERY_LAYER = {LINEAR, FUSED, EXPERTS}
         (103, "modelopt-nvfp4", 2, True, {}, EVERY_LAYER),
         (110, "ct-mxfp4", 1, True, {}, EVERY_LAYER),
         (100, "modelopt-nvfp4", 1, False, {}, {LINEAR}),
+        (100, "fp8-tensor", 1, True, {}, set()),  # its static input scales are absent
         (100, "fp8-block", 4, True, {}, {EXPERTS}),  # vLLM splits the blocks of experts exactly, and no others
         (100, "fp8-block", 1, True, {"fallback": "never"}, set()),
         (100, "fp8-block", 1, True, {"activations": "16bit"}, set()),
@@ -224,6 +228,21 @@ def test_beside_layers_of_vllms_a_group_index_is_checked_and_dropped(tmp_path):
     assert model.load_weights([(name, index)]) == {}
     with pytest.raises(ValueError, match=f"{name} is in activation order"):
         model.load_weights([(name, index.flip(0))])
+
+
+def test_marlin_experts_as_narrow_as_a_group_get_their_scales_in_the_order_for_groups(tmp_path, monkeypatch):
+    scales, permuted = torch.rand(2, 2, 256), []  # two groups of 128 along the hidden size
+
+    def process(method, layer):
+        permuted.append(int_wna16.marlin_moe_permute_scales(s=scales, size_k=128, size_n=256, group_size=128))
+
+    monkeypatch.setattr(AutoGPTQMoEMethod, "process_weights_after_loading", process)
+    with engine(changes={"kernel_config.moe_backend": "marlin"}):
+        finish(build_experts(quant_config(write_folder(tmp_path, FORMS["gptq"].config)), 2, 256, 128))
+    process(None, None)
+    mended, stock = permuted
+    assert torch.equal(mended, int_wna16.marlin_moe_permute_scales(scales, 256, 256, 128))
+    assert not torch.equal(mended, stock)
 
 
 def test_on_those_cards_our_layers_keep_16_bit_activations(tmp_path, card, log):

@@ -20,7 +20,7 @@ from moe_quant_plugin.loading.dialects import mimo
 from moe_quant_plugin.loading.errors import NotQuantized, Unsupported
 from moe_quant_plugin.loading.lookup import Lookup
 from moe_quant_plugin.loading.read_ahead import ReadAhead
-from moe_quant_plugin.loading.scheme import Scheme
+from moe_quant_plugin.loading.scheme import INPUT_SCALES, Scheme
 from moe_quant_plugin.loading.slices import Span, cuts_a_group, expert_share, is_refined_exactly
 from moe_quant_plugin.plain_text import naming
 
@@ -96,7 +96,11 @@ class Forecast:
         headers = (header for module in modules for header in self._checkpoint.modules[module].values())
         return sum(math.prod(shape) * getattr(dtype, "itemsize", 1) for dtype, shape in headers)
 
-    def _shares_scales(self, fused: list[list[str]], scheme: Scheme) -> bool:
+    def _has_scales_for_vllm(self, fused: list[list[str]], scheme: Scheme) -> bool:
+        """vLLM needs any static input scale to be there, and keeps one scalar weight scale for a fused matrix."""
+        suffixes = self._checkpoint.modules[fused[0][0]]
+        if scheme.input_scale and not any(suffix.endswith(INPUT_SCALES) for suffix in suffixes):
+            return False
         if not scheme.has_scalar_scale:
             return True
         if not self._has_files and any(len(modules) > 1 for modules in fused):
@@ -181,9 +185,8 @@ class Forecast:
 
         def is_exact_in_vllm() -> bool:
             splits = {"splits_rows": sum(parts) != all_rows, "splits_columns": columns != total}
-            return not (slabs or cuts_a_group(scheme, parts, columns, **splits)) and self._shares_scales(
-                [modules], scheme
-            )
+            is_cut = slabs or cuts_a_group(scheme, parts, columns, **splits)
+            return not is_cut and self._has_scales_for_vllm([modules], scheme)
 
         self._pack(layer, "linear", [scheme], [1] * model.ranks, slices, is_exact_in_vllm)
 
@@ -218,7 +221,8 @@ class Forecast:
             is_split = ways > 1 and not gpt_oss
             is_cut = cuts_a_group(w13, [even] * (1 + gated), hidden, splits_rows=is_split, splits_columns=False)
             is_cut |= cuts_a_group(w2, [hidden], even, splits_rows=False, splits_columns=is_split)
-            return (not is_cut or is_refined_exactly(w13, hidden, even)) and self._shares_scales(first_projections, w13)
+            is_cut &= not is_refined_exactly(w13, hidden, even)
+            return not is_cut and self._has_scales_for_vllm(first_projections, w13)
 
         self._pack(layer, "MoE", [w13, w2], counts, slices, is_exact_in_vllm)
 
