@@ -17,7 +17,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from moe_quant_plugin.formats.limits import check_matrix, check_routing
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.activations import activation_of
-from moe_quant_plugin.layers.config import MoeQuantConfig
 from moe_quant_plugin.layers.context import Choice, LoadContext
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.linear import MoeQuantLinearMethod
@@ -31,6 +30,7 @@ from moe_quant_plugin.loading.rewrite import OFTEN_PLAIN_IN_VLLM
 from moe_quant_plugin.loading.scheme import Scheme
 from moe_quant_plugin.loading.slices import is_refined_exactly
 from moe_quant_plugin.plain_text import naming, plain_error
+from moe_quant_plugin.settings import NAME
 
 
 class LayerChoice(abc.ABC):
@@ -118,7 +118,7 @@ class LayerChoice(abc.ABC):
         vLLM reads the config with the model's renames applied, so where it has a say its parameters tell the scheme.
         `is_quantized` says that the headers show as much, though not how.
         """
-        has_say = not isinstance(self.config, MoeQuantConfig)
+        has_say = self.config.get_name() != NAME
         if has_say and not is_quantized and self.probe.is_plain:
             return None
         schemes = declared()
