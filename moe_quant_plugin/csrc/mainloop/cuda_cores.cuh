@@ -20,7 +20,7 @@ template <class Source, int kBlockM, int kWarps>
 class CudaCoreMainloop {
   using Chunk = typename Source::Chunk;
   static constexpr int kInFlight = kBlockM <= 2 ? 4 : 2, kGroupSteps = Source::kGroupSteps;
-  static_assert(1 <= kBlockM && kBlockM <= 4, "with more, the accumulators and the loads in flight would spill");
+  static_assert(1 <= kBlockM && kBlockM <= 4, "MAX_TOKENS in kernels/mainloops/cuda_cores.py");
   static_assert(16 * kBlockM <= 32 * kWarps, "each result has a thread");
   static_assert(4 % kGroupSteps == 0, "a chunk has whole groups");
 
@@ -77,7 +77,9 @@ class CudaCoreMainloop {
         for (int token = 0; token < kBlockM; ++token) {
           const Quad x = activations[token][4 * step + lane() % 4];
 #pragma unroll
-          for (int i = 0; i < 8; ++i) accum[token][i % 2] += weights[i % 2].at[i / 2] * x.at[Source::column_of_byte(i / 2)];
+          for (int i = 0; i < 8; ++i) {
+            accum[token][i % 2] += weights[i % 2].at[i / 2] * x.at[Source::column_of_byte(i / 2)];
+          }
         }
       }
       if constexpr (Source::kScalesAccum) {
@@ -102,7 +104,9 @@ class CudaCoreMainloop {
     float total = 0;
     if (thread_index() < 16 * kBlockM) {
 #pragma unroll
-      for (int part = 0; part < kWarps; ++part) total += smem_.warp_sums[part][thread_index() / 16][thread_index() % 16];
+      for (int part = 0; part < kWarps; ++part) {
+        total += smem_.warp_sums[part][thread_index() / 16][thread_index() % 16];
+      }
     }
     return total;
   }
