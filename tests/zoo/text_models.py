@@ -9,7 +9,6 @@ from zoo.configs import EXPERT_WIDTH, HIDDEN, TEXT
 from zoo.schemes import AWQ, GPTQ
 
 GRANITE_STACKS = {r"moe\.input_linear": "moe.experts.gate_up_proj", r"moe\.output_linear": "moe.experts.down_proj"}
-PLAIN_MAMBA_INPUT = {"plain": "in_proj", "also_skipped": ("model.layers.0.mixer.in_proj",)}
 MISTRAL_NAMES = {
     r"^model\.": "",
     "embed_tokens": "tok_embeddings",
@@ -137,9 +136,9 @@ ROWS = [
         "GraniteMoeHybridForCausalLM",
         f.LINEAR_THEN_FULL | {"mamba_n_heads": 8},
         renames=GRANITE_STACKS,
-        # Two ranks share the one Mamba2 group, and the mixer's loader for that cannot slice these schemes' scales.
-        fp8=replace(schemes.FP8_BLOCK, **PLAIN_MAMBA_INPUT),
-        fp4=replace(schemes.NVFP4, **PLAIN_MAMBA_INPUT),
+        # Two ranks share the one Mamba2 group, and vLLM can then slice `in_proj` in none of these schemes.
+        plain="in_proj",
+        also_skipped=("model.layers.0.mixer.in_proj",),
     ),
     # Ling
     Architecture("BailingMoeForCausalLM", f.BAILING, model_type="bailing_moe"),
