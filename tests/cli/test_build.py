@@ -20,6 +20,7 @@ from layers.vllm_layers import (
 from loading.stored_forms import FORMS, named, write_folder
 from moe_quant_plugin import cli, ops
 from moe_quant_plugin.cli.build import bundle, targets
+from moe_quant_plugin.formats import marlin
 from moe_quant_plugin.kernels import auxiliary, cards, dispatch
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.runtime import compiler
@@ -70,6 +71,9 @@ def load(monkeypatch):
         monkeypatch.setattr("moe_quant_plugin.layers.context.current_arch", lambda _: card.arch)
         monkeypatch.setattr(ops, "prepare_linear", lambda w: asked.update(dispatch.linear_kernels(w.layout, card)))
         monkeypatch.setattr(ops, "prepare_moe", prepare_moe)
+        # On a GPU these two would load kernels, which here are only pretended.
+        monkeypatch.setattr("moe_quant_plugin.ops.loading.pack_codes", marlin.pack_codes)
+        monkeypatch.setattr("moe_quant_plugin.layers.moe.take_over", lambda *_: None)
         own = {name.removeprefix(f"{LINEAR}."): tensor for name, tensor in tensors.items() if name.startswith(LINEAR)}
         for rank in range(ranks):
             engine = engine_config(dtype, **{"activations": "auto"} | settings)
