@@ -26,15 +26,15 @@ def build(kind, codes, scales=None, *, zeros=None, row_scales=None, group=None, 
     if kind in ("int4", "int8"):
         values = codes.double() - ({"int4": 8, "int8": 128}[kind] if zeros is None else zeros.gather(2, groups))
     else:
-        values = minifloat(codes, 4, 3) if kind == "fp8" else minifloat(codes, 2, 1)
+        values = minifloat(codes, 4, 3) if kind in ("fp8", "mxfp8") else minifloat(codes, 2, 1)
     if kind == "nvfp4":
         values *= minifloat(scales, 4, 3).gather(2, groups)
         scales = scales.view(torch.float8_e4m3fn)
     elif scales is not None:
-        values *= (2.0 ** (scales.double() - 127) if kind == "mxfp4" else scales.double()).gather(2, groups)
+        values *= (2.0 ** (scales.double() - 127) if kind[:2] == "mx" else scales.double()).gather(2, groups)
     if row_scales is not None:
         values *= row_scales.double()[..., None]
-    if kind not in ("int8", "fp8"):
+    if kind.endswith("4"):
         even = torch.nn.functional.pad(codes, (0, columns % 2))
         codes = even[..., 0::2] + 16 * even[..., 1::2]
     matrix = QuantizedMatrix(
@@ -63,7 +63,7 @@ class Scheme:
     block_rows: int = 1
     offset: int = 0
     shuffled: bool = False
-    unruly: bool = False  # FP4 scales that are negative, or far apart
+    unruly: bool = False  # 8-bit scales that are negative, or far apart
 
     def __str__(self):
         words = [self.kind, str(self.dtype)[6:], f"g{self.group}" if self.group else "channel"]
@@ -95,9 +95,9 @@ class Scheme:
             signs = 2.0 * integers(0, 2, *shape) - 1
             return (0.5 + torch.rand(shape, generator=generator)) * signs * size / columns**0.5
 
-        top = 256 if self.kind in ("int8", "fp8") else 16
+        top = 256 if self.kind.endswith("8") else 16
         codes = integers(0, top, experts, rows, columns)
-        if self.kind == "fp8":
+        if self.kind in ("fp8", "mxfp8"):
             codes[codes % 128 == 127] = 0  # NaN
         groups = -(-(columns + self.offset) // self.group) if self.group else 1
         shape = (experts, rows, groups)
@@ -110,8 +110,8 @@ class Scheme:
             scales, row_scales = integers(0, 127, *shape), floats(1 / 300, experts, rows)
             if self.unruly:
                 scales += 128 * integers(0, 2, *shape)
-        elif self.kind == "mxfp4":
-            scales = integers(0, 5, *shape) + (122 - columns.bit_length() // 2)
+        elif self.kind in ("mxfp4", "mxfp8"):
+            scales = integers(0, 5, *shape) + ({"mxfp4": 122, "mxfp8": 117}[self.kind] - columns.bit_length() // 2)
             if self.unruly:
                 scales -= 40 * integers(0, 2, *shape)
         else:

@@ -43,6 +43,9 @@ struct AccumOf<Int8ByInt8> {
 template <u32 kHalf>
 constexpr u32 kTwice = kHalf * 0x10001u;
 
+template <int kExponent>
+constexpr float kPowerOfTwo = kExponent < 0 ? 1.0f / (1 << (-kExponent & 31)) : 1 << (kExponent & 31);
+
 // 2^kExponent as a pair of T.
 template <class T, int kExponent>
 constexpr u32 kPowerPair = kTwice<(kExponent + T::kBias) << T::kMantissaBits>;

@@ -15,7 +15,7 @@ from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, round_up
 from moe_quant_plugin.formats.quantized import WeightType, join_codes, split_codes
 
 ALIGNMENT = 8  # activations are loaded 16 bytes at a time
-_GROUP_SIZES = {WeightType.NVFP4: (16,), WeightType.MXFP4: (32, 16)}
+_GROUP_SIZES = {WeightType.NVFP4: (16,), WeightType.MXFP4: (32, 16), WeightType.MXFP8: (32, 16)}
 
 
 @dataclass(frozen=True)

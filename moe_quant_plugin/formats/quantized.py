@@ -21,19 +21,30 @@ class WeightType(enum.Enum):
     FP8 = "fp8"  # E4M3
     NVFP4 = "nvfp4"  # E2M1 with E4M3 scales
     MXFP4 = "mxfp4"  # E2M1 with E8M0 scales
+    MXFP8 = "mxfp8"  # E4M3 with E8M0 scales
 
     @property
     def bits(self) -> int:
-        return 8 if self in (WeightType.INT8, WeightType.FP8) else 4
+        return 8 if self is WeightType.INT8 or self.is_e4m3 else 4
 
     @property
     def is_integer(self) -> bool:
         return self in (WeightType.INT4, WeightType.INT8)
 
     @property
+    def is_e4m3(self) -> bool:
+        return self in (WeightType.FP8, WeightType.MXFP8)
+
+    @property
+    def has_e8m0_scales(self) -> bool:
+        return self in (WeightType.MXFP4, WeightType.MXFP8)
+
+    @property
     def scale_dtypes(self) -> tuple[torch.dtype, ...]:
         """The dtypes that group scales may have. E8M0 scales are given as their bytes."""
-        return {WeightType.NVFP4: (torch.float8_e4m3fn,), WeightType.MXFP4: (torch.uint8,)}.get(self, _FLOAT_SCALES)
+        if self.has_e8m0_scales:
+            return (torch.uint8,)
+        return (torch.float8_e4m3fn,) if self is WeightType.NVFP4 else _FLOAT_SCALES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +146,7 @@ class QuantizedMatrix:
         if self.weight_type.is_integer:
             zeros = 2 ** (self.weight_type.bits - 1) if self.zeros is None else self.zeros.gather(-1, group)
             weights = codes.to(dtype) - zeros
-        elif self.weight_type is WeightType.FP8:
+        elif self.weight_type.is_e4m3:
             weights = codes.view(torch.float8_e4m3fn).to(dtype)
         else:
             weights = torch.tensor(E2M1_VALUES, dtype=dtype, device=codes.device)[codes.int()]

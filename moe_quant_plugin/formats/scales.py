@@ -8,9 +8,14 @@ from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType, scal
 
 # E8M0 scales are stored as exponent fields of the activations' type. A row's largest gets the highest finite one.
 _TOP_EXPONENT = {torch.float16: 30, torch.bfloat16: 254}
-# How far below that a scale may lie before a scaled FP4 value underflows.
-EXPONENT_SPAN = {torch.float16: 24, torch.bfloat16: 126}
-FP8_SPAN = 26  # the same in E5M2; see csrc/dequant/fp4_as_fp8.cuh
+# How far below that a scale may lie before a scaled code underflows.
+EXPONENT_SPAN = {
+    (WeightType.MXFP4, torch.float16): 24,
+    (WeightType.MXFP4, torch.bfloat16): 126,
+    (WeightType.MXFP8, torch.float16): 22,
+    (WeightType.MXFP8, torch.bfloat16): 124,
+}
+FP8_SPAN = 26  # the same for MXFP4 in E5M2; see csrc/dequant/fp4_as_fp8.cuh
 _E8M0_ONE = 127
 
 # The smallest and fastest form of each weight type's scales.
@@ -20,6 +25,7 @@ COMPACT = {
     WeightType.FP8: ScaleType.FLOAT_BLOCK,
     WeightType.NVFP4: ScaleType.E4M3,
     WeightType.MXFP4: ScaleType.EXPONENT,
+    WeightType.MXFP8: ScaleType.EXPONENT,
 }
 _WHY_NOT_COMPACT = {
     ScaleType.HALF: "its scales or scaled weights do not fit {dtype}",
@@ -42,7 +48,7 @@ def need_fp32(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor) -> Tens
     if compact is ScaleType.E4M3:
         return scales.view(torch.uint8).amax() > 0x80  # 0x80 is -0
     if compact is ScaleType.EXPONENT:
-        return exponent_span(scales) > EXPONENT_SPAN[dtype]
+        return exponent_span(scales) > EXPONENT_SPAN[matrix.weight_type, dtype]
     if compact is ScaleType.FLOAT_BLOCK:
         eights = scales[:, rows].unflatten(1, (-1, 8))
         return (eights != eights[:, :, :1]).any()
@@ -83,11 +89,12 @@ def spans_at_most(matrix: QuantizedMatrix, span: int) -> bool:
     Blocks of zeros do not count, since quantizers often give them the smallest exponent.
     """
     assert matrix.scales is not None
+    bits = matrix.weight_type.bits
     for expert, scales in enumerate(matrix.scales):
         too_small = scales.amax(-1, keepdim=True) - scales > span
         if too_small.any():
             one = matrix.select(slice(expert, expert + 1))
-            magnitudes = split_codes(one.codes[0] & 0x77, 4)[:, : matrix.columns]
+            magnitudes = split_codes(one.codes[0], bits)[:, : matrix.columns] & (1 << bits - 1) - 1
             if (magnitudes * too_small[:, one.column_groups()[0]]).any():
                 return False
     return True
@@ -100,8 +107,8 @@ def encode_scales(scales: Tensor, form: Format) -> tuple[Tensor, Tensor | None]:
     if form.scale_type is ScaleType.E4M3:
         return scales.view(torch.uint8) & 0x7F, None
     if form.scale_type is ScaleType.EXPONENT:
-        largest = scales.amax(-1, keepdim=True)
-        below = (largest - scales).clamp_(max=EXPONENT_SPAN[form.dtype])  # only blocks of zeros lie further
+        largest, span = scales.amax(-1, keepdim=True), EXPONENT_SPAN[form.weight_type, form.dtype]
+        below = (largest - scales).clamp_(max=span)  # only blocks of zeros lie further
         return _TOP_EXPONENT[form.dtype] - below, scale_values(largest[..., 0])
     return scale_values(scales), None
 
@@ -116,6 +123,6 @@ def decode_scales(stored: Tensor, form: Format) -> Tensor:
         return _E8M0_ONE - (_TOP_EXPONENT[form.dtype] - stored)
     if form.scale_type is ScaleType.E4M3:
         return stored.view(torch.float8_e4m3fn)
-    if form.weight_type is WeightType.MXFP4:
+    if form.weight_type.has_e8m0_scales:
         return (stored.view(torch.int32) >> 23).to(torch.uint8)
     return stored.to(torch.float8_e4m3fn) if form.weight_type is WeightType.NVFP4 else stored

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_quant_plugin.formats import scales
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.columns import Placement, place_columns
-from moe_quant_plugin.formats.layout import ACTIVATION_DTYPES, CHUNK_COLUMNS, Format, ScaleType
+from moe_quant_plugin.formats.layout import ACTIVATION_DTYPES, CHUNK_COLUMNS, FP8_BLOCK, Format, ScaleType
 from moe_quant_plugin.formats.marlin import source_rows
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.formats.packed import MatrixSpec
@@ -19,6 +19,7 @@ from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType
 Reader = Callable[[slice], QuantizedMatrix]  # returns those experts of a matrix
 
 _MAX_INT8_K = 2**17  # each product is below 2^14, so this many fit a 32-bit accumulator
+_WIDE_EXPONENTS = "the exponents in a row span more than the conversion to FP8 holds exactly"
 
 
 class _Fault(enum.Enum):
@@ -99,9 +100,12 @@ def _scan(
     for fault in _Fault:
         if fault in found:
             raise ValueError(f"{fault.value}; the checkpoint is damaged, so download or quantize it again")
-    if matrix.weight_type is WeightType.MXFP4:
+    if matrix.weight_type.has_e8m0_scales:
         # `_examine` sees only the scales. An exponent that is out of range is harmless if its block is all zeros.
-        spans = {_Trait.NEEDS_FP32_SCALES: scales.EXPONENT_SPAN[dtype], _Trait.EXPONENTS_EXCEED_FP8: scales.FP8_SPAN}
+        spans = {
+            _Trait.NEEDS_FP32_SCALES: scales.EXPONENT_SPAN[matrix.weight_type, dtype],
+            _Trait.EXPONENTS_EXCEED_FP8: scales.FP8_SPAN,
+        }
         for trait, span in spans.items():
             if trait in found and all(scales.spans_at_most(read(batch), span) for batch in batches):
                 found.remove(trait)
@@ -122,7 +126,7 @@ def _examine(matrix: QuantizedMatrix, dtype: torch.dtype, rows: Tensor, wants_fp
             found[_Trait.EXPONENTS_EXCEED_FP8] = scales.exponent_span(matrix.scales) > scales.FP8_SPAN
     if matrix.row_scales is not None:
         found[_Fault.ROW_SCALES] = _is_not_finite(matrix.row_scales)
-    if matrix.weight_type is WeightType.FP8:
+    if matrix.weight_type.is_e4m3:
         found[_Fault.CODES] = _has_e4m3_nan(matrix.codes)
     if matrix.zeros is not None:
         found[_Trait.ASYMMETRIC] = (matrix.zeros != 2 ** (matrix.weight_type.bits - 1)).any()
@@ -159,7 +163,7 @@ def _signature(matrix: QuantizedMatrix) -> tuple:
 def _choose_scale_type(
     matrix: QuantizedMatrix, placement: Placement, dtype: torch.dtype, found: set[_Finding]
 ) -> ScaleType:
-    if matrix.scales is None and matrix.weight_type in (WeightType.NVFP4, WeightType.MXFP4):
+    if matrix.scales is None and (matrix.weight_type is WeightType.NVFP4 or matrix.weight_type.has_e8m0_scales):
         raise ValueError(f"{matrix.weight_type.value} weights need their block scales")
     if matrix.scales is None or uses_row_scales(matrix, placement):
         return ScaleType.HALF if _Trait.ASYMMETRIC in found else ScaleType.NONE  # zero points need a record
@@ -193,26 +197,40 @@ def _why_not_quantized(
         return None
     if options.batch_invariant:
         return "rounding only large calls would make results depend on the batch"
-    return _why_not_fp8(form, placement, found) if wanted.is_fp8 else why_not_int8(form, placement.padded_k)
+    if not wanted.is_fp8:
+        return why_not_int8(form, placement.padded_k)
+    if form.weight_type is WeightType.MXFP4 and _Trait.EXPONENTS_EXCEED_FP8 in found:
+        return _WIDE_EXPONENTS
+    return why_not_fp8(form, is_in_order=not placement.lead and placement.sources is None)
 
 
-def _why_not_fp8(form: Format, placement: Placement, found: set[_Finding]) -> str | None:
-    if form.weight_type is WeightType.FP8:
-        if form.group < 32 or placement.lead or placement.sources is not None:
-            return "its groups, or what its slice leaves of them, are not whole runs of the 32 columns of an FP8 MMA"
-        return None
-    if form.weight_type is not WeightType.MXFP4:
-        return "only FP8 and MXFP4 weights take FP8 ones"
-    if found & {_Trait.NEEDS_FP32_SCALES, _Trait.EXPONENTS_EXCEED_FP8}:
-        return "the exponents in a row span more than the conversion to FP8 holds exactly"
-    if form.group != 32 or placement.lead or placement.sources is not None:
-        return "its slice cuts a group of 32 columns"
+def why_not_fp8(form: Format, *, is_in_order: bool) -> str | None:
+    """`is_in_order` says that packed column k is column k. The first GEMM of experts quantizes its results so."""
+    match form.weight_type:
+        case WeightType.FP8 | WeightType.MXFP8:
+            if form.group < 32 or not is_in_order:
+                return (
+                    "its groups, or what its slice leaves of them, are not whole runs of the 32 columns of an FP8 MMA"
+                )
+        case WeightType.MXFP4:
+            if form.has_fp32_scales:
+                return _WIDE_EXPONENTS
+            if form.group != 32 or not is_in_order:
+                return "its slice cuts a group of 32 columns"
+        case WeightType.INT4:
+            # Each group's accumulators are promoted. With smaller groups that takes longer than 16-bit MMAs would.
+            if form.group != FP8_BLOCK or not is_in_order:
+                return f"its groups, or what its slice leaves of them, are not whole runs of {FP8_BLOCK} columns"
+        case _:
+            return "only FP8, MXFP8, MXFP4 and INT4 weights take FP8 ones"
     return None
 
 
 def why_not_int8(form: Format, padded_k: int) -> str | None:
-    if form.weight_type is not WeightType.INT4:
-        return "only INT4 weights take INT8 ones"
+    if not form.weight_type.is_integer:
+        return "only INT4 and INT8 weights take INT8 ones"
+    if form.weight_type is WeightType.INT8 and form.has_zeros:
+        return "its INT8 codes less their zero points do not fit 8 bits"
     if form.group < 32:
         return "its groups, or what its slice leaves of them, are under the 32 columns of an integer MMA"
     if padded_k > _MAX_INT8_K:

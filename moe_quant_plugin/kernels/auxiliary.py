@@ -7,7 +7,7 @@ import torch
 from moe_quant_plugin.formats.layout import FP8_BLOCK, Format, ceil_div, round_up
 from moe_quant_plugin.formats.limits import MAX_EXPERTS, MAX_TOP_K
 from moe_quant_plugin.kernels import params
-from moe_quant_plugin.kernels.dequant import ACTIVATION_ORDERS
+from moe_quant_plugin.kernels.dequant import activation_order
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.specs import CPP_TYPES, GemmSpec
 from moe_quant_plugin.kernels.structs import layout_of
@@ -66,13 +66,14 @@ QUANT_SEGMENT = 32  # the columns that a thread quantizes at a time
 @functools.cache
 def quant(form: Format, spec: GemmSpec) -> Kernel:
     """What quantizes 16-bit activations for this GEMM. For routed experts with FP8, it also sorts the slots."""
-    dtype, order = CPP_TYPES[form.dtype], ACTIVATION_ORDERS[form.weight_type]
-    types = f"{dtype}_for_{form.weight_type.value}".lower()
+    dtype, order = CPP_TYPES[form.dtype], activation_order(form, spec)
+    target = "Fp8" if spec.activations.is_fp8 else "Int8"
+    types = f"{dtype}_to_{target}_for_{form.weight_type.value}".lower()
     if not spec.activations.has_block_scales:
         return Kernel(
             name=f"quant_per_token_{types}",
             header="kernels/quant_per_token.cuh",
-            body=f"QuantPerToken<{dtype}, {'ToFp8' if spec.activations.is_fp8 else 'ToInt8'}, {order}>",
+            body=f"QuantPerToken<{dtype}, To{target}, {order}>",
             threads=128,
             params=layout_of(params.QuantParams),
             shared_bytes=16,

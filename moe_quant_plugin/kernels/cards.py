@@ -34,7 +34,7 @@ class Architecture:
         mma_slowdown: How many times as long as on Hopper an mma.sync with FP32 accumulators takes an SM. These come
             from NVIDIA's published rates, and are not measured.
         max_threads_per_sm: The most that a tile may count on.
-        has_bf16: MXFP4 needs it too, for the range of its scales.
+        has_bf16: MXFP4 and MXFP8 need it too, for the range of their scales.
         has_cp_async: Without it, a stage on its way to shared memory is held in registers.
         has_fast_fp16_accum: An MMA with FP16 accumulators is enough faster that large tiles use it.
         has_fp8: One instruction converts FP8, and mma.sync accepts it.
@@ -63,7 +63,7 @@ class Architecture:
 
     @property
     def weights(self) -> tuple[WeightType, ...]:
-        return tuple(kind for kind in WeightType if self.has_bf16 or kind is not WeightType.MXFP4)
+        return tuple(kind for kind in WeightType if self.has_bf16 or not kind.has_e8m0_scales)
 
 
 ARCHITECTURES = {
@@ -141,7 +141,7 @@ def multiplies_fp8(arch: int, weight_type: WeightType) -> bool:
     row = architecture(arch)
     if weight_type is WeightType.FP8:
         return row.has_fp8 and not row.has_tcgen05
-    return weight_type is WeightType.MXFP4 and row.has_wgmma
+    return weight_type in (WeightType.MXFP8, WeightType.MXFP4, WeightType.INT4) and row.has_wgmma
 
 
 def require_support(arch: int, weight_type: WeightType, dtype: torch.dtype) -> None:

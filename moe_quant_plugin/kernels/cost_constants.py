@@ -43,7 +43,7 @@ class CostConstants:
     dequant_spread: float = 0.814
     dequant_8_bits: float = 1.72
     dequant_group: float = 0.0537  # for each further group of a chunk
-    dequant_int4_as_int8: float = 0.3  # twice that with zero points
+    dequant_int4_as_int8: float = 0.3  # twice that with zero points; INT8 codes take about as long
     dequant_fp4_as_fp8: float = 0.5
     dequant_fp8_as_fp8: float = 0.089
 

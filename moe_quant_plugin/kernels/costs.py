@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from moe_quant_plugin.formats.layout import PANEL_ROWS, Layout, ceil_div
+from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.cost_constants import FITTED, CostConstants
 from moe_quant_plugin.kernels.mainloops.tile import Load, TensorCoreTile, Work
@@ -95,8 +96,8 @@ def _quant_cycles(work: Work, constants: CostConstants) -> float:
     if not activations.is_quantized or (activations.is_fp8 and work.spec.scheduler is not Scheduler.DENSE):
         return 0.0
     # With so few tokens, reading the weights is the limit, so 8-bit MMAs would lose precision for nothing. FP8 weights
-    # gain sooner than INT4 ones, since they then need no dequantization.
-    if max(m for _, m in work.load) <= (8 if activations.is_fp8 else 16):
+    # gain sooner than others, since they then need no dequantization.
+    if max(m for _, m in work.load) <= (8 if work.layout.format.weight_type is WeightType.FP8 else 16):
         return math.inf
     tokens = sum(matrices * m for matrices, m in work.load)
     return constants.quant_launch + constants.quant_value * tokens * work.layout.padded_k / work.card.sms

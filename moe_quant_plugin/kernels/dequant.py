@@ -13,22 +13,38 @@ _CODES = {
     WeightType.FP8: "E4m3",
     WeightType.NVFP4: "E2m1",
     WeightType.MXFP4: "E2m1",
+    WeightType.MXFP8: "E4m3",
 }
-# The order in which each type of weights needs the columns of 8-bit activations.
-ACTIVATION_ORDERS = {WeightType.INT4: "Int4Order", WeightType.FP8: "Fp8Order", WeightType.MXFP4: "Fp4Order"}
+
+
+def activation_order(form: Format, spec: GemmSpec) -> str:
+    """The struct of csrc/dequant/orders.cuh that says how these weights need the columns of 8-bit activations."""
+    if form.weight_type.bits == 8:
+        return "ByteOrder"
+    return "LookupOrder" if spec.activations.is_fp8 else "MaskOrder"
+
+
+def scales_accumulators(form: Format, activations: ActivationFormat) -> bool:
+    """Format::kScalesAccum. A scaled weight is never rounded to 8 bits, and only MXFP4's fit them exactly."""
+    if activations.is_quantized and form.weight_type is not WeightType.MXFP4:
+        return form.scale_type is not ScaleType.NONE
+    return form.has_fp32_scales
 
 
 def format_type(form: Format, spec: GemmSpec, has_spare_registers: bool = True) -> str:
     """The C++ type that is a kernel's Format. Int4ByFma saves instructions, but needs spare registers."""
     dtype, scales, zeros = CPP_TYPES[form.dtype], f"{form.scale_type.value}, {form.group}", cpp_bool(form.has_zeros)
     codes = form.order.title().removeprefix("Marlin") + _CODES[form.weight_type]
-    if spec.activations.is_fp8 and form.weight_type is WeightType.FP8:
-        return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {cpp_bool(spec.activations.has_block_scales)}>"
+    per_block = cpp_bool(spec.activations.has_block_scales)
+    if spec.activations.is_fp8 and form.weight_type.is_e4m3:
+        return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {per_block}>"
+    if spec.activations.is_fp8 and form.weight_type is WeightType.INT4:
+        return f"Int4AsFp8<{dtype}, {scales}, {zeros}, {per_block}>"
     if spec.activations.is_fp8:
         # formats/fp8_fp4.py always packs the grouped GEMMs' weights in the signs order, though `order` does not say so.
         return f"Fp4AsFp8<{dtype}, {scales}, {cpp_bool(form.order == 'signs' or not spec.is_indexed)}>"
     if spec.activations is ActivationFormat.INT8:
-        return f"Int4AsInt8<{dtype}, {scales}, {zeros}>"
+        return f"{codes}AsInt8<{dtype}, {scales}, {zeros}>"
     if form.scale_type is ScaleType.BOUNDED and has_spare_registers:
         return f"Int4ByFma<{form.group}, {zeros}>"
     return f"Format<{dtype}, {codes}, {scales}, {zeros}>"
@@ -36,8 +52,10 @@ def format_type(form: Format, spec: GemmSpec, has_spare_registers: bool = True) 
 
 def relative_cost(form: Format, spec: GemmSpec, constants: CostConstants) -> float:
     """The time of dequantization, as a multiple of that of INT4 to a 16-bit float."""
-    if spec.activations.is_fp8:
-        return constants.dequant_fp4_as_fp8 if form.weight_type.bits == 4 else constants.dequant_fp8_as_fp8
+    if spec.activations.is_fp8 and form.weight_type.is_e4m3:
+        return constants.dequant_fp8_as_fp8
+    if spec.activations.is_fp8:  # INT4 takes about as many instructions as FP4, and zero points as many again
+        return constants.dequant_fp4_as_fp8 * (1 + form.has_zeros)
     if spec.activations is ActivationFormat.INT8:
         return constants.dequant_int4_as_int8 * (1 + form.has_zeros)
     if form.scale_type is ScaleType.BOUNDED and not form.has_zeros:

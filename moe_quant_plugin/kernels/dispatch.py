@@ -68,7 +68,7 @@ def _linear_specs(matrix: MatrixSpec, card: Card) -> list[GemmSpec]:
     found = [specs.LINEAR]
     if _takes_int8(matrix):
         found.append(specs.LINEAR_INT8)
-    if _takes_fp8(matrix, card) and matrix.format.weight_type is WeightType.FP8:
+    if _takes_fp8(matrix, card) and matrix.format.weight_type is not WeightType.MXFP4:
         found.append(specs.linear_fp8(matrix.format))
     if not matrix.policy.batch_invariant:
         found.append(specs.SPLIT_K)

@@ -122,7 +122,7 @@ _BATCHED_DOWN = GemmSpec("batched_down", Scheduler.MASKED, Epilogue.STORE, routi
 
 
 def linear_fp8(form: Format) -> GemmSpec:
-    """FP8 activations are scaled as the weights are: per block, or else per token."""
+    """Beside FP32 group scales, FP8 activations have block scales. Otherwise a token has one, which costs less."""
     return LINEAR.with_activations(ActivationFormat.FP8 if form.has_fp32_scales else ActivationFormat.FP8_PER_TOKEN)
 
 

@@ -304,6 +304,8 @@ class ExpertsChoice(LayerChoice):
         moe = self.layer.moe_config
         if not moe.num_local_experts:
             raise ValueError(f"{self.name}: this rank has no expert; use no more ranks than there are experts")
+        if (loaded := [scheme.as_loaded() for scheme in schemes]) != list(schemes):
+            schemes, self.suffixes = loaded, {suffix for scheme in loaded for suffix in scheme.suffixes.values()}
         takeover = self.probe.take_over(schemes)
         return self._chose(
             MoeQuantMoEMethod(moe, self.name, schemes, self.context, takeover, self.suffixes, gpt_oss=self.is_gpt_oss),

@@ -168,7 +168,8 @@ _FAITHFUL_METHODS = {
     *("AutoAWQLinearMethod", "AutoAWQMarlinLinearMethod", "AutoAWQMoEMethod"),
     *("CompressedTensorsLinearMethod", "CompressedTensorsWNA16MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"),
     *("CompressedTensorsW4A4Nvfp4MoEMethod", "CompressedTensorsW4A4Mxfp4MoEMethod"),
-    "CompressedTensorsW4A8Mxfp4MoEMethod",
+    *("CompressedTensorsW4A8Mxfp4MoEMethod", "CompressedTensorsW8A8Int8MoEMethod"),
+    *("CompressedTensorsW8A8Mxfp8MoEMethod", "ModelOptMxFp8FusedMoE"),
 }
 # What RoutedExperts.weight_loader and gpt-oss read from the layer's method, besides the name of its class.
 _LOADER_ATTRIBUTES = ("uses_weight_scale_2_pattern", "weight_scale_refine", "weight_dtype")

@@ -38,6 +38,11 @@ def is_read_through_identity(layer: str) -> bool:
     return layer.endswith(".kv_b_proj")
 
 
+def _takes_fp8(kind: str, weights: WeightType) -> bool:
+    """Whether any card multiplies such a layer by FP8 activations."""
+    return weights.is_e4m3 or weights is WeightType.INT4 or (weights is WeightType.MXFP4 and kind == "MoE")
+
+
 @dataclass(frozen=True)
 class Policy:
     """An `arch` of None stands for the plain-torch reference. A card that cannot run `dtype` is refused at once."""
@@ -55,7 +60,15 @@ class Policy:
         """Refuse weights that the card cannot run, whoever's kernels would. float32 is left to vLLM's."""
         if self.arch is not None and self.dtype != torch.float32:
             for scheme in schemes:
-                cards.require_support(self.arch, scheme.weight_type, self.dtype)
+                if scheme.weight_type is not WeightType.MXFP8:  # which vLLM's may run where ours do not
+                    cards.require_support(self.arch, scheme.weight_type, self.dtype)
+
+    def lacks(self, schemes: Sequence[Scheme]) -> Unsupported | None:
+        """Weights that are admitted, but that our kernels do not run on this card."""
+        for scheme in schemes:
+            if self.arch is not None and scheme.weight_type not in cards.architecture(self.arch).weights:
+                return Unsupported(f"{scheme.weight_type.name} weights on {self.card}")
+        return None
 
     @property
     def may_quantize_activations(self) -> bool:
@@ -79,7 +92,7 @@ class Policy:
         `is_exact_in_vllm` says whether vLLM would take the layer and keep its weights as they are stored.
         """
         self.admit(*schemes)
-        if refusal is None:
+        if (refusal := refusal or self.lacks(schemes)) is None:
             return TCGEN05 if self.prefers_vllm(schemes) and is_exact_in_vllm() else None
         if self.settings.fallback == "never":
             raise refusal
@@ -95,19 +108,26 @@ class Policy:
 
     def activations(self, kind: str, schemes: Sequence[Scheme]) -> tuple[ActivationFormat, list[str]]:
         """The activation type to pack a layer for, and why that is not the one that was wanted, if so."""
-        setting = self.settings.activations
-        if setting in (ActivationFormat.A16, ActivationFormat.INT8):
-            return ActivationFormat(setting), []  # packing notes the matrices that cannot have INT8
+        wanted = self._declared(kind, schemes) if self.settings.activations == "auto" else self.settings.activations
+        if wanted != ActivationFormat.FP8:
+            return ActivationFormat(wanted), []  # packing notes the matrices that cannot have INT8
         weights = {scheme.weight_type for scheme in schemes}
-        takes_fp8 = weights <= ({WeightType.FP8, WeightType.MXFP4} if kind == "MoE" else {WeightType.FP8})
-        if setting == "auto" and not (takes_fp8 and all(scheme.declares_fp8 for scheme in schemes)):
-            return ActivationFormat.A16, []
-        if takes_fp8 and self.arch is not None and all(cards.multiplies_fp8(self.arch, one) for one in weights):
+        if self.arch is not None and all(
+            _takes_fp8(kind, one) and cards.multiplies_fp8(self.arch, one) for one in weights
+        ):
             return ActivationFormat.FP8, []
-        reason = "only MXFP4 experts on sm90, and FP8 weights on sm89, sm90 and sm12x, can use FP8"
+        reason = "FP8 ones need FP8 weights on sm89, sm90 or sm12x, or on sm90 MXFP8 or INT4 weights or MXFP4 experts"
         if self.has_tcgen05:
             reason = "this card only emulates the FP8 instruction that our kernels use"
         return ActivationFormat.A16, [f"it keeps 16-bit activations, since {reason}"]
+
+    @staticmethod
+    def _declared(kind: str, schemes: Sequence[Scheme]) -> ActivationFormat:
+        """What the checkpoint declares for all of a layer's matrices, if some card has kernels for that."""
+        declared, *others = {scheme.activations for scheme in schemes}
+        if others or (declared.is_fp8 and not all(_takes_fp8(kind, scheme.weight_type) for scheme in schemes)):
+            return ActivationFormat.A16
+        return declared
 
     def options(self, kind: str, schemes: Sequence[Scheme]) -> Options:
         """What to pack a layer with."""

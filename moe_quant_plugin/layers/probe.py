@@ -116,7 +116,9 @@ def _fit(shape: LoadedShape, parameters: dict[str, Tensor], method: Any) -> Fit 
         if kind is not TensorKind.GROUP_INDEX:
             suffixes[kind] = next((name for name in (stored, *_SYNONYMS.get(kind, ())) if name in parameters), "")
     others = parameters.keys() - {*suffixes.values(), *_IGNORED}
-    if scheme.reordered or not all(suffixes.values()) or any(parameters[name].numel() for name in others):
+    # vLLM would hold a model's unpacked INT4 codes at twice their size until all had arrived.
+    is_bloated = scheme.has_a_byte_per_code and scheme.weight_type.bits < 8
+    if scheme.reordered or is_bloated or not all(suffixes.values()) or any(parameters[name].numel() for name in others):
         return None
     found = {kind: parameters[name] for kind, name in suffixes.items()}
     if compat.repeats_block_scales(method, found[TensorKind.SCALES]) and scheme.weight_type is WeightType.FP8:

@@ -28,7 +28,7 @@ class Unsupported(ValueError):
     def __str__(self) -> str:
         return (
             f'{self.reason}; serve this checkpoint with "fallback": "auto" or without --quantization moe_quant, '
-            "or use one with INT4, INT8, FP8, NVFP4 or MXFP4 weights"
+            "or use one with INT4, INT8, FP8, MXFP8, NVFP4 or MXFP4 weights"
         )
 
 

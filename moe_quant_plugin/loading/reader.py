@@ -47,7 +47,7 @@ def read_layer(folder: str | os.PathLike[str], name: str) -> QuantizedMatrix:
         try:
             scheme = common_scheme("it", {module: checkpoint.stored(module) for module in modules})
         except Unsupported as refusal:
-            raise ValueError(f"{refusal.reason}; use INT4, INT8, FP8, NVFP4 or MXFP4 weights") from None
+            raise ValueError(f"{refusal.reason}; use INT4, INT8, FP8, MXFP8, NVFP4 or MXFP4 weights") from None
         if scheme is None:
             raise ValueError("it is not quantized; read its weight with safetensors")
         tensors = _read_tensors(Path(folder), checkpoint, modules)

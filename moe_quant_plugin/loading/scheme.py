@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import ceil_div
 from moe_quant_plugin.formats.quantized import WeightType, join_codes, scale_values, split_codes
 from moe_quant_plugin.loading.headers import Header, Module
@@ -17,11 +18,12 @@ _SCALE_DTYPES = {
     WeightType.FP8: (*_FLOATS, *_E8M0),
     WeightType.NVFP4: (torch.float8_e4m3fn,),
     WeightType.MXFP4: _E8M0,
+    WeightType.MXFP8: _E8M0,
 }
 
 # Tensors beside a matrix that have no part in its product with 16-bit activations.
 INPUT_SCALES = ("input_scale", "activation_scale")
-UNUSED = (*INPUT_SCALES, "input_global_scale", "weight_shape")
+UNUSED = (*INPUT_SCALES, "input_global_scale", "input_zero_point", "weight_shape")
 KV_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "output_scale")
 
 
@@ -47,8 +49,8 @@ class Scheme:
         block_rows: Rows a scale; None for all of them.
         symmetric: Every zero point is 2 ** (bits - 1), whether or not a tensor says so.
         reordered: The group index may put any column in any group.
-        declares_fp8: The config says that this matrix is meant to be used with FP8 activations.
-        input_scale: The suffix of those activations' static scale. Loading does not require that tensor.
+        activations: What the config says that this matrix is meant to be used with.
+        input_scale: The suffix of FP8 activations' static scale. Loading does not require that tensor.
         scale_dtype: None for the model's dtype.
     """
 
@@ -62,12 +64,13 @@ class Scheme:
     block_rows: int | None = 1
     symmetric: bool = True
     reordered: bool = False
-    declares_fp8: bool = field(default=False, compare=False)
+    activations: ActivationFormat = field(default=ActivationFormat.A16, compare=False)
     input_scale: str | None = field(default=None, compare=False)
     scale_dtype: torch.dtype | None = field(default=None, compare=False)
 
     optional: ClassVar[tuple[str, ...]] = UNUSED  # suffixes that may come with no part in the matrix
     is_transposed: ClassVar[bool] = False  # every tensor has N last
+    has_a_byte_per_code: ClassVar[bool] = False  # even if that is twice the code's bits
 
     def __str__(self) -> str:
         if self.block_rows is None:
@@ -101,7 +104,16 @@ class Scheme:
 
     def with_fp8_activations(self, *, declared: bool = True, static: bool = False) -> "Scheme":
         is_static = declared and static and self.weight_type is WeightType.FP8
-        return replace(self, declares_fp8=declared, input_scale="input_scale" if is_static else None)
+        activations = ActivationFormat.FP8 if declared else ActivationFormat.A16
+        return replace(self, activations=activations, input_scale="input_scale" if is_static else None)
+
+    def with_int8_activations(self) -> "Scheme":
+        """They get a dynamic scale for each token, whatever static one the checkpoint has."""
+        return replace(self, activations=ActivationFormat.INT8)
+
+    def as_loaded(self) -> "Scheme":
+        """The scheme of the tensors that reach a layer, which vLLM may have rewritten on their way."""
+        return self
 
     def groups(self, columns: int) -> int:
         return ceil_div(columns, self.group_size) if self.group_size else 1
@@ -115,7 +127,7 @@ class Scheme:
             return (torch.int32, torch.int64)
         if self.weight_type.is_integer:
             return (torch.int32,)
-        return (torch.float8_e4m3fn,) if self.weight_type is WeightType.FP8 else (torch.uint8, torch.int8)
+        return (torch.float8_e4m3fn,) if self.weight_type.is_e4m3 else (torch.uint8, torch.int8)
 
     def shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
         bits = self.weight_type.bits
@@ -179,7 +191,7 @@ class Scheme:
         if tensor.dtype not in _E8M0:
             return tensor
         exponents = tensor.view(torch.uint8)
-        return exponents if self.weight_type is WeightType.MXFP4 else scale_values(exponents)
+        return exponents if self.weight_type.has_e8m0_scales else scale_values(exponents)
 
     def read_zeros(self, tensor: Tensor) -> Tensor:
         """Zero points as uint8 [N or a few more, groups]."""
@@ -209,6 +221,7 @@ def _squeeze(shape: tuple[int, ...]) -> list[int]:
 
 
 MXFP4 = Scheme(weight_type=WeightType.MXFP4, group_size=32)
+MXFP8 = Scheme(weight_type=WeightType.MXFP8, group_size=32)
 NVFP4 = Scheme(weight_type=WeightType.NVFP4, group_size=16, global_scale="weight_scale_2")
 FP8_PER_TENSOR = Scheme(weight_type=WeightType.FP8, block_rows=None)
 FP8_PER_CHANNEL = Scheme(weight_type=WeightType.FP8)
@@ -222,7 +235,7 @@ def fp8_blocks(rows: int, columns: int, scales: str = "weight_scale") -> Scheme:
 SELF_EVIDENT = (
     *(
         replace(scheme, scales=scales)
-        for scheme in (FP8_PER_TENSOR, FP8_PER_CHANNEL, fp8_blocks(128, 128))
+        for scheme in (FP8_PER_TENSOR, FP8_PER_CHANNEL, fp8_blocks(128, 128), MXFP8)
         for scales in ("weight_scale", "weight_scale_inv")
     ),
     *(replace(scheme, codes=codes) for scheme in (NVFP4, MXFP4) for codes in ("weight", "weight_packed")),

@@ -11,7 +11,7 @@ from moe_quant_plugin import ops
 from moe_quant_plugin.formats.layout import ceil_div
 from moe_quant_plugin.formats.limits import check_matrix
 from moe_quant_plugin.formats.options import Options
-from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType, join_codes, split_codes
+from moe_quant_plugin.formats.quantized import QuantizedMatrix, join_codes, split_codes
 from moe_quant_plugin.loading.errors import DAMAGED, NOT_UNDERSTOOD
 from moe_quant_plugin.loading.headers import Header
 from moe_quant_plugin.loading.scheme import Scheme, TensorKind
@@ -80,7 +80,7 @@ class Staging:
         codes = storage[: experts * rows * ceil_div(columns * weight_type.bits, 8)].view(experts, rows, -1)
         scale_dtype = (scheme.scale_dtype or self.dtype) if weight_type.is_integer else weight_type.scale_dtypes[-1]
         tensors = {
-            TensorKind.CODES: codes.view(torch.float8_e4m3fn) if weight_type is WeightType.FP8 else codes,
+            TensorKind.CODES: codes.view(torch.float8_e4m3fn) if weight_type.is_e4m3 else codes,
             TensorKind.SCALES: torch.zeros(experts, rows // self._steps[TensorKind.SCALES], groups, dtype=scale_dtype),
         }
         if not scheme.symmetric:

@@ -12,6 +12,8 @@ from moe_quant_plugin import ops
 from moe_quant_plugin.formats.layout import ScaleType
 from moe_quant_plugin.formats.packed import MatrixSpec
 
+KINDS, GROUPS = [kind.value for kind in ops.WeightType], {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+
 
 def weights_of(packed):
     return ops.unpack(packed).dequantize(torch.float64)
@@ -19,8 +21,8 @@ def weights_of(packed):
 
 @st.composite
 def schemes(draw):
-    kind = draw(st.sampled_from(["int4", "int8", "fp8", "nvfp4", "mxfp4"]))
-    group = {"nvfp4": 16, "mxfp4": 32}.get(kind) or draw(st.sampled_from([None, 16, 24, 32, 64, 128, 256]))
+    kind = draw(st.sampled_from(KINDS))
+    group = GROUPS.get(kind) or draw(st.sampled_from([None, 16, 24, 32, 64, 128, 256]))
     shuffled = group is not None and draw(st.booleans())
     return Scheme(
         kind,
@@ -60,13 +62,13 @@ def test_packing_in_place_gives_the_same_bytes(scheme, rows, columns, gated):
     assert scheme.shuffled or packed.codes.data_ptr() == codes.data_ptr()
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_code_in_every_position_of_a_tile(kind):
-    count = 256 if kind in ("int8", "fp8") else 16
+    count = 256 if kind.endswith("8") else 16
     codes = (torch.arange(count).view(-1, 1, 1) + torch.arange(16 * 64).view(16, 64)) % count
-    if kind == "fp8":
+    if kind.endswith("fp8"):
         codes[codes % 128 == 127] = 0
-    group = {"nvfp4": 16, "mxfp4": 32}.get(kind)
+    group = GROUPS.get(kind)
     scales = group and torch.full((count, 16, 64 // group), 120, dtype=torch.uint8)
     matrix, weights = build(kind, codes, scales, group=group)
     packed = ops.pack(matrix, BF16)
@@ -83,6 +85,7 @@ def test_every_code_in_every_position_of_a_tile(kind):
         Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128),
         Scheme("nvfp4", BF16, 16),
         Scheme("mxfp4", BF16, 32),
+        Scheme("mxfp8", BF16, 32),
     ],
     ids=str,
 )
@@ -111,10 +114,20 @@ def test_a_sorted_group_index_and_symmetric_zeros_cost_nothing():
     assert ops.pack(spelled_out, FP16).layout == ops.pack(matrix, FP16).layout
 
 
-@pytest.mark.parametrize(("codes", "scale_type"), [(8, ScaleType.EXPONENT), (1, ScaleType.FLOAT)])
-def test_a_far_exponent_matters_only_for_weights_that_are_not_zero(codes, scale_type):
-    codes = torch.tensor([7, codes]).repeat_interleave(32).view(1, 1, 64)
-    matrix, weights = build("mxfp4", codes, torch.tensor([[[127, 0]]], dtype=torch.uint8), group=32)
+@pytest.mark.parametrize(
+    ("kind", "code", "exponent", "scale_type"),
+    [
+        ("mxfp4", 8, 0, ScaleType.EXPONENT),
+        ("mxfp4", 1, 0, ScaleType.FLOAT),
+        ("mxfp8", 0x80, 0, ScaleType.EXPONENT),
+        ("mxfp8", 8, 0, ScaleType.FLOAT),
+        ("mxfp8", 1, 127 - 22, ScaleType.EXPONENT),
+        ("mxfp8", 1, 127 - 23, ScaleType.FLOAT),
+    ],
+)
+def test_a_far_exponent_matters_only_for_weights_that_are_not_zero(kind, code, exponent, scale_type):
+    codes = torch.tensor([7, code]).repeat_interleave(32).view(1, 1, 64)
+    matrix, weights = build(kind, codes, torch.tensor([[[127, exponent]]], dtype=torch.uint8), group=32)
     packed = ops.pack(matrix, FP16)
     assert packed.layout.format.scale_type is scale_type
     assert bool(packed.layout.notes) == (scale_type is ScaleType.FLOAT)
@@ -139,6 +152,8 @@ def test_bf16_scales_outside_fp16_are_kept_as_they_are(scale):
         (Scheme("nvfp4", FP16, 16), "row_scales", float("inf"), "global scale is not finite"),
         (Scheme("fp8", FP16), "codes", 0x7F, "FP8 weight is NaN"),
         (Scheme("fp8", FP16), "codes", 0xFF, "FP8 weight is NaN"),
+        (Scheme("mxfp8", FP16, 32), "codes", 0x7F, "FP8 weight is NaN"),
+        (Scheme("mxfp8", FP16, 32), "scales", 255, "group scale is not finite"),
         (Scheme("int4", FP16, 32, zeros=True), "zeros", 17, "zero point"),
         (Scheme("int4", FP16, 32, shuffled=True), "group_index", 4, "g_idx"),
         (Scheme("int4", FP16, 32, shuffled=True), "group_index", -1, "g_idx"),

@@ -15,7 +15,6 @@ from kernel_runs import (
     run_linear,
     sum_error,
 )
-from moe_quant_plugin.ops import WeightType
 
 
 def _errors_of_16_bits(card, columns=1):
@@ -26,24 +25,26 @@ def _errors_of_16_bits(card, columns=1):
     return max(sum_error(card), SUM_ERROR * (columns / 1024) ** 0.5), 4 * 2.0**-14 if card.arch == 75 else 0.0
 
 
-def int8_rows(recording):
-    """Each buffer of rounded activations, as float64 in packed column order, with its scales."""
+def _for_8_bit_codes(values):
+    return values.unflatten(1, (-1, 8, 2)).transpose(2, 3).flatten(1)
+
+
+def int8_rows(recording, kind):
+    """Each buffer rounded for this kind of weights, as float64 in packed column order, with its scales."""
     found = []
     for codes, scales in recording.with_next(torch.int8):
         plain = codes.unflatten(1, (-1, 2, 8, 2)).permute(0, 1, 4, 2, 3).flatten(1)
+        plain = _for_8_bit_codes(codes) if kind.bits == 8 else plain
         found.append((plain.double() * scales.double(), scales.double()))
     return found
 
 
 def fp8_rows(recording, kind):
-    """The same for FP8, in the order that this kind of weights wants."""
+    """The same for FP8."""
     found = []
     for codes, scales in reversed(recording.with_next(torch.uint8)):  # the hidden rows are allocated first
         values = codes.view(torch.float8_e4m3fn).double()
-        if kind is WeightType.FP8:
-            values = values.unflatten(1, (-1, 8, 2)).transpose(2, 3)
-        else:
-            values = values.unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
+        values = _for_8_bit_codes(values) if kind.bits == 8 else values.unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
         scales = scales.double().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
         found.append((values.flatten(1) * scales, scales))
     return found
@@ -82,16 +83,16 @@ def assert_fp8(rounded, scales, exact, slack=0.0, *, block=128, fixed=None):
 
 def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=None):
     """`roundings` counts only if the call keeps 16-bit activations."""
-    recording = Recording(device)
+    recording, form = Recording(device), packed.layout.format
     actual = run_linear(recording, put(device, x), packed, bias, tile)
-    if found := int8_rows(recording):
+    if found := int8_rows(recording, form.weight_type):
         ((rounded, scales),) = found
         rounded = in_plain_order(rounded, packed)
         assert_int8(rounded, scales, x.double())
         expected, bound = multiply(rounded, weights, 0, x.dtype)
-    elif found := fp8_rows(recording, WeightType.FP8):
+    elif found := fp8_rows(recording, form.weight_type):
         ((rounded, scales),) = found
-        rounded, block = in_plain_order(rounded, packed), 128 if packed.layout.records else scales.shape[1]
+        rounded, block = in_plain_order(rounded, packed), 128 if form.has_fp32_scales else scales.shape[1]
         assert_fp8(rounded, scales, x.double(), block=block, fixed=packed.input_scale)
         expected, bound = multiply_fp8(rounded, weights)
     else:
@@ -101,9 +102,9 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
 
 
 def check_moe(device, layer, x, weights, ids, tile=None):
-    recording = Recording(device)
+    recording, kind = Recording(device), layer.w13[0].weight_type
     actual = layer.run(recording, x, weights, ids, tile=tile)
-    if found := int8_rows(recording) or fp8_rows(recording, layer.w13[0].weight_type):
+    if found := int8_rows(recording, kind) or fp8_rows(recording, kind):
         assert_within(actual, *_expect_rounded(layer, x, weights, ids, *found))
     else:
         assert tile is None, "a tile of the tests' choice always rounds"

@@ -47,7 +47,7 @@ def draw_format(rng, arch):
     row = cards.architecture(arch)
     kind = rng.choice(["int4", "int4"] + [kind.value for kind in row.weights])
     dtype, activations = rng.choice(row.dtypes), "16bit"
-    if kind in ("nvfp4", "mxfp4"):
+    if kind in ("nvfp4", "mxfp4", "mxfp8"):
         scheme = Scheme(kind, dtype, 16 if kind == "nvfp4" else 32, unruly=rng.random() < 0.15)
     elif kind == "fp8":
         group = rng.choice((None, 128, 128))
@@ -55,8 +55,8 @@ def draw_format(rng, arch):
     else:
         group, scale_dtype = rng.choice((None, 32, 64, 128, 128, 256)), rng.choice((None, None, None, FP16, BF16, FP32))
         scheme = Scheme(kind, dtype, group, zeros=rng.random() < 0.5, scale_dtype=scale_dtype)
-    if kind in ("int4", "mxfp4", "fp8") and rng.random() < 0.5:
-        activations = "int8" if kind == "int4" else "fp8"
+    if kind != "nvfp4" and rng.random() < 0.5:
+        activations = "int8" if kind == "int8" or (kind == "int4" and rng.random() < 0.6) else "fp8"
     return scheme, activations, rng.random() < (0.15 if activations == "16bit" else 0.8)  # only large calls round
 
 

@@ -22,6 +22,7 @@ CARDS = [row.card for row in cards.ARCHITECTURES.values()]
 BF16, FP16 = torch.bfloat16, torch.float16
 MXFP4 = Format(WeightType.MXFP4, BF16, ScaleType.EXPONENT, 32, False)
 SIGNS = replace(MXFP4, order="signs")
+MXFP8 = Format(WeightType.MXFP8, BF16, ScaleType.EXPONENT, 32, False)
 FORMATS = [
     Format(WeightType.INT4, BF16, ScaleType.HALF, 128, False),
     Format(WeightType.INT4, FP16, ScaleType.HALF, 32, True),
@@ -33,9 +34,14 @@ FORMATS = [
     Format(WeightType.INT4, BF16, ScaleType.BOUNDED, 128, False),
     replace(MXFP4, order="spread"),
     SIGNS,
+    MXFP8,
 ]
 BF16_ONLY = (ScaleType.EXPONENT, ScaleType.BOUNDED)
-INT8_FORMATS = [Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False), *FORMATS[:2]]
+INT8_FORMATS = [
+    Format(WeightType.INT4, FP16, ScaleType.NONE, 128, False),
+    *FORMATS[:2],
+    Format(WeightType.INT8, FP16, ScaleType.NONE, 128, False),
+]
 FP8_FORMATS = [replace(form, order="direct") for form in FORMATS[3:5]]
 SPECS = (specs.LINEAR, *specs.moe_specs("silu", True))
 
@@ -83,6 +89,8 @@ def test_each_tile_that_splits_the_columns():
         (MXFP4, specs.CONTIGUOUS),
         *((form, spec) for form in (MXFP4, SIGNS) for spec in specs.moe_specs("silu", True, ActivationFormat.FP8)),
         (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), specs.MASKED),
+        *((form, specs.linear_fp8(form)) for form in (FORMATS[0], MXFP8)),
+        *zip((FORMATS[0], MXFP8), specs.moe_specs("silu", True, ActivationFormat.FP8), strict=True),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -20,15 +20,18 @@ INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 BULKIEST = Format(WeightType.INT8, torch.float16, ScaleType.FLOAT, 16, True)
 AWQ = Format(WeightType.INT4, torch.float16, ScaleType.FLOAT, 32, True)
+W8A8 = Format(WeightType.INT8, torch.float16, ScaleType.NONE, 128, False)
+W4AFP8 = Format(WeightType.INT4, torch.bfloat16, ScaleType.BOUNDED, 128, False)
+MXFP8 = Format(WeightType.MXFP8, torch.bfloat16, ScaleType.EXPONENT, 32, False)
 any_card = st.sampled_from([row.card for row in cards.ARCHITECTURES.values()])
-formats = st.sampled_from([INT4, MXFP4, AWQ, BULKIEST])
+formats = st.sampled_from([INT4, MXFP4, AWQ, BULKIEST, W8A8, W4AFP8, MXFP8])
 sizes = st.integers(0, 15).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 
 
 def layout(form, rows, columns, gated=False):
     chunks = ceil_div(columns, 64)
-    activations = {MXFP4: ActivationFormat.FP8, AWQ: ActivationFormat.INT8}.get(form, ActivationFormat.A16)
-    policy = KernelPolicy(activations=activations)
+    activations = "fp8" if form in (MXFP4, MXFP8, W4AFP8) else "int8" if form in (AWQ, W8A8) else "16bit"
+    policy = KernelPolicy(activations=ActivationFormat(activations))
     return MatrixSpec(form, rows, columns, gated, chunks, records=chunks, lead=0, gathered=False, policy=policy)
 
 
@@ -71,6 +74,17 @@ def test_int8_activations_serve_many_rows_and_16_bits_serve_few(arch):
     assert dispatch.linear_plan(key, card, 2).spec.activations == "16bit"
     assert dispatch.linear_plan(key, card, 3000).spec.activations == "int8"
     assert dispatch.linear_plan(weights.key, card, 3000).spec.activations == "16bit"
+
+
+@pytest.mark.parametrize(
+    ("form", "arch", "many"),
+    [(W8A8, 75, "int8"), (W8A8, 80, "int8"), (W8A8, 90, "int8"), (W4AFP8, 90, "fp8"), (W4AFP8, 89, "16bit")],
+)
+def test_decode_keeps_16_bits_in_linear_layers_and_experts(form, arch, many):
+    card, w13, w2 = cards.ARCHITECTURES[arch].card, layout(form, 4096, 4096, gated=True), layout(form, 4096, 2048)
+    for tokens, wanted in ((1, "16bit"), (16, "16bit"), (8192, many)):
+        assert dispatch.linear_plan(w2.key, card, tokens).spec.activations.startswith(wanted)
+        assert dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, 4, 32, 32).first.spec.activations == wanted
 
 
 def test_only_turing_has_fp16_accumulators_and_only_if_allowed():

@@ -1,4 +1,4 @@
-"""INT4 weights with activations quantized to INT8. Each step is held to float64, given the step before it."""
+"""Integer weights with activations quantized to INT8. Each step is held to float64, given the step before it."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from moe_quant_plugin import ops
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 
 CHANNEL, AWQ = Scheme("int4", FP16), Scheme("int4", FP16, 128, zeros=True)
+W8A8 = Scheme("int8", FP16, scale_dtype=FP32)
 NARROW = INT8_TILES[0]
 both_loops = pytest.mark.parametrize("tile", [NARROW, WGMMA], ids=["marlin", "wgmma"])
 
@@ -20,8 +21,9 @@ def check_linear(device, matrix, weights, x, tile=NARROW):
 
 
 @pytest.mark.parametrize("tile", INT8_TILES, ids=str)
-def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
-    scheme = CHANNEL if tile.warp_tiles_n > 2 or INT8_TILES.index(tile) % 2 else AWQ
+@pytest.mark.parametrize("bits", [4, 8])
+def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, bits, tile):
+    scheme = W8A8 if bits == 8 else CHANNEL if tile.warp_tiles_n > 2 or INT8_TILES.index(tile) % 2 else AWQ
     for columns in (136, 1672):
         x = randn(tile.block_m + 3, columns, dtype=FP16)
         check_linear(device, *scheme.random(1, tile.block_n + 20, columns), x, tile)
@@ -37,6 +39,8 @@ def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
         Scheme("int4", FP16, 64, scale_dtype=FP32),
         Scheme("int4", FP16, 128, zeros=True, offset=24),
         Scheme("int4", FP16, 128, zeros=True, shuffled=True),
+        Scheme("int8", BF16, 128, offset=24),
+        Scheme("int8", FP16, 32, scale_dtype=FP32, shuffled=True),
     ],
     ids=str,
 )
@@ -61,6 +65,15 @@ def test_every_code_with_every_zero_point_and_opposite_scales(device, tile):
     check_linear(device, *build("int4", codes, scales, zeros=zeros, group=128), x, tile)
 
 
+@pytest.mark.parametrize("group", [None, 128])
+@both_loops
+def test_every_int8_code_and_the_largest_sums(device, group, tile):
+    codes = torch.stack([torch.arange(512) % 256, torch.zeros(512), torch.full((512,), 255)])[None]
+    scales = torch.tensor(2.0**-10, dtype=FP16).expand(1, 3, 512 // (group or 512))
+    x = torch.cat([torch.eye(512)[:256], torch.full((1, 512), -1), torch.full((1, 512), 1)]).half()
+    check_linear(device, *build("int8", codes, scales, group=group), x, tile)
+
+
 def test_tiny_and_zero_rows_stay_finite(device):
     x = randn(3, 256, dtype=BF16) * torch.tensor([1e-38, 0, 1e-20], dtype=BF16)[:, None]
     check_linear(device, *Scheme("int4", BF16, 128).random(1, 40, 256), x)
@@ -81,6 +94,8 @@ def test_a_nan_stays_in_its_row(device):
         (CHANNEL, INT8_TILES[1]),
         *zip((Scheme("int4", FP16, 128), CHANNEL, AWQ, CHANNEL), FP8_MOE_TILES, strict=True),
         (Scheme("int4", FP16, 256, shuffled=True), NARROW),
+        (W8A8, NARROW),
+        (W8A8, FP8_MOE_TILES[-1]),
     ],
     ids=str,
 )
@@ -92,7 +107,12 @@ def test_experts(device, scheme, tile):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "reason"), [(Scheme("int8", FP16, 64), "only INT4"), (Scheme("int4", FP16, 16), "under the 32 columns")]
+    ("scheme", "reason"),
+    [
+        (Scheme("fp8", FP16), "only INT4 and INT8"),
+        (Scheme("int8", FP16, 64, zeros=True), "do not fit 8 bits"),
+        (Scheme("int4", FP16, 16), "under the 32 columns"),
+    ],
 )
 def test_weights_that_cannot_take_int8_say_why(scheme, reason):
     layout = ops.pack(scheme.random(1, 8, 256)[0], FP16, activations="int8").layout

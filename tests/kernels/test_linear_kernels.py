@@ -49,6 +49,8 @@ SCHEMES = [
     Scheme("nvfp4", FP16, 16, offset=8),
     Scheme("mxfp4", BF16, 32),
     Scheme("mxfp4", FP16, 32),
+    Scheme("mxfp8", BF16, 32),
+    Scheme("mxfp8", FP16, 32, offset=16),
 ]
 
 
@@ -119,18 +121,21 @@ def test_any_number_of_tokens(device, tokens):
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp4 for fp8"])
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp4 for fp8", "mxfp8"])
 @both_loops
 def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
     """One-hot activations read the decoded weights out."""
     kind, _, rounding = kind.partition(" for ")  # which has another order of bits
-    count = 256 if kind in ("int8", "fp8") else 16
+    count = 256 if kind.endswith("8") else 16
     columns = max(count, 64)
-    rows = {"int4": 17, "int8": 256, "fp8": 16, "nvfp4": 127, "mxfp4": 24}[kind]
+    rows = {"int4": 17, "int8": 256, "fp8": 16, "nvfp4": 127, "mxfp4": 24, "mxfp8": 22}[kind]
     codes = ((torch.arange(columns) + torch.arange(rows)[:, None]) % count)[None]
     by_row = torch.arange(rows, dtype=torch.uint8)[None, :, None]
     if kind == "fp8":
         matrix, weights = build(kind, codes.masked_fill(codes % 128 == 127, 0))
+    elif kind == "mxfp8":  # the scaled weights span all of FP16, from 2^-24 to 448 * 2^7
+        exponents = torch.cat([(133 - by_row).expand(1, -1, 7), 0 * by_row + 134], -1).roll(3, -1)
+        matrix, weights = build(kind, codes.masked_fill(codes % 128 == 127, 0), exponents, group=32)
     elif kind == "nvfp4":
         matrix, weights = build(kind, codes, by_row.expand(1, -1, 4), group=16)
     elif kind == "mxfp4":

@@ -48,6 +48,7 @@ def test_few_blocks_fetch_every_work_tile_of_both_gemms(device, tile, sms):
         Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=64),
         Scheme("nvfp4", FP16, 16),
         Scheme("mxfp4", BF16, 32),
+        Scheme("mxfp8", BF16, 32),
     ],
     ids=str,
 )

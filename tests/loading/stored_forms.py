@@ -59,6 +59,12 @@ def packed_integers(rows, columns, order, *, bits=4, group=32, sym=True, shuffle
     return tensors | ({"weight_g_idx": groups} if shuffled else {}), weights
 
 
+def unpacked_integers(rows, columns, order, *, bits, group, sym):
+    codes, zeros, scales, _, weights = random_integers(rows, columns, bits, group, sym, None, torch.bfloat16)
+    tensors = {"weight": (codes - 2 ** (bits - 1)).to(torch.int8), "weight_scale": scales}
+    return tensors | ({} if sym else {"weight_zero_point": (zeros - 2 ** (bits - 1)).to(torch.int8)}), weights
+
+
 def fp8(rows, columns, order, *, block=(128, 128), name="weight_scale_inv", dtype=torch.float32):
     """A size of None in `block` is the whole axis."""
     codes = integers(0, 256, rows, columns)
@@ -68,6 +74,11 @@ def fp8(rows, columns, order, *, block=(128, 128), name="weight_scale_inv", dtyp
     weights = minifloat(torch.arange(256), 4, 3)[codes] * scales.double()[row][:, column]
     stored = scales.reshape(()) if block == (None, None) else scales
     return {"weight": codes.byte().view(E4M3), name: stored}, weights
+
+
+def mxfp8(rows, columns, order, *, name="weight_scale"):
+    tensors, weights = fp8(rows, columns, order, block=(1, 32), name=name, dtype=E8M0)
+    return tensors | {name: tensors[name].view(torch.uint8)}, weights
 
 
 def fp4_codes(rows, columns):
@@ -126,6 +137,12 @@ def compressed_integers(bits=4, group=32, sym=True, shuffled=False):
     return compressed("pack-quantized", make, actorder="group" if shuffled else None, **weights)
 
 
+def compressed_unpacked(bits=8, group=None, sym=True):
+    weights = dict(num_bits=bits, type="int", strategy="group" if group else "channel", group_size=group, symmetric=sym)
+    make = partial(unpacked_integers, bits=bits, group=group, sym=sym)
+    return compressed("int-quantized", make, PER_TOKEN | {"type": "int"}, **weights)
+
+
 def compressed_fp8(strategy, block, **more):
     make = partial(fp8, block=block, name="weight_scale", dtype=torch.bfloat16)
     return compressed("float-quantized", make, num_bits=8, type="float", strategy=strategy, **more)
@@ -134,6 +151,8 @@ def compressed_fp8(strategy, block, **more):
 FP8_BLOCKS = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 PER_TENSOR = partial(fp8, block=(None, None), name="weight_scale")
 FP4 = dict(num_bits=4, type="float")
+PER_TOKEN = dict(num_bits=8, type="float", strategy="token", dynamic=True)
+IN_32S = dict(num_bits=8, type="float", strategy="group", group_size=32, scale_dtype="torch.uint8")
 
 FORMS = {
     "gptq": gptq_form(),
@@ -149,6 +168,9 @@ FORMS = {
     "ct-int4-asym": compressed_integers(group=64, sym=False),
     "ct-int4-actorder": compressed_integers(shuffled=True),
     "ct-int8-channel-asym": compressed_integers(8, None, sym=False),
+    "ct-w8a8": compressed_unpacked(),
+    "ct-w4a8-asym": compressed_unpacked(4, 128, sym=False),
+    "ct-mxfp8": compressed("mxfp8-quantized", mxfp8, IN_32S | {"dynamic": True}, **IN_32S),
     "ct-fp8-channel": compressed_fp8("channel", (1, None)),
     "ct-fp8-block": compressed_fp8("block", (128, 128), block_structure=[128, 128]),
     "ct-nvfp4": compressed(
@@ -166,6 +188,8 @@ FORMS = {
     "fp8-tensor": Form(dict(quant_method="fp8", activation_scheme="static"), PER_TENSOR),
     "modelopt-fp8": Form(dict(quant_method="modelopt", quant_algo="FP8"), PER_TENSOR),
     "modelopt-nvfp4": Form(dict(quant_method="modelopt", quant_algo="NVFP4", group_size=16), nvfp4),
+    "modelopt-mxfp8": Form(dict(quant_method="modelopt", quant_algo="MXFP8"), mxfp8),
+    "mxfp8": Form(dict(quant_method="mxfp8"), partial(mxfp8, name="weight_scale_inv")),
     "mxfp4": Form(dict(quant_method="mxfp4"), mxfp4),
 }
 

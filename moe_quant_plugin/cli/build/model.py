@@ -16,7 +16,7 @@ from moe_quant_plugin.formats.layout import ScaleType
 from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.formats.scales import COMPACT
-from moe_quant_plugin.formats.selection import choose_order, why_not_int8
+from moe_quant_plugin.formats.selection import choose_order, why_not_fp8, why_not_int8
 from moe_quant_plugin.kernels import auxiliary, dispatch
 from moe_quant_plugin.kernels.activation import FUNCTIONS
 from moe_quant_plugin.kernels.cards import Card
@@ -53,9 +53,8 @@ def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Matr
         for scale_type, group, is_usual in itertools.product(scale_types, groups, (True, False)):
             other = replace(form, scale_type=scale_type, group=group)
             # Unusual numbers cost MXFP4 its FP8 activations, and FP8 its direct order.
-            fp8 = layout.policy.activations.is_fp8 and (
-                form.weight_type is WeightType.FP8 or (is_usual and scale_type is compact)
-            )
+            fp8 = activations == ActivationFormat.FP8 and (is_usual or form.weight_type is not WeightType.MXFP4)
+            fp8 = fp8 and not why_not_fp8(other, is_in_order=not (layout.lead or layout.gathered))
             int8 = activations == ActivationFormat.INT8 and not why_not_int8(other, columns.length)
             granted = layout.with_policy(
                 activations=ActivationFormat.FP8 if fp8 else ActivationFormat.INT8 if int8 else ActivationFormat.A16,

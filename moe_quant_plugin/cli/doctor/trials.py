@@ -58,7 +58,8 @@ def trials(card: Card) -> Iterator[Trial]:
     for kind in row.weights:
         yield gemm("linear", _linear, kind, torch.float16 if kind.is_integer else usual, _FEW, A16)
     yield gemm("linear in activation order", partial(_linear, shuffled=True), WeightType.INT4, usual, _MANY, A16)
-    yield gemm("linear", _linear, WeightType.INT4, usual, _MANY, INT8)
+    for kind in (WeightType.INT4, WeightType.INT8):
+        yield gemm("linear", _linear, kind, usual, _MANY, INT8)
     for tokens, activations in ((_FEW, A16), (_MANY, A16), (_MANY, INT8)):
         yield gemm("MoE", _moe, WeightType.INT4, usual, tokens, activations)
     yield gemm(
@@ -75,6 +76,8 @@ def trials(card: Card) -> Iterator[Trial]:
     if row.has_wgmma:
         yield gemm("linear in parts", partial(_linear, spec=specs.SPLIT_K), WeightType.INT4, usual, _MANY, A16)
         yield gemm("MoE", _moe, WeightType.MXFP4, usual, _MANY, FP8)
+        for kind in (WeightType.INT4, WeightType.MXFP8):
+            yield gemm("linear", _linear, kind, usual, _MANY, FP8)
         for spec in (specs.CONTIGUOUS, specs.MASKED):
             yield Trial(f"{spec.name} grouped GEMM, MXFP4 x fp8", partial(_grouped, spec), _LIMITS["bfloat16"])
 
@@ -86,7 +89,7 @@ def _uniform(*shape: int) -> Tensor:
 
 def _matrix(kind: WeightType, experts: int, rows: int, columns: int, dtype: torch.dtype) -> QuantizedMatrix:
     """Random weights of a size that keeps results near 1."""
-    group = {WeightType.NVFP4: 16, WeightType.MXFP4: 32}.get(kind, 128)
+    group = {WeightType.NVFP4: 16, WeightType.MXFP4: 32, WeightType.MXFP8: 32}.get(kind, 128)
     codes = (256 * _uniform(experts, rows, columns * kind.bits // 8)).to(torch.uint8)
     sizes = 1 + _uniform(experts, rows, columns // group)
     match kind:
@@ -96,6 +99,8 @@ def _matrix(kind: WeightType, experts: int, rows: int, columns: int, dtype: torc
             scales = (sizes / 32).to(torch.float8_e4m3fn)
         case WeightType.MXFP4:
             scales = (118 + 2 * sizes).to(torch.uint8)
+        case WeightType.MXFP8:
+            codes, scales = codes & 0xBF, (121 + 2 * sizes).to(torch.uint8)
         case _:
             scales = (sizes / 2 ** (kind.bits + 2)).to(dtype)
     return QuantizedMatrix(weight_type=kind, columns=columns, codes=codes, scales=scales, group_size=group)

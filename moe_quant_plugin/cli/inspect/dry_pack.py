@@ -10,7 +10,6 @@ from moe_quant_plugin.formats.layout import PANEL_ROWS
 from moe_quant_plugin.formats.limits import check_matrix
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.formats.packed import MatrixSpec
-from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.loading.scheme import Scheme, TensorKind
 from moe_quant_plugin.loading.slices import Span
 from moe_quant_plugin.loading.staging import Staging
@@ -49,7 +48,7 @@ def _fill(staging: Staging) -> None:
     """Scales that differ, as real ones do, and are as precise as their dtype; and any activation order at random."""
     scheme, generator = staging.scheme, torch.Generator().manual_seed(0)
     scales = staging.tensors[TensorKind.SCALES]
-    if scheme.weight_type is not WeightType.MXFP4:
+    if not scheme.weight_type.has_e8m0_scales:
         scales.copy_((1 + torch.rand(scales.shape, generator=generator)) / 32)
     if scheme.reordered and scheme.group_size:
         order = torch.randperm(staging.columns.total, generator=generator)

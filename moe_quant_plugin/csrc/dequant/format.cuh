@@ -48,7 +48,7 @@ struct Format {
   // scale multiplies the weights, the constant 2^kLift does.
   static constexpr int kLift = T::kIsBf16 && Scale::kTarget != ScaleTarget::kWeights ? Codes::kShift : 0;
   // The power of two that is still missing after that. The epilogue folds it into the row scales.
-  static constexpr float kResultScale = 0.5f * (1 << (Codes::kShift - Scale::kShift - kLift + 1));
+  static constexpr float kResultScale = kPowerOfTwo<Codes::kShift - Scale::kShift - kLift>;
 
   // A lane's share of 16 rows by 64 columns.
   struct Stored {
@@ -144,6 +144,40 @@ struct Format {
       }
     }
   };
+};
+
+// What the Fragments for 8-bit MMAs derive from. A scaled weight must never be rounded to 8 bits, so group scales of
+// every kind become FP32 here, and multiply the accumulators.
+template <class Format>
+struct UnscaledFragment {
+  using T = typename Format::Activation;
+  using Scale = typename Format::Scale;
+  static_assert(Scale::kShift == 0 || kSame<Scale, ExponentScale<T>>, "the shift is undone in the exponent field");
+  static constexpr bool kHasScales = Scale::kTarget != ScaleTarget::kNothing;
+
+  typename Format::Fragment stored;
+  Vector<float, 2> scales[Format::kGroups];
+
+  MQ_DEVICE void prepare(const typename Format::Stored& read) {
+    stored.prepare(read);
+#pragma unroll
+    for (int i = 0; i < Format::kGroups; ++i) {
+      if constexpr (Format::kScalesAccum) {
+        scales[i] = stored.scales[i];
+      } else if constexpr (kHasScales) {
+        scales[i] = {{unshifted(stored.scales[i]), unshifted(stored.scales[i] >> 16)}};
+      }
+    }
+  }
+
+  // The zero point of the lane's row r, in all four bytes.
+  MQ_DEVICE u32 zero_bytes(int group, int r) const { return permute_bytes(stored.zeros[group], 0, r ? 0x2222 : 0); }
+
+ private:
+  static MQ_DEVICE float unshifted(u16 scale) {
+    const float value = to_float<T>(scale);
+    return Scale::kShift ? float_from_bits(bits_of(value) - (Scale::kShift << 23)) : value;
+  }
 };
 
 }  // namespace mq

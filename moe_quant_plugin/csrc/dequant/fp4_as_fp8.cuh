@@ -3,27 +3,20 @@
 // One prmt looks up four magnitudes in a table of eight bytes. E5M2 holds every FP4 value times any of 27 powers of
 // two, so a group's E8M0 scale folds into the table exactly. FP32 scales multiply the accumulators instead.
 //
-// The Marlin layout gives a lane other columns than an 8-bit MMA expects, so one operand must be permuted: the
-// activations by Fp4Order as they are quantized, or the weights by formats/fp8_fp4.py.
+// The grouped GEMMs' activations arrive in plain order, so there formats/fp8_fp4.py permutes the weights instead.
 //
 // kSignsPlaced says that the codes are in the signs order of formats/marlin.py, which saves a prmt for each register.
 #pragma once
 #include "dequant/format.cuh"
+#include "dequant/orders.cuh"
 
 namespace mq {
-
-// The position, in a row of FP8 activations, of the value that multiplies this column of the weights.
-struct Fp4Order {
-  static MQ_DEVICE constexpr u32 position(u32 column) {
-    return (column & ~31u) | (column & 1) << 4 | (column & 6) << 1 | (column >> 3 & 3);
-  }
-};
 
 template <class T, template <class> class ScaleOf, int kGroupColumns, bool kSignsPlaced>
 struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
   using Base = Format<T, E2m1, ScaleOf, kGroupColumns, false>;
   using Operands = E5m2ByE4m3;
-  using Order = Fp4Order;
+  using Order = LookupOrder;
 
   static constexpr int kMmaK = 32, kGroupSteps = Base::kGroupSteps / 2;
   static constexpr bool kIsFp8 = true, kHasBlockScales = true;

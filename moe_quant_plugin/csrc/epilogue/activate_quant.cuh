@@ -99,7 +99,7 @@ struct ActivateQuantEpilogue : ExtendsActivate<kFunction, kGated> {
   static MQ_DEVICE void finish_few_tokens(const Params& params, Results& results, int n) {
     using Order = typename Results::Format::Order;
     constexpr int kValues = 4 >> kGated, kTokens = Results::kOwnTokens, kFragments = Results::kFragmentsPerToken;
-    static_assert(Order::position(8) == 1 && Order::position(1) == 2, "the stores below assume Fp8Order");
+    static_assert(Order::position(8) == 1 && Order::position(1) == 2, "the stores below assume ByteOrder");
     const int width = n >> kGated, blocks = (width + 127) / 128, first = results.fragment(0, 0).n_idx >> kGated;
     int* block_amax = results.amax(first % (Results::kBlockN >> kGated) / 128);
 

@@ -4,6 +4,7 @@
 #include "dequant/fp8_as_fp8.cuh"
 #include "dequant/int4_as_int8.cuh"
 #include "dequant/int4_by_fma.cuh"
+#include "dequant/int8_as_int8.cuh"
 #include "epilogue/activate_quant.cuh"
 #include "epilogue/combine.cuh"
 #include "epilogue/marlin_results.cuh"

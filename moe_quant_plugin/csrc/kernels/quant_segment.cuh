@@ -3,9 +3,7 @@
 // A quantized row covers all packed columns, padding included. Its values are permuted by the weight format's Order, so
 // that 8-bit MMAs can use the same packed weights as 16-bit ones.
 #pragma once
-#include "dequant/fp4_as_fp8.cuh"
-#include "dequant/fp8_as_fp8.cuh"
-#include "dequant/int4_as_int8.cuh"
+#include "dequant/orders.cuh"
 #include "epilogue/amax.cuh"
 #include "mainloop/operands.cuh"
 

@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, Self
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS, Format, ceil_div, round_up
 from moe_quant_plugin.formats.options import KernelPolicy
+from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import dequant
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.cost_constants import CostConstants
@@ -156,11 +157,8 @@ class RsTile(WgmmaTile):
             return False  # SS is faster from there on
         # Promotion needs a second set of accumulators. The largest tiles have no registers for that beside 16-bit
         # operands, nor beside the weights' scales if the loop is compiled for several M.
-        if spec.activations.is_quantized:
-            has_scales = form.has_fp32_scales if spec.activations.is_fp8 else form.record_bytes > 0
-            is_tight = has_scales and self.m_step < self.block_m
-        else:
-            is_tight = form.has_fp32_scales
+        is_tight = dequant.scales_accumulators(form, spec.activations)
+        is_tight &= self.m_step < self.block_m or not spec.activations.is_quantized
         accumulators, operands_and_addresses = (self.warp_tiles_n + 1) * self.block_m // 2, 56
         return not is_tight or accumulators + operands_and_addresses <= _CONSUMER_REGISTERS[self.warpgroups]
 
@@ -172,7 +170,9 @@ class RsTile(WgmmaTile):
             mma = 0.5 + constants.promoted_int8 * (128 / form.group if form.record_bytes else 0)
         elif activations.is_fp8:
             block_scales = constants.promoted_block_scales * activations.has_block_scales
-            mma = constants.promoted_fp8 + block_scales * (1 + form.has_fp32_scales)
+            mma = constants.promoted_fp8 + block_scales * (1 + dequant.scales_accumulators(form, activations))
+            if form.weight_type is WeightType.MXFP8:  # it promotes four times in a stage; the MMAs alone take 0.5
+                mma += 3 * (mma - 0.5)
         else:
             mma = constants.promoted_16_bits if form.has_fp32_scales else 1.0
         return _PanelCost(dequant=dequantizing * stalls, mma=mma, m_step=self.m_step)

@@ -1,4 +1,4 @@
-"""auto-round's own format: GPTQ, AWQ or MXFP4 tensors, with overrides for single modules."""
+"""auto-round's own format: GPTQ, AWQ, MXFP4 or MXFP8 tensors, with overrides for single modules."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,12 @@ from moe_quant_plugin.loading.dialects.gptq import GptqScheme, variants
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import Expressions, NameList
 from moe_quant_plugin.loading.errors import Unsupported
-from moe_quant_plugin.loading.scheme import MXFP4, Scheme
+from moe_quant_plugin.loading.scheme import MXFP4, MXFP8, Scheme
 
 _V1, _AWQ = "auto_round:auto_gptq", "auto_round:auto_awq"
 _COMPRESSED_TENSORS = "auto_round:llm_compressor"
 _PACKINGS = (_V1, _AWQ, _COMPRESSED_TENSORS, "auto_round", "auto_round:gptqmodel")
+_MX_SCHEMES = {4: replace(MXFP4, codes="weight_packed"), 8: MXFP8}
 
 
 class AutoRound(Dialect):
@@ -50,17 +51,24 @@ class AutoRound(Dialect):
         if bits >= 16:
             return None
         data_type = option(config, "data_type", str, "int")
-        if self._packing == _COMPRESSED_TENSORS and data_type.startswith("mx_fp") and bits == 4:
-            if options.group_size(config) != MXFP4.group_size:
-                raise Unsupported(f"MXFP4 with a group_size of {config['group_size']}")
-            takes_fp8 = option(config, "act_bits", int, 16) == 8 and "fp" in option(config, "act_data_type", str, "")
-            return replace(MXFP4, codes="weight_packed").with_fp8_activations(declared=takes_fp8)
+        act_bits, act_type = option(config, "act_bits", int, 16), option(config, "act_data_type", str, "int")
+        takes_fp8 = act_bits == 8 and "fp" in act_type
+        if self._packing == _COMPRESSED_TENSORS and data_type.startswith("mx_fp") and bits in _MX_SCHEMES:
+            if options.group_size(config) != _MX_SCHEMES[bits].group_size:
+                raise Unsupported(f"MXFP{bits} with a group_size of {config['group_size']}")
+            return _MX_SCHEMES[bits].with_fp8_activations(declared=takes_fp8)
         if self._packing == _COMPRESSED_TENSORS or not data_type.startswith("int"):
             raise Unsupported(
                 f"auto-round's {bits}-bit data_type {data_type!r} in the packing_format {self._packing!r}"
             )
-        if option(config, "act_bits", int, 16) < 16 and "int" in option(config, "act_data_type", str, "int"):
-            raise Unsupported("checkpoints that declare integer activations")
+        scheme = self._integer_scheme(config, bits)
+        if act_bits >= 16 or "int" not in act_type:
+            return scheme.with_fp8_activations(declared=takes_fp8)
+        if act_bits != 8:
+            raise Unsupported(f"INT{act_bits} activations")
+        return scheme.with_int8_activations()
+
+    def _integer_scheme(self, config: Mapping[str, Any], bits: int) -> Scheme:
         if self._packing == _AWQ:
             return awq_scheme(bits, options.group_size(config))
         return GptqScheme(

@@ -4,18 +4,28 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.formats.quantized import WeightType, join_codes
 from moe_quant_plugin.loading.dialects import options
 from moe_quant_plugin.loading.dialects.dialect import Dialect, supported
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import Expressions
-from moe_quant_plugin.loading.errors import Unsupported
-from moe_quant_plugin.loading.scheme import FP8_PER_CHANNEL, FP8_PER_TENSOR, MXFP4, Scheme, fp8_blocks
+from moe_quant_plugin.loading.errors import NOT_UNDERSTOOD, Unsupported
+from moe_quant_plugin.loading.scheme import (
+    FP8_PER_CHANNEL,
+    FP8_PER_TENSOR,
+    MXFP4,
+    MXFP8,
+    Scheme,
+    TensorKind,
+    fp8_blocks,
+)
 
 _EXPERT_CLASSES = ("FusedMoE", "RoutedExperts")
 _TYPES = ("int", "float")
+_UNPACKED_FORMATS = ("int-quantized", "naive-quantized")
 _STRATEGIES = ("tensor", "channel", "group", "block", "token", "tensor_group", "attn_head")
 
 
@@ -28,12 +38,42 @@ class _DividingScheme(Scheme):
         return divisor.reciprocal().where(divisor.isfinite(), divisor)  # 1 / inf would hide the fault
 
 
-_NVFP4 = _DividingScheme(
+NVFP4 = _DividingScheme(
     weight_type=WeightType.NVFP4, codes="weight_packed", group_size=16, global_scale="weight_global_scale"
 )
 
 
-def _integer_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Scheme:
+@dataclass(frozen=True, kw_only=True)
+class _UnpackedScheme(Scheme):
+    """Each code and each zero point is a signed byte, even if it has four bits."""
+
+    has_a_byte_per_code = True
+
+    def dtypes(self, kind: TensorKind) -> tuple[torch.dtype, ...]:
+        return (torch.int8,) if kind in (TensorKind.CODES, TensorKind.ZEROS) else super().dtypes(kind)
+
+    def shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
+        unpacked = {TensorKind.CODES: (rows, columns), TensorKind.ZEROS: (rows, self.groups(columns))}
+        return unpacked.get(kind) or super().shape(kind, rows, columns)
+
+    def size(self, first: int, second: int) -> tuple[int, int]:
+        return first, second
+
+    def read_codes(self, tensor: Tensor, rows: slice, columns: slice, device: torch.device) -> Tensor:
+        return join_codes(self._unsigned(tensor[rows, columns].to(device), self.codes), self.weight_type.bits)
+
+    def read_zeros(self, tensor: Tensor) -> Tensor:
+        return self._unsigned(tensor, self.zeros)
+
+    def _unsigned(self, signed: Tensor, suffix: str | None) -> Tensor:
+        bits = self.weight_type.bits
+        unsigned = signed.view(torch.uint8) + 2 ** (bits - 1)  # wraps around
+        if bits < 8 and bool((unsigned >> bits).any()):
+            raise ValueError(f"{suffix} holds a number of more than the config's {bits} bits; {NOT_UNDERSTOOD}")
+        return unsigned
+
+
+def _integer_scheme(weights: Mapping[str, Any], bits: int, strategy: str, *, is_packed: bool) -> Scheme:
     if strategy not in ("group", "channel", "tensor"):
         raise Unsupported(f"integer weights with the strategy {strategy!r}")
     symmetric = option(weights, "symmetric", bool, True)
@@ -43,9 +83,9 @@ def _integer_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Sch
     if not isinstance(order, bool):
         order = options.word(weights, "actorder", ("group", "dynamic", "weight", "static"), None)
     reordered = order in ("group", "dynamic", True) and strategy == "group"
-    return Scheme(
+    return (Scheme if is_packed else _UnpackedScheme)(
         weight_type=options.integer_type(bits),
-        codes="weight_packed",
+        codes="weight_packed" if is_packed else "weight",
         zeros=None if symmetric else "weight_zero_point",
         group_index="weight_g_idx" if reordered else None,
         group_size=options.group_size(weights) if strategy == "group" else None,
@@ -61,7 +101,7 @@ def _float_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Schem
     group = option(weights, "group_size", int, None)
     match bits, strategy, group:
         case 4, "tensor_group", 16:
-            return _NVFP4
+            return NVFP4
         case 4, "group", 32:
             return replace(MXFP4, codes="weight_packed")
         case 8, "tensor", _:
@@ -70,8 +110,10 @@ def _float_scheme(weights: Mapping[str, Any], bits: int, strategy: str) -> Schem
             return FP8_PER_CHANNEL
         case 8, "block", _:
             return fp8_blocks(*options.block_size(weights, "block_structure"))
-        case 6 | 8, "group", 32:
-            raise Unsupported(f"MXFP{bits} weights")
+        case 8, "group", 32:
+            return MXFP8
+        case 6, "group", 32:
+            raise Unsupported("MXFP6 weights")
     raise Unsupported(f"{bits}-bit floating-point weights with the strategy {strategy!r} and group_size {group}")
 
 
@@ -79,17 +121,27 @@ def _parse_group(group: Mapping[str, Any], default_format: str) -> Scheme:
     weights = option(group, "weights", dict)
     bits = option(weights, "num_bits", int, 8)
     strategy = options.word(weights, "strategy", _STRATEGIES, "group" if weights.get("group_size") else "tensor")
-    activations = option(group, "input_activations", dict, None)
-    if activations is not None and options.word(activations, "type", _TYPES, "int") == "int":
-        raise Unsupported("checkpoints that declare integer activations")
-    is_integer = options.word(weights, "type", _TYPES, "int") == "int"
-    scheme = (_integer_scheme if is_integer else _float_scheme)(weights, bits, strategy)
     stored = option(group, "format", str, default_format)
-    if stored == "dense" or "marlin" in stored or (is_integer and stored in ("int-quantized", "naive-quantized")):
+    if options.word(weights, "type", _TYPES, "int") == "int":
+        scheme = _integer_scheme(weights, bits, strategy, is_packed=stored not in _UNPACKED_FORMATS)
+    else:
+        scheme = _float_scheme(weights, bits, strategy)
+    if stored == "dense" or "marlin" in stored:
         raise Unsupported(f"{scheme} in the compressed-tensors format {stored!r}")
-    if activations is None or option(activations, "num_bits", int, 8) != 8:
+    return _with_activations(scheme, group)
+
+
+def _with_activations(scheme: Scheme, group: Mapping[str, Any]) -> Scheme:
+    if (activations := option(group, "input_activations", dict, None)) is None:
         return scheme
-    return scheme.with_fp8_activations(static=not activations.get("dynamic"))
+    bits, is_static = option(activations, "num_bits", int, 8), not activations.get("dynamic")
+    if options.word(activations, "type", _TYPES, "int") == "float":
+        return scheme.with_fp8_activations(static=is_static) if bits == 8 else scheme
+    if bits != 8 or not scheme.weight_type.is_integer:
+        raise Unsupported(f"INT{bits} activations beside {scheme.weight_type.name} weights")
+    if is_static and group.get("output_activations"):  # the model was trained with that rounding and clipping
+        raise Unsupported("static integer scales for both a layer's input and its output")
+    return scheme.with_int8_activations()
 
 
 class CompressedTensors(Dialect):
@@ -137,6 +189,8 @@ class CompressedTensors(Dialect):
         others = dict.fromkeys(scheme for scheme in self._targets.values() if isinstance(scheme, Scheme))
         for scheme in filter(None, (self._targeted(module, expert), *others)):
             yield scheme
+            if scheme.has_a_byte_per_code and scheme.symmetric:  # early releases saved the zeros
+                yield replace(scheme, zeros="weight_zero_point")
             if scheme.weight_type.is_integer and scheme.group_size:
                 yield replace(scheme, group_index="weight_g_idx", reordered=True)
 

@@ -12,11 +12,13 @@ from moe_quant_plugin.loading.dialects.fp8 import Fp8
 from moe_quant_plugin.loading.dialects.gptq import Gptq
 from moe_quant_plugin.loading.dialects.modelopt import ModelOpt
 from moe_quant_plugin.loading.dialects.mxfp4 import Mxfp4
+from moe_quant_plugin.loading.dialects.mxfp8 import Mxfp8
 from moe_quant_plugin.loading.dialects.options import option
+from moe_quant_plugin.loading.dialects.w4afp8 import W4afp8
 from moe_quant_plugin.loading.errors import NotQuantized, Unsupported
 from moe_quant_plugin.plain_text import abridged
 
-DIALECTS: tuple[type[Dialect], ...] = (Gptq, Awq, AutoRound, CompressedTensors, Fp8, ModelOpt, Mxfp4)
+DIALECTS: tuple[type[Dialect], ...] = (Gptq, Awq, AutoRound, CompressedTensors, Fp8, ModelOpt, Mxfp4, Mxfp8, W4afp8)
 
 SideFiles = Callable[[str], Mapping[str, Any] | None]  # a JSON file beside config.json, if it exists
 

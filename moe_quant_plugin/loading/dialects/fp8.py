@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from moe_quant_plugin.loading.dialects import options
 from moe_quant_plugin.loading.dialects.dialect import Dialect, supported
@@ -14,7 +14,7 @@ from moe_quant_plugin.loading.scheme import FP8_PER_TENSOR, MXFP4, NVFP4, SELF_E
 
 class Fp8(Dialect):
     name = "FP8"
-    methods = ("fp8", "deepseek_v4_fp8")
+    methods: ClassVar[tuple[str, ...]] = ("fp8", "deepseek_v4_fp8")
 
     def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         if "e4m3" not in option(config, "fmt", str, "e4m3") or "fnuz" in option(config, "fmt", str, ""):

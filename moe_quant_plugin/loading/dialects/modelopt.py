@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's exports: FP8, NVFP4, and mixtures of the two."""
+"""NVIDIA ModelOpt's exports: FP8, MXFP8, NVFP4, and mixtures of those."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from moe_quant_plugin.loading.dialects.dialect import Dialect, supported
 from moe_quant_plugin.loading.dialects.options import option
 from moe_quant_plugin.loading.dialects.patterns import NameList
 from moe_quant_plugin.loading.errors import Unsupported
-from moe_quant_plugin.loading.scheme import FP8_PER_CHANNEL, FP8_PER_TENSOR, NVFP4, Scheme, fp8_blocks
+from moe_quant_plugin.loading.scheme import FP8_PER_CHANNEL, FP8_PER_TENSOR, MXFP8, NVFP4, Scheme, fp8_blocks
 
 _ALGORITHMS = {
     "NVFP4": NVFP4,
@@ -17,6 +17,7 @@ _ALGORITHMS = {
     "FP8_PER_CHANNEL_PER_TOKEN": FP8_PER_CHANNEL,
     "FP8_PB_WO": fp8_blocks(128, 128),
     "FP8_BLOCK_SCALES": fp8_blocks(128, 128, "weight_scale_inv"),
+    "MXFP8": MXFP8,
 }
 
 
@@ -29,7 +30,7 @@ def _parse(config: Mapping[str, Any]) -> Scheme:
     scheme = _ALGORITHMS[algorithm]
     if scheme.group_size and option(config, "group_size", int, scheme.group_size) != scheme.group_size:
         raise Unsupported(f"{algorithm} with a group_size of {config['group_size']}")
-    declared = algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES")
+    declared = algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "MXFP8")
     return scheme.with_fp8_activations(declared=declared, static=algorithm == "FP8")
 
 
