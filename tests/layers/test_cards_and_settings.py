@@ -4,7 +4,17 @@ import pytest
 import torch
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from loading.stored_forms import FORMS, FP8_BLOCKS, Form, gptq_form, mxfp4, named, write_folder
+from loading.stored_forms import (
+    FORMS,
+    FP8_BLOCKS,
+    PER_TOKEN,
+    Form,
+    compressed_integers,
+    gptq_form,
+    mxfp4,
+    named,
+    write_folder,
+)
 from moe_quant_plugin import __version__, ops
 from moe_quant_plugin.layers.config import MoeQuantConfig
 from moe_quant_plugin.layers.summary import abridge
@@ -88,8 +98,8 @@ def test_int4_weights_may_round_to_int8_only_if_asked(load, card, log, form, set
 @pytest.mark.parametrize(
     ("form", "reason"),
     [
-        (FORMS["gptq-v2-int8"], "only INT4 weights"),
-        (FORMS["modelopt-nvfp4"], "only INT4 weights"),
+        (FORMS["gptq-v2-int8"], "its INT8 codes less their zero points"),
+        (FORMS["modelopt-nvfp4"], "only INT4 and INT8 weights"),
         (gptq_form(group=16), "its groups"),
     ],
 )
@@ -101,13 +111,69 @@ def test_the_log_names_the_layers_that_cannot_have_int8(load, card, log, form, r
         assert f"{layer}: it keeps 16-bit activations, since {reason}" in log.text
 
 
+INT8_PER_TOKEN = PER_TOKEN | {"type": "int"}
+GROUPS_OF_128 = compressed_integers(group=128)
+
+
+def declaring(form, activations):
+    (group,) = form.config["config_groups"].values()
+    return Form(form.config | {"config_groups": {"all": group | {"input_activations": activations}}}, form.make)
+
+
+@pytest.mark.parametrize(
+    ("arch", "form", "setting", "wanted"),
+    [
+        (75, FORMS["ct-w8a8"], "auto", "int8"),
+        (75, FORMS["ct-w8a8"], "16bit", "16bit"),
+        (80, FORMS["ct-w4a8-asym"], "auto", "int8"),
+        (80, declaring(FORMS["ct-int4"], INT8_PER_TOKEN), "auto", "int8"),
+        (80, declaring(FORMS["ct-int4"], INT8_PER_TOKEN | {"strategy": "group", "group_size": 32}), "auto", "16bit"),
+        (80, Form(FORMS["auto-round"].config | {"act_bits": 8}, FORMS["auto-round"].make), "auto", "int8"),
+        (80, FORMS["gptq-channel"], "int8", "int8"),
+        (90, declaring(GROUPS_OF_128, PER_TOKEN), "auto", "fp8"),
+        (89, declaring(GROUPS_OF_128, PER_TOKEN), "auto", "16bit"),
+        (90, declaring(FORMS["ct-int4"], PER_TOKEN), "auto", "16bit"),
+        (90, GROUPS_OF_128, "auto", "16bit"),
+        (90, FORMS["awq"], "fp8", "fp8"),
+        (90, FORMS["ct-mxfp8"], "auto", "fp8"),
+        (90, FORMS["modelopt-mxfp8"], "auto", "fp8"),
+        (80, FORMS["mxfp8"], "auto", "16bit"),
+    ],
+)
+def test_activations_are_as_declared_or_asked_if_the_card_has_them(load, card, log, arch, form, setting, wanted):
+    card(arch)
+    assert [layout.policy.activations for layout in load(form, activations=setting)] == [wanted] * 3
+    assert (f"with {wanted.upper()} activations" in log.text) == (wanted != "16bit")
+
+
+def test_w8a8_with_static_scales_and_saved_zeros_loads(tmp_path):
+    """Early releases of llm-compressor saved the zero points of symmetric weights."""
+    form = declaring(FORMS["ct-w8a8"], dict(num_bits=8, type="int", strategy="tensor", symmetric=False))
+    tensors, weights = form.random(*SHAPE)
+    tensors |= {"input_scale": torch.ones(1), "input_zero_point": torch.ones(1, dtype=torch.int8)}
+    x = torch.randn(3, 256).bfloat16()
+    for zeros in ({}, {"weight_zero_point": torch.zeros(64, 1, dtype=torch.int8)}):
+        layer = whole_linear(tmp_path, form, tensors | zeros, SHAPE, activations="auto")
+        assert_close(layer(x.to(DEVICE)), x.double() @ weights.T)
+    with pytest.raises(ValueError, match="weight_zero_point is not symmetric"):
+        whole_linear(tmp_path, form, tensors | {"weight_zero_point": torch.ones(64, 1, dtype=torch.int8)}, SHAPE)
+
+
+@pytest.mark.parametrize("code", [8, -9])
+def test_an_unpacked_int4_code_of_more_bits_is_refused(tmp_path, code):
+    tensors, _ = FORMS["ct-w4a8-asym"].random(*SHAPE)
+    tensors["weight"][5, 7] = code
+    with pytest.raises(ValueError, match=f"{LINEAR}.*weight holds a number of more than the config's 4 bits"):
+        whole_linear(tmp_path, FORMS["ct-w4a8-asym"], tensors, SHAPE)
+
+
 def test_experts_round_only_if_both_matrices_can(tmp_path, load, card, log):
     card(80)
     tensors, _ = random_experts(FORMS["gptq"], *SIZES)
     for expert in range(SIZES[0]):
-        tensors |= named(f"{EXPERTS}.{expert}.down_proj", gptq_form(bits=8).random(256, 128)[0])
+        tensors |= named(f"{EXPERTS}.{expert}.down_proj", gptq_form(group=16).random(256, 128)[0])
     whole_experts(tmp_path, FORMS["gptq"], tensors, SIZES, engine_config(activations="int8"))
-    assert "1 MoE layer: INT4 in groups of 128, then INT8 in groups of 128, on moe_quant's kernels\n" in log.text
+    assert "1 MoE layer: INT4 in groups of 128, then INT4 in groups of 16, on moe_quant's kernels\n" in log.text
     assert f"{EXPERTS}: it keeps 16-bit activations" in log.text
 
 
@@ -129,7 +195,7 @@ def test_declared_fp8_activations_that_a_card_lacks_are_reported(tmp_path, load,
     form = Form(FP8_BLOCKS | {"store_dtype": "mxfp4"}, mxfp4)
     layer = whole_experts(tmp_path, form, random_experts(form, *SIZES)[0], SIZES, engine_config(activations="auto"))
     assert not layer.quant_method.w13.layout.policy.activations.is_fp8
-    assert f"{EXPERTS}: it keeps 16-bit activations, since only MXFP4 experts on sm90" in log.text
+    assert f"{EXPERTS}: it keeps 16-bit activations, since FP8 ones need" in log.text
 
 
 def test_a_note_names_every_layer_in_few_words():

@@ -149,11 +149,11 @@ def test_a_whole_checkpoint_that_is_not_ours_gets_vllms_own_config(tmp_path, log
 
 
 def test_a_scheme_that_we_lack_takes_only_its_own_layers(tmp_path):
-    table = {FUSED: {"quant_algo": "NVFP4"}, EXPERTS: {"quant_algo": "NVFP4"}, LINEAR: {"quant_algo": "MXFP8"}}
+    table = {FUSED: {"quant_algo": "NVFP4"}, EXPERTS: {"quant_algo": "NVFP4"}, LINEAR: {"quant_algo": "INT8_PB_WO"}}
     config = dict(quant_method="modelopt_mixed", quant_algo="MIXED_PRECISION", quantized_layers=table)
     write(tmp_path, FORMS["modelopt-nvfp4"], config=config)
     assert left_to_vllm(tmp_path) == {LINEAR}
-    with pytest.raises(ValueError, match="does not support ModelOpt's quant_algo 'MXFP8'"):
+    with pytest.raises(ValueError, match="does not support ModelOpt's quant_algo 'INT8_PB_WO'"):
         left_to_vllm(tmp_path, fallback="never")
 
 
@@ -176,6 +176,9 @@ EVERY_LAYER = {LINEAR, FUSED, EXPERTS}
         (100, "fp8-block", 1, True, {}, EVERY_LAYER),
         (103, "modelopt-nvfp4", 2, True, {}, EVERY_LAYER),
         (110, "ct-mxfp4", 1, True, {}, EVERY_LAYER),
+        (100, "ct-mxfp8", 1, True, {}, EVERY_LAYER),
+        (100, "modelopt-mxfp8", 2, True, {}, EVERY_LAYER),
+        (100, "ct-w8a8", 1, True, {}, set()),
         (100, "modelopt-nvfp4", 1, False, {}, {LINEAR}),
         (100, "fp8-tensor", 1, True, {}, set()),  # its static input scales are absent
         (100, "fp8-block", 4, True, {}, {EXPERTS}),  # vLLM splits the blocks of experts exactly, and no others
@@ -259,3 +262,11 @@ def test_mxfp4_on_turing_is_refused_even_where_vllm_would_serve(tmp_path, card):
     write(tmp_path, FORMS["ct-mxfp4"])
     with pytest.raises(ValueError, match="MXFP4 weights do not run on sm75"):
         left_to_vllm(tmp_path, 1, {"kernel_config.linear_backend": "marlin"}, dtype=torch.float16)
+
+
+def test_mxfp8_on_turing_is_left_to_vllm(tmp_path, card):
+    card(75)
+    write(tmp_path, FORMS["ct-mxfp8"])
+    assert left_to_vllm(tmp_path, dtype=torch.float16) == EVERY_LAYER
+    with pytest.raises(ValueError, match=r"does not support MXFP8 weights on sm75"):
+        left_to_vllm(tmp_path, dtype=torch.float16, fallback="never")

@@ -58,6 +58,10 @@ def has_vllms_parameters(layer):
         ("modelopt-nvfp4", 4, True),
         ("ct-nvfp4", 1, True),
         ("ct-fp8-channel", 4, True),
+        ("ct-w8a8", 2, True),
+        ("ct-w4a8-asym", 1, False),  # vLLM would hold a byte for each code
+        ("ct-mxfp8", 2, True),
+        ("modelopt-mxfp8", 1, True),
         ("gptq-desc-act", 1, False),
     ],
 )

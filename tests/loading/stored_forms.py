@@ -65,6 +65,12 @@ def unpacked_integers(rows, columns, order, *, bits, group, sym):
     return tensors | ({} if sym else {"weight_zero_point": (zeros - 2 ** (bits - 1)).to(torch.int8)}), weights
 
 
+def signed_nibbles(rows, columns, order):
+    codes, _, scales, _, weights = random_integers(rows, columns, 4, 128, True, None, torch.bfloat16)
+    packed = (codes[:, 0::2] - 8) % 16 + 16 * (codes[:, 1::2] - 8)
+    return {"weight": packed.to(torch.int8), "weight_scale_inv": scales, "input_scale": torch.ones(1)}, weights
+
+
 def fp8(rows, columns, order, *, block=(128, 128), name="weight_scale_inv", dtype=torch.float32):
     """A size of None in `block` is the whole axis."""
     codes = integers(0, 256, rows, columns)
@@ -194,6 +200,9 @@ FORMS = {
 }
 
 
+W4AFP8 = Form(dict(quant_method="w4afp8"), signed_nibbles)  # only for experts, and vLLM rewrites it as it loads
+
+
 def named(module, tensors):
     return {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}
 
@@ -213,7 +222,10 @@ def checkpoint_of(config, tensors=None, side_files=None, **model):
     return Checkpoint(model | {"quantization_config": config}, (side_files or {}).get, headers)
 
 
+def changed_group(form, **changes):
+    """A compressed-tensors config with other entries in its one group."""
+    return FORMS[form].config | {"config_groups": {"all": FORMS[form].config["config_groups"]["all"] | changes}}
+
+
 def changed_weights(form, **changes):
-    """A compressed-tensors config with other `weights`."""
-    group = FORMS[form].config["config_groups"]["all"]
-    return FORMS[form].config | {"config_groups": {"all": group | {"weights": group["weights"] | changes}}}
+    return changed_group(form, weights=FORMS[form].config["config_groups"]["all"]["weights"] | changes)

@@ -10,9 +10,9 @@ import torch
 from loading.stored_forms import (
     FORMS,
     FP8_BLOCKS,
+    changed_group,
     changed_weights,
     checkpoint_of,
-    compressed,
     gptq,
     named,
     write_folder,
@@ -25,7 +25,7 @@ from moe_quant_plugin.loading.lookup import Lookup
 MODULE, EXPERTS = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts"
 GPTQ, AWQ, AUTO_ROUND, CT = (FORMS[form].config for form in ("gptq", "awq", "auto-round", "ct-int4"))
 MODELOPT = FORMS["modelopt-nvfp4"].config
-W8A8 = compressed("int-quantized", None, dict(num_bits=8, type="int"), num_bits=8, strategy="channel").config
+STATIC = dict(num_bits=8, type="int", strategy="tensor")
 
 
 def refusal(*parts, kind=ValueError):
@@ -38,14 +38,16 @@ UNSUPPORTED = [
     (GPTQ | {"dynamic": {".*o_proj": {"bits": 3}}}, "3-bit integer weights"),
     (AWQ | {"bits": 8}, "8-bit AWQ"),
     (AUTO_ROUND | {"bits": 2}, "2-bit integer weights"),
-    (AUTO_ROUND | {"act_bits": 8}, "integer activations"),
+    (AUTO_ROUND | {"act_bits": 4}, "INT4 activations"),
     (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type 'mx_fp'"),
     (AUTO_ROUND | {"packing_format": "gguf"}, "packing_format 'gguf'"),
     (changed_weights("ct-int4", num_bits=3), "3-bit integer weights"),
     (changed_weights("ct-mxfp4", num_bits=6), "MXFP6"),
-    (changed_weights("ct-mxfp4", num_bits=8), "MXFP8"),
     (changed_weights("ct-fp8-channel", symmetric=False), "floating-point weights with zero points"),
-    (W8A8, "integer activations"),
+    (changed_group("ct-w8a8", input_activations=STATIC | {"num_bits": 4}), "INT4 activations beside INT8"),
+    (changed_group("ct-fp8-channel", input_activations=STATIC), "INT8 activations beside FP8"),
+    (changed_group("ct-w8a8", input_activations=STATIC, output_activations=STATIC), "input and its output"),
+    (FORMS["mxfp8"].config | {"moe_quant_algo": "INT4"}, "moe_quant_algo 'int4'"),
     (CT | {"format": "marlin-24"}, "format 'marlin-24'"),
     (CT | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
     (CT | {"sparsity_config": {"format": "dense", "targets": ["Linear"]}}, "sparsity"),
@@ -53,7 +55,6 @@ UNSUPPORTED = [
     (CT | {"config_groups": {}}, "weights are not quantized"),
     (FP8_BLOCKS | {"store_dtype": "mxfp6"}, "stored as 'mxfp6'"),
     (FP8_BLOCKS | {"mxfp4_block_size": 16}, "mxfp4_block_size of 16"),
-    (MODELOPT | {"quant_algo": "MXFP8"}, "quant_algo 'MXFP8'"),
     (MODELOPT | {"quant_algo": "INT8_PB_WO"}, "quant_algo 'INT8_PB_WO'"),
     (MODELOPT | {"weight_scale_encoding": "csf"}, "weight_scale_encoding 'csf'"),
     (MODELOPT | {"group_size": 32}, "group_size of 32"),
@@ -88,14 +89,14 @@ def test_a_key_that_vllm_would_ignore_is_refused_outright(config, cause):
 
 def test_an_unsupported_scheme_matters_only_for_a_module_that_is_loaded():
     def checkpoint(module):
-        layers = {MODULE: {"quant_algo": "NVFP4"}, module: {"quant_algo": "MXFP8"}}
+        layers = {MODULE: {"quant_algo": "NVFP4"}, module: {"quant_algo": "INT8_PB_WO"}}
         config = dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers=layers)
         tensors = FORMS["modelopt-nvfp4"].random(64, 128)[0]
         return checkpoint_of(config, named(MODULE, tensors) | named(module, tensors), num_hidden_layers=2)
 
     for draft in ("mtp.layers.0.mlp.down_proj", "model.layers.2.mlp.down_proj"):
         checkpoint(draft).require_support()
-    with refusal("quant_algo 'MXFP8'", kind=Unsupported):
+    with refusal("quant_algo 'INT8_PB_WO'", kind=Unsupported):
         checkpoint("model.layers.1.mlp.down_proj").require_support()
 
 

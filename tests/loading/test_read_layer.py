@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine.supplied import supplied_checkpoints
-from loading.stored_forms import FORMS, FP8_BLOCKS, fp8, named, write_folder
+from loading.stored_forms import FORMS, FP8_BLOCKS, W4AFP8, fp8, named, write_folder
 from moe_quant_plugin import ops
 from moe_quant_plugin.loading import read_layer
 
@@ -47,6 +47,13 @@ def test_linear_layers_and_experts_of_every_form(tmp_path, form):
     matrix = assert_reads(tmp_path, f"{EXPERTS}.gate_up_proj", first)
     packed = ops.pack(matrix, torch.bfloat16, gated=True)  # which may round FP16 scales
     torch.testing.assert_close(ops.unpack(packed).dequantize(), matrix.dequantize(), rtol=2**-8, atol=0)
+
+
+def test_the_experts_of_w4afp8(tmp_path):
+    tensors, first, second = random_experts(W4AFP8)
+    write_folder(tmp_path, W4AFP8.config, tensors)
+    assert_reads(tmp_path, f"{EXPERTS}.gate_up_proj", first)
+    assert_reads(tmp_path, f"{EXPERTS}.down_proj", second)
 
 
 @pytest.mark.parametrize("names", [("w1", "w3", "w2"), ("up_proj", "down_proj")])

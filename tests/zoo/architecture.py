@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from zoo.schemes import CT_INT4, FP8_BLOCK, NVFP4, Scheme
+from zoo.schemes import CT_INT4, CT_MXFP8, CT_W8A8, FP8_BLOCK, NVFP4, Scheme
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Architecture:
         plain: A regular expression for the modules that stay in BF16, beside those of `checkpoints.ALWAYS_PLAIN`.
         also_skipped: More names for the skip list: vLLM's for a plain layer that it cannot match to its parts there.
         fp8, int4, fp4: The scheme of each kind, or None where vLLM's loader for the model takes no usual one.
+        others: Further schemes, whose kind is their name. None stands for MXFP8 and W8A8 from compressed-tensors, if
+            the model takes that tool's INT4.
         read_by_model: Layers whose weight the model reads itself, so that the plugin can only dequantize them.
         unfused: Layers of the twin that the quantized model may build as several, by the last part of their names.
         engine: More arguments for vLLM's `EngineArgs`.
@@ -40,6 +42,7 @@ class Architecture:
     fp8: Scheme | None = FP8_BLOCK
     int4: Scheme | None = CT_INT4
     fp4: Scheme | None = NVFP4
+    others: tuple[Scheme, ...] | None = None
     read_by_model: tuple[str, ...] = ()
     unfused: dict[str, list[str]] = field(default_factory=dict)
     engine: dict = field(default_factory=dict)
@@ -47,4 +50,6 @@ class Architecture:
 
     @property
     def schemes(self):
-        return {kind: scheme for kind in ("fp8", "int4", "fp4") if (scheme := getattr(self, kind))}
+        usual = {kind: scheme for kind in ("fp8", "int4", "fp4") if (scheme := getattr(self, kind))}
+        others = (CT_MXFP8, CT_W8A8) * (self.int4 is CT_INT4) if self.others is None else self.others
+        return usual | {scheme.name: scheme for scheme in others}

@@ -6,7 +6,7 @@ ZOO = {architecture.name: architecture for architecture in text_models.ROWS + mu
 
 # The kinds of scheme that run without `--zoo-all`, on two ranks. Most of these models load in a way of their own.
 CI_SHARE = {
-    "DeepseekV3ForCausalLM": ["fp8", "int4", "fp4"],
+    "DeepseekV3ForCausalLM": ["fp8", "int4", "fp4", "ct-w8a8", "w4afp8"],
     "DeepseekV32ForCausalLM": ["fp8"],
     "DeepseekV4ForCausalLM": ["fp8", "fp4"],
     "DeepseekV41ForCausalLM": ["fp4"],
@@ -20,6 +20,7 @@ CI_SHARE = {
     "KimiK25ForConditionalGeneration": ["int4"],
     "KimiK3ForConditionalGeneration": ["fp4"],
     "MiniMaxM2ForCausalLM": ["fp8"],
+    "MiniMaxM3SparseForCausalLM": ["mxfp8"],
     "MixtralForCausalLM": ["int4"],
     "MistralLarge3ForCausalLM": ["fp8"],
     "Llama4ForConditionalGeneration": ["fp4"],

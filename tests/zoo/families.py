@@ -95,6 +95,7 @@ MINIMAX_M3 = DENSE_THEN_SPARSE | {"layer_types": ["full_attention", "minimax_m3_
 MINIMAX_M3_STORAGE = {
     "fp8": schemes.CT_FP8_BLOCK,  # The model renames `weight_scale_inv` to this scheme's `weight_scale`.
     "fp4": replace(schemes.NVFP4, plain=r"layers\.1\.self_attn"),  # vLLM has no global scale for the indexer's rows.
+    "others": (schemes.MINIMAX_MXFP8, schemes.CT_W8A8),
 }
 
 # Llama 4, Gemma 4 and Nemotron-H

@@ -89,6 +89,30 @@ def _quantize_ct_mxfp4(weight):
     return {"weight_packed": tensors["weight"], "weight_scale": tensors["weight_scale"]}, values
 
 
+def _quantize_mxfp8(weight, scales="weight_scale"):
+    groups = weight.unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(2, keepdim=True) / 448).log2().ceil()
+    codes = (groups / exponents.exp2()).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes.flatten(1), scales: (exponents[..., 0] + 127).to(torch.uint8)}
+    return tensors, (codes.float() * exponents.exp2()).flatten(1)
+
+
+def _quantize_int8(weight):
+    scales = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+    codes = (weight / scales).round().clamp(-128, 127)
+    return {"weight": codes.to(torch.int8), "weight_scale": scales}, codes * scales
+
+
+def _quantize_signed_int4(weight):
+    """Groups of 128, with two codes in a byte in two's complement."""
+    groups = weight.unflatten(1, (-1, 128))
+    scales = (groups.abs().amax(2, keepdim=True) / 7.5).bfloat16()
+    codes = (groups / scales).round().clamp(-8, 7)
+    packed = (codes[..., 0::2] % 16 + 16 * codes[..., 1::2]).flatten(1).to(torch.int8)
+    tensors = {"weight": packed, "weight_scale_inv": scales[..., 0], "input_scale": torch.ones(1)}
+    return tensors, (codes * scales).flatten(1)
+
+
 def _compressed_tensors(storage, inputs=None, **weights):
     weights = {"strategy": "group", "symmetric": True} | weights
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
@@ -130,6 +154,27 @@ CT_MXFP4 = Scheme(
     config=_compressed_tensors("mxfp4-pack-quantized", type="float", num_bits=4, group_size=32),
     skip_key="ignore",
 )
+_MX = {"type": "float", "num_bits": 8, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+CT_MXFP8 = Scheme(
+    "ct-mxfp8",
+    quantize=_quantize_mxfp8,
+    config=_compressed_tensors("mxfp8-quantized", inputs=_MX | {"dynamic": True}, **_MX),
+    skip_key="ignore",
+)
+CT_W8A8 = Scheme(
+    "ct-w8a8",
+    quantize=_quantize_int8,
+    config=_compressed_tensors(
+        "int-quantized",
+        inputs={"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True},
+        type="int",
+        num_bits=8,
+        strategy="channel",
+    ),
+    skip_key="ignore",
+)
+MODELOPT_MXFP8 = replace(CT_MXFP8, name="modelopt-mxfp8", config={"quant_method": "modelopt", "quant_algo": "MXFP8"})
+W4AFP8 = replace(FP8_BLOCK, name="w4afp8", quantize_experts=_quantize_signed_int4, config={"quant_method": "w4afp8"})
 
 # The forms of single model families.
 GPT_OSS_MXFP4 = replace(MXFP4, store=layouts.gpt_oss)
@@ -137,6 +182,12 @@ LLAMA4_NVFP4 = replace(
     NVFP4, name="nvfp4-stacked", quantize_experts=partial(_quantize_nvfp4, largest=1.0), store=layouts.llama4
 )
 QWEN3_VL_FP8 = replace(FP8_BLOCK, name="fp8-block-stacked", store=layouts.qwen3_vl)
+MINIMAX_MXFP8 = Scheme(
+    "mxfp8",
+    quantize=partial(_quantize_mxfp8, scales="weight_scale_inv"),
+    config={"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]},
+    skip_key="ignored_layers",
+)
 DEEPSEEK_V4_FP8 = replace(FP8_BLOCK, skip_key=None, model_config={"expert_dtype": "fp8"}, store=layouts.deepseek_v4)
 DEEPSEEK_V4_MXFP4 = Scheme(
     "fp8-mxfp4",

@@ -28,7 +28,8 @@ def covered_rows():
     for name, architecture in sorted(ZOO.items()):
         names = {kind: scheme.name for kind, scheme in architecture.schemes.items()}
         names |= {kind: f"**{names[kind]}**" for kind in CI_SHARE.get(name, ())}
-        yield f"| `{name}` | {' | '.join(names.get(kind, '') for kind in ('fp8', 'int4', 'fp4'))} |"
+        usual = [names.pop(kind, "") for kind in ("fp8", "int4", "fp4")]
+        yield f"| `{name}` | {' | '.join(usual)} | {', '.join(names.values())} |"
 
 
 def left_out_rows():

@@ -65,7 +65,13 @@ ROWS = [
     # DeepSeek
     Architecture("DeepseekForCausalLM", TEXT, model_type="deepseek"),
     Architecture("DeepseekV2ForCausalLM", {"q_lora_rank": None}, int4=AWQ),
-    Architecture("DeepseekV3ForCausalLM", f.BIASED_ROUTER, fp8=replace(schemes.FP8_BLOCK, skip_key=None), int4=AWQ),
+    Architecture(
+        "DeepseekV3ForCausalLM",
+        f.BIASED_ROUTER,
+        fp8=replace(schemes.FP8_BLOCK, skip_key=None),
+        int4=AWQ,
+        others=(schemes.MODELOPT_MXFP8, schemes.CT_W8A8, schemes.W4AFP8),
+    ),
     Architecture(
         "DeepseekV3BidirectionalModel",
         f.BIASED_ROUTER | {"is_causal": False},

@@ -66,7 +66,8 @@ class AutoRound(Dialect):
             return scheme.with_fp8_activations(declared=takes_fp8)
         if act_bits != 8:
             raise Unsupported(f"INT{act_bits} activations")
-        return scheme.with_int8_activations()
+        # Our kernels have one INT8 scale for a token, which would be coarser than one for each of its groups.
+        return scheme if option(config, "act_group_size", int, -1) > 0 else scheme.with_int8_activations()
 
     def _integer_scheme(self, config: Mapping[str, Any], bits: int) -> Scheme:
         if self._packing == _AWQ:

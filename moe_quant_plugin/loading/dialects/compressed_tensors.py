@@ -141,7 +141,8 @@ def _with_activations(scheme: Scheme, group: Mapping[str, Any]) -> Scheme:
         raise Unsupported(f"INT{bits} activations beside {scheme.weight_type.name} weights")
     if is_static and group.get("output_activations"):  # the model was trained with that rounding and clipping
         raise Unsupported("static integer scales for both a layer's input and its output")
-    return scheme.with_int8_activations()
+    # Our kernels have one INT8 scale for a token, which would be coarser than one for each of its groups.
+    return scheme if activations.get("group_size") else scheme.with_int8_activations()
 
 
 class CompressedTensors(Dialect):
