@@ -1,8 +1,6 @@
-"""The kernels around the GEMMs: routing, sorting, gathering, quantizing, reducing and repacking."""
+"""The kernels around the GEMMs: sorting, gathering, quantizing, reducing and repacking."""
 
 import functools
-
-import torch
 
 from moe_quant_plugin.formats.layout import FP8_BLOCK, Format, ceil_div, round_up
 from moe_quant_plugin.formats.limits import MAX_EXPERTS, MAX_TOP_K
@@ -11,27 +9,6 @@ from moe_quant_plugin.kernels.dequant import activation_order
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.specs import CPP_TYPES, GemmSpec
 from moe_quant_plugin.kernels.structs import layout_of
-
-# --- The router
-
-LOGIT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of RouteSoftmax::LogitType
-MAX_ROUTED_EXPERTS, MAX_ROUTED_CHOICES = 1024, 32  # a lane holds up to 32 logits, and one choice
-ROUTE = [
-    Kernel(
-        name=f"route_softmax_{32 * logits_per_lane}",
-        header="kernels/route_softmax.cuh",
-        body=f"RouteSoftmax<{logits_per_lane}>",
-        threads=128,
-        params=layout_of(params.RouteParams),
-    )
-    for logits_per_lane in (1, 2, 4, 8, 16, 32)
-]
-
-
-def route(experts: int) -> Kernel:
-    """The smallest softmax and top-k kernel that holds so many logits."""
-    return ROUTE[(ceil_div(experts, 32) - 1).bit_length()]
-
 
 # --- Sorting slots by expert
 

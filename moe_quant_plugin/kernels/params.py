@@ -279,7 +279,7 @@ class GatherParams:
 
 @dataclass(slots=True, kw_only=True)
 class RouteParams:
-    """RouteSoftmax::Params in csrc/kernels/route_softmax.cuh."""
+    """RouteParams in csrc/kernels/top_k.cuh."""
 
     logits: Pointer
     is_padding: Pointer
@@ -290,6 +290,18 @@ class RouteParams:
     experts: U32
     top_k: U32
     renormalizes: U32
+
+
+@dataclass(slots=True, kw_only=True)
+class RouteScoresParams:
+    """RouteScores::Params in csrc/kernels/route_scores.cuh."""
+
+    route: RouteParams
+    bias: Pointer
+    scoring: I32
+    width: U32
+    kept_groups: U32
+    scaling_factor: F32
 
 
 @dataclass(slots=True, kw_only=True)

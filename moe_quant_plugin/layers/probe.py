@@ -139,6 +139,8 @@ class Probe:
         """vLLM's method and its parameters, or None if it refuses."""
         blank = compat.blank_copy(self._layer)
         sizes = expert_sizes(blank, w2) if self._is_experts else linear_sizes(blank)
+        if self._is_experts:  # the real layer gets these once it has a method, and some methods read them
+            vars(blank).update({name: sizes[name] for name in ("hidden_size", "intermediate_size_per_partition")})
         kernels = contextlib.nullcontext() if with_kernel else compat.skipping_kernel_selection()
         try:
             with torch.device("meta"), kernels, compat.quietly():

@@ -32,6 +32,7 @@ from moe_quant_plugin.kernels.params import (
     ReduceParams,
     RepackParams,
     RouteParams,
+    RouteScoresParams,
     RoutingParams,
     SchedulerParams,
     SortParams,
@@ -42,6 +43,7 @@ from moe_quant_plugin.kernels.params import (
     ZeroFillParams,
 )
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
+from moe_quant_plugin.kernels.routers import LOGIT_TYPES, RoutingRule
 from moe_quant_plugin.kernels.workspace import moe_workspace, partials_stride
 from moe_quant_plugin.ops.inputs import GemmInput, address, empty_fp8, prepare_input, quantized_input, readable
 from moe_quant_plugin.ops.operands import Experts, Routing
@@ -336,26 +338,36 @@ def batched_moe(
 
 
 def top_k(
-    device: Device, logits: Tensor, choices: int, renormalizes: bool, is_padding: Tensor | None
+    device: Device, logits: Tensor, rule: RoutingRule, *, bias: Tensor | None = None, is_padding: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """A softmax router's weights and ids, for contiguous logits of [tokens, experts]."""
-    tokens, experts = logits.shape
-    weights, ids = device.empty((tokens, choices), torch.float32), device.empty((tokens, choices), torch.int32)
-    if tokens:
-        params = RouteParams(
-            logits=logits.data_ptr(),
-            is_padding=address(is_padding),
-            weights=weights.data_ptr(),
-            ids=ids.data_ptr(),
-            logit_type=auxiliary.LOGIT_TYPES.index(logits.dtype),
-            tokens=tokens,
-            experts=experts,
-            top_k=choices,
-            renormalizes=renormalizes,
+    """A router's weights and ids, for contiguous logits of [tokens, experts] and a float32 bias."""
+    tokens, kernel = len(logits), rule.kernel
+    weights, ids = device.empty((tokens, rule.top_k), torch.float32), device.empty((tokens, rule.top_k), torch.int32)
+    if not tokens:
+        return weights, ids
+    route = RouteParams(
+        logits=logits.data_ptr(),
+        is_padding=address(is_padding),
+        weights=weights.data_ptr(),
+        ids=ids.data_ptr(),
+        logit_type=LOGIT_TYPES.index(logits.dtype),
+        tokens=tokens,
+        experts=rule.experts,
+        top_k=rule.top_k,
+        renormalizes=rule.renormalizes,
+    )
+    params: RouteParams | RouteScoresParams = route
+    if not rule.is_plain_softmax:
+        params = RouteScoresParams(
+            route=route,
+            bias=address(bias),
+            scoring=rule.scoring,
+            width=rule.width,
+            kept_groups=rule.kept_groups if rule.is_grouped else 0,
+            scaling_factor=rule.scaling_factor,
         )
-        kernel = auxiliary.route(experts)
-        warps = kernel.threads // 32  # each takes a token
-        device.launch(kernel, (ceil_div(tokens, warps), 1, 1), kernel.params.pack(params))
+    warps = kernel.threads // 32  # each takes a token
+    device.launch(kernel, (ceil_div(tokens, warps), 1, 1), kernel.params.pack(params))
     return weights, ids
 
 

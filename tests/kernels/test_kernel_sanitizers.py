@@ -31,9 +31,9 @@ from kernel_runs import (
 from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats import marlin
-from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
 from moe_quant_plugin.kernels.mainloops.wgmma import RsTile, SsTile
+from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
 from moe_quant_plugin.ops import launches
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
@@ -81,8 +81,11 @@ def repack(device):
 
 
 def router(device):
-    device.load([auxiliary.route(70)])
-    assert launches.top_k(device, device.copy(randn(5, 70, dtype=BF16)), 3, True, None)[0].isfinite().all()
+    plain, logits = RoutingRule(experts=70, top_k=3, renormalizes=True), device.copy(randn(5, 70, dtype=BF16))
+    grouped = plain._replace(scoring=Scoring.SIGMOID_BY_TANH, has_bias=True, groups=5, kept_groups=2)
+    device.load([plain.kernel, grouped.kernel])
+    assert launches.top_k(device, logits, plain)[0].isfinite().all()
+    assert launches.top_k(device, logits, grouped, bias=device.copy(randn(70, dtype=FP32)))[0].isfinite().all()
 
 
 SMALL_CASES = {

@@ -173,7 +173,8 @@ def test_experts_round_only_if_both_matrices_can(tmp_path, load, card, log):
     for expert in range(SIZES[0]):
         tensors |= named(f"{EXPERTS}.{expert}.down_proj", gptq_form(group=16).random(256, 128)[0])
     whole_experts(tmp_path, FORMS["gptq"], tensors, SIZES, engine_config(activations="int8"))
-    assert "1 MoE layer: INT4 in groups of 128, then INT4 in groups of 16, on moe_quant's kernels\n" in log.text
+    assert "1 MoE layer: INT4 in groups of 128, then INT4 in groups of 16" in log.text
+    assert "with INT8 activations" not in log.text
     assert f"{EXPERTS}: it keeps 16-bit activations" in log.text
 
 

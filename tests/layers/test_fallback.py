@@ -149,11 +149,12 @@ def test_a_whole_checkpoint_that_is_not_ours_gets_vllms_own_config(tmp_path, log
 
 
 def test_a_scheme_that_we_lack_takes_only_its_own_layers(tmp_path):
-    table = {FUSED: {"quant_algo": "NVFP4"}, EXPERTS: {"quant_algo": "NVFP4"}, LINEAR: {"quant_algo": "INT8_PB_WO"}}
+    table = {FUSED: {"quant_algo": "NVFP4"}, EXPERTS: {"quant_algo": "NVFP4"}, LINEAR: {"quant_algo": "FP8"}}
+    table[LINEAR]["weight_scale_encoding"] = "csf"
     config = dict(quant_method="modelopt_mixed", quant_algo="MIXED_PRECISION", quantized_layers=table)
     write(tmp_path, FORMS["modelopt-nvfp4"], config=config)
     assert left_to_vllm(tmp_path) == {LINEAR}
-    with pytest.raises(ValueError, match="does not support ModelOpt's quant_algo 'INT8_PB_WO'"):
+    with pytest.raises(ValueError, match="does not support ModelOpt's weight_scale_encoding 'csf'"):
         left_to_vllm(tmp_path, fallback="never")
 
 

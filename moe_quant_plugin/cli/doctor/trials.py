@@ -21,6 +21,7 @@ from moe_quant_plugin.kernels.mainloops import tiles_for
 from moe_quant_plugin.kernels.mainloops.cuda_cores import CudaCoreTile
 from moe_quant_plugin.kernels.mainloops.tile import Tile
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, must_sort, plan_gemm
+from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
 from moe_quant_plugin.kernels.specs import GemmSpec
 from moe_quant_plugin.ops import launches, reference
 from moe_quant_plugin.ops.operands import Experts, Routing
@@ -54,7 +55,8 @@ def trials(card: Card) -> Iterator[Trial]:
 
     for bits, order in auxiliary.REPACK:
         yield Trial(f"repacking {bits}-bit codes into the {order} order", partial(_repack, bits, order), 0)
-    yield Trial("a router's softmax and top-k", _route, 1e-5)
+    yield Trial("a router's softmax and top-k", partial(_route, Scoring.SOFTMAX), 1e-5)
+    yield Trial("a router's sigmoid and top-k", partial(_route, Scoring.SIGMOID), 1e-5)
     for kind in row.weights:
         yield gemm("linear", _linear, kind, torch.float16 if kind.is_integer else usual, _FEW, A16)
     yield gemm("linear in activation order", partial(_linear, shuffled=True), WeightType.INT4, usual, _MANY, A16)
@@ -138,11 +140,12 @@ def _repack(bits: int, order: str, device: Device) -> float:
     return _distance(actual, marlin.pack_codes(matrix.codes, layout))
 
 
-def _route(device: Device) -> float:
-    logits = 8 * _uniform(_MANY, _ROWS)
-    expected, expected_ids = logits.softmax(1).topk(_TOP_K)
-    device.load([auxiliary.route(_ROWS)])
-    weights, ids = launches.top_k(device, _put(device, logits), _TOP_K, False, None)
+def _route(scoring: Scoring, device: Device) -> float:
+    logits = _uniform(_MANY, _ROWS).argsort() / 16 - 6  # no two are near enough for rounding to swap them
+    expected, expected_ids = (logits.softmax(1) if scoring is Scoring.SOFTMAX else logits.sigmoid()).topk(_TOP_K)
+    rule = RoutingRule(experts=_ROWS, top_k=_TOP_K, renormalizes=False, scoring=scoring)
+    device.load([rule.kernel])
+    weights, ids = launches.top_k(device, _put(device, logits), rule)
     return _distance(weights.cpu() * (ids.cpu() == expected_ids), expected)
 
 

@@ -35,4 +35,5 @@ class Mxfp8(Dialect):
         return supported(self._experts) if expert else _DENSE
 
     def candidates(self, module: str, expert: bool) -> list[Scheme]:
-        return [self.scheme(module, expert), _DENSE, replace(_DENSE, scales="weight_scale_inv")]
+        """MiniMax calls the scales `weight_scale_inv`, and its model renames them."""
+        return [replace(_DENSE, scales="weight_scale_inv"), self.scheme(module, expert), _DENSE]
