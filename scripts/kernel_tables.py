@@ -31,6 +31,7 @@ _CALLS = {
     "Routed experts, INT4 weights, 16-bit activations": (_INT4, _moe_up(ActivationFormat.A16)),
     "Routed experts, INT4 weights, INT8 activations": (_INT4, _moe_up(ActivationFormat.INT8)),
     "Routed experts, FP8 block weights, FP8 activations": (_FP8, _moe_up(ActivationFormat.FP8)),
+    "Routed experts, INT4 weights, FP8 activations": (_INT4, _moe_up(ActivationFormat.FP8)),
     "Routed experts, MXFP4 weights, FP8 activations": (_MXFP4, _moe_up(ActivationFormat.FP8)),
     "Grouped GEMMs, MXFP4 weights, FP8 activations": (_MXFP4, specs.MASKED),
 }

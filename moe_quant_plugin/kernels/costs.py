@@ -92,12 +92,16 @@ def _cycles(layout: Layout, choice: GemmChoice, card: Card, load: Load, constant
 
 def _quant_cycles(work: Work, constants: CostConstants) -> float:
     """For the launch that quantizes the activations. With FP8, only a linear call has one of its own."""
-    activations = work.spec.activations
-    if not activations.is_quantized or (activations.is_fp8 and work.spec.scheduler is not Scheduler.DENSE):
+    activations, weights = work.spec.activations, work.layout.format.weight_type
+    if not activations.is_quantized:
         return 0.0
-    # With so few tokens, reading the weights is the limit, so 8-bit MMAs would lose precision for nothing. FP8 weights
-    # gain sooner than others, since they then need no dequantization.
-    if max(m for _, m in work.load) <= (8 if work.layout.format.weight_type is WeightType.FP8 else 16):
+    has_launch = not activations.is_fp8 or work.spec.scheduler is Scheduler.DENSE
+    # With so few tokens, reading the weights is the limit, so 8-bit MMAs would lose precision for nothing. FP8 and
+    # MXFP4 weights gain sooner, since they then need little or no dequantization.
+    few = (8 if has_launch else 0) if weights in (WeightType.FP8, WeightType.MXFP4) else 16
+    if max(m for _, m in work.load) <= few:
         return math.inf
+    if not has_launch:
+        return 0.0
     tokens = sum(matrices * m for matrices, m in work.load)
     return constants.quant_launch + constants.quant_value * tokens * work.layout.padded_k / work.card.sms

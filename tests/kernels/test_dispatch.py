@@ -87,6 +87,12 @@ def test_decode_keeps_16_bits_in_linear_layers_and_experts(form, arch, many):
         assert dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, 4, 32, 32).first.spec.activations == wanted
 
 
+def test_mxfp8_experts_quantize_neither_for_decode_nor_for_the_largest_calls():
+    keys = layout(MXFP8, 4096, 4096, gated=True).key, layout(MXFP8, 4096, 2048).key
+    plans = [dispatch.moe_plan(*keys, "silu", H100, tokens, 4, 128, 128) for tokens in (16, 600, 16384)]
+    assert [plan.first.spec.activations for plan in plans] == ["16bit", "fp8", "16bit"]
+
+
 def test_only_turing_has_fp16_accumulators_and_only_if_allowed():
     weights = layout(AWQ, 4096, 4096)
     for arch, row in cards.ARCHITECTURES.items():

@@ -149,12 +149,12 @@ def test_a_whole_checkpoint_that_is_not_ours_gets_vllms_own_config(tmp_path, log
 
 
 def test_a_scheme_that_we_lack_takes_only_its_own_layers(tmp_path):
-    table = {FUSED: {"quant_algo": "NVFP4"}, EXPERTS: {"quant_algo": "NVFP4"}, LINEAR: {"quant_algo": "FP8"}}
-    table[LINEAR]["weight_scale_encoding"] = "csf"
+    table = {FUSED: {"quant_algo": "NVFP4"}, EXPERTS: {"quant_algo": "NVFP4"}, LINEAR: {"quant_algo": "FP8_PB_WO"}}
+    table[LINEAR]["group_size"] = 64
     config = dict(quant_method="modelopt_mixed", quant_algo="MIXED_PRECISION", quantized_layers=table)
     write(tmp_path, FORMS["modelopt-nvfp4"], config=config)
     assert left_to_vllm(tmp_path) == {LINEAR}
-    with pytest.raises(ValueError, match="does not support ModelOpt's weight_scale_encoding 'csf'"):
+    with pytest.raises(ValueError, match="does not support FP8_PB_WO with a group_size of 64"):
         left_to_vllm(tmp_path, fallback="never")
 
 
