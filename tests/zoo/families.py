@@ -136,7 +136,10 @@ MIMO = {
     "add_swa_attention_sink_bias": True,
     "layernorm_epsilon": 1e-5,
 }
-MIMO_STORAGE = {"fp8": replace(schemes.FP8_BLOCK, name="fp8-block-slabs", store=partial(layouts.mimo, config=MIMO))}
+MIMO_STORAGE = {
+    "fp8": replace(schemes.FP8_BLOCK, name="fp8-block-slabs", store=partial(layouts.mimo, config=MIMO)),
+    "others": (schemes.CT_W8A8,),  # The model drops an FP8 `qkv_proj` whose scales are not `weight_scale_inv`.
+}
 
 # Step
 _STEP = TEXT | {"moe_top_k": 2, "moe_layers_enum": "1", "share_expert_dim": EXPERT_WIDTH, "norm_expert_weight": True}
