@@ -10,7 +10,6 @@ Each output is checked against an FP32 product, and a wrong one ends the run wit
 import argparse
 import dataclasses
 import functools
-import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +20,13 @@ import torch
 from torch import Tensor
 
 from benchmarks import records, reference
-from benchmarks.catalog import ROTATED_BYTES, Linear
 from benchmarks.meter import Meter
-from benchmarks.records import Results
 from benchmarks.report.activations import NO_PDL, TORCH, TURING, W4A8, W4A8_MMA, W4A16, W4A16_MMA
 from benchmarks.report.page import render
 from benchmarks.weights import nibbles
 from moe_quant_plugin import ops
+from moe_quant_plugin.cli.compare.shapes import Linear, count_copies
+from moe_quant_plugin.cli.compare.workers import Results
 from moe_quant_plugin.kernels import cards, dispatch, specs
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.plans import GemmPlan
@@ -37,7 +36,6 @@ from moe_quant_plugin.runtime.device import Device
 SHAPES = ("1024x2048", "2048x1024", "2048x2048", "2048x4096", "4096x2048", "4096x4096", "2048x8192", "8192x2048")
 M_VALUES = tuple(2**power for power in range(13))
 DTYPE = torch.float16
-MAX_COPIES = 256  # calls in a graph; enough to fill ROTATED_BYTES from 1024x2048 up
 ERROR_LIMITS = {"16bit": 0.005, "int8": 0.025}  # Quantizing normal activations to INT8 alone gives about 0.01.
 
 
@@ -103,8 +101,7 @@ def load_kernels(plans: Sequence[dict[str, Launch]]) -> None:
 
 def rotation(tensor: Tensor, size: int) -> tuple[Tensor, ...]:
     """So many copies of a tensor that, with `size` bytes read for each, none is still in L2 at its next turn."""
-    copies = min(MAX_COPIES, max(2, math.ceil(ROTATED_BYTES / size)))
-    return tensor.expand(copies, *tensor.shape).contiguous().unbind()
+    return tensor.expand(count_copies(size), *tensor.shape).contiguous().unbind()
 
 
 def rotate_packed(packed: PackedMatrix) -> list[PackedMatrix]:

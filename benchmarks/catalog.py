@@ -1,18 +1,17 @@
 """The layer shapes and checkpoint formats that can be timed, and each one's peers."""
 
 import dataclasses
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
-PLUGIN = "plugin"
+from moe_quant_plugin.cli.compare.shapes import Experts, Linear, Router, count_copies
+from moe_quant_plugin.cli.compare.sides import PLUGIN, STOCK
+
 MARLIN = "marlin"
 DEEP_GEMM = "deep_gemm"
 SCALE_TYPES = {f"{PLUGIN}-fp32": "FP32", f"{PLUGIN}-e8m0": "E8M0"}  # our back ends for a grouped GEMM
 FLOOR, COLD_START = "floor", "cold-start"  # the jobs that belong to no row
-STOCK = "stock"  # a whole engine without the plugin
-ROTATED_BYTES = 200e6  # of weights that a graph goes through; several times any card's L2
 MASKED_COPIES = 4  # of a masked GEMM's weights, so that no call finds them in L2
 
 # The asides: a small-batch row shows these beside the plugin and its peers, but they take no part in its speed-up.
@@ -22,64 +21,26 @@ FP8_GEMM, SCALED_MM = f"{PLUGIN}-fp8_gemm", "scaled_mm"
 BARE_GEMMS = (FP8_GEMM, SCALED_MM)
 ASIDES = (*FORCED_KERNELS, *BARE_GEMMS)
 
-SMALL, SKEWED = "small", "skewed"  # what may follow the @ in a row's name
+SMALL, PREFILL, SKEWED = "small", "prefill", "skewed"  # what may follow the @ in a row's name
 SKEW = 1.2  # added to the logit of every tenth expert; those experts then take about half of the tokens
 
 
 @dataclass(frozen=True)
-class Linear:
-    n: int
-    k: int
-
-    @property
-    def weights(self) -> int:
-        return self.n * self.k
-
-    @property
-    def channels(self) -> int:
-        return self.n
-
-
-@dataclass(frozen=True)
-class Router:
-    """A top-k router. Any but a softmax one has an expert-score correction bias, which is zero here."""
-
-    scoring: str = "softmax"  # vLLM's `scoring_func`
-    groups: int = 1
-    top_groups: int = 1
-    has_fp32_logits: bool = False  # otherwise they have the activations' type
-
-
-@dataclass(frozen=True)
-class Experts:
+class Model(Experts):
     """A model's expert layer. With `attention`, its other quantized layers, it can stand for the whole model."""
 
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-    router: Router = Router()
-    is_gpt_oss: bool = False  # has biases and an activation of its own
     attention: tuple[Linear, ...] = ()
-
-    @property
-    def weights(self) -> int:
-        return 3 * self.experts * self.hidden * self.intermediate
-
-    @property
-    def channels(self) -> int:
-        return self.experts * (2 * self.intermediate + self.hidden)
 
 
 MODELS = {
-    "qwen3-30b": Experts(2048, 768, 128, 8, attention=(Linear(5120, 2048), Linear(2048, 4096))),
-    "mixtral": Experts(4096, 14336, 8, 2, attention=(Linear(6144, 4096), Linear(4096, 4096))),
-    "v4-flash": Experts(4096, 2048, 256, 6, Router("sqrtsoftplus", has_fp32_logits=True)),
-    "gpt-oss-120b": Experts(2880, 2880, 128, 4, is_gpt_oss=True),
-    "qwen3-235b-tp8": Experts(4096, 192, 128, 8),
-    "qwen3-next": Experts(2048, 512, 512, 10),
-    "v3-tp8": Experts(7168, 256, 256, 8, Router("sigmoid", groups=8, top_groups=4)),
-    "glm-air": Experts(4096, 1408, 128, 8, Router("sigmoid", has_fp32_logits=True)),
+    "qwen3-30b": Model(2048, 768, 128, 8, attention=(Linear(5120, 2048), Linear(2048, 4096))),
+    "mixtral": Model(4096, 14336, 8, 2, attention=(Linear(6144, 4096), Linear(4096, 4096))),
+    "v4-flash": Model(4096, 2048, 256, 6, Router("sqrtsoftplus", has_fp32_logits=True)),
+    "gpt-oss-120b": Model(2880, 2880, 128, 4, is_gpt_oss=True),
+    "qwen3-235b-tp8": Model(4096, 192, 128, 8),
+    "qwen3-next": Model(2048, 512, 512, 10),
+    "v3-tp8": Model(7168, 256, 256, 8, Router("sigmoid", groups=8, top_groups=4)),
+    "glm-air": Model(4096, 1408, 128, 8, Router("sigmoid", has_fp32_logits=True)),
 }
 
 
@@ -156,12 +117,15 @@ _SMALL_BATCH_SHAPES = (
     *("2048x2048", "5504x2048", "2048x6144"),
     *("5120x5120", "13824x5120", "5120x15360"),
 )
+# Attention's two layers in Qwen3-30B-A3B, a square one, and DeepSeek-V3's q_b_proj and o_proj.
+_BLOCK_FP8_SHAPES = ("5120x2048", "2048x4096", "4096x4096", "24576x1536", "7168x16384")
 SETS = {
     "layers": (*EXPERT_ROWS, *LINEAR_ROWS),
     "small-batch": tuple(f"{shape}:fp8-channel@{SMALL}" for shape in _SMALL_BATCH_SHAPES),
     "held-out": ("qwen3-235b-tp8:nvfp4", "qwen3-next:gptq", "v3-tp8:fp8-block", "glm-air:awq"),
     "skewed": tuple(f"{row}@{SKEWED}" for row in ("qwen3-30b:gptq", "qwen3-30b:fp8-block", "gpt-oss-120b:mxfp4")),
-    "engine": ("engine",),
+    "block-fp8": tuple(f"{shape}:fp8-block@{PREFILL}" for shape in _BLOCK_FP8_SHAPES),
+    "engines": ("engine", "engine:fp8-block"),
     "turing": ("qwen3-30b:gptq", "qwen3-30b:gptq+int8", "qwen3-30b:awq", "qwen3-30b:nvfp4", "4096x4096:gptq"),
     "grouped": (
         "masked:8x4096x7168",
@@ -170,7 +134,7 @@ SETS = {
     ),
 }
 SETS["comparison"] = tuple(
-    row for name in ("engine", "layers", "small-batch", "held-out", "skewed") for row in SETS[name]
+    row for name in ("engines", "layers", "small-batch", "block-fp8", "held-out", "skewed") for row in SETS[name]
 )
 
 
@@ -179,24 +143,27 @@ class Row:
     """One row of the results: a layer in a format."""
 
     name: str
-    shape: Experts | Linear
+    shape: Model | Linear
     format_name: str
     activations: str | None = None  # "fp8" or "int8", if the plugin and Humming are told to quantize them
-    variant: str | None = None  # SMALL or SKEWED
+    variant: str | None = None  # SMALL, PREFILL or SKEWED
 
     @staticmethod
     def parse(name: str) -> "Row":
-        match = re.fullmatch(r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+@]+)(?:\+(fp8|int8))?(?:@(small|skewed))?", name)
+        pattern = r"(([1-9]\d*)x([1-9]\d*)|[^:]+):([^+@]+)(?:\+(fp8|int8))?(?:@(small|prefill|skewed))?"
+        match = re.fullmatch(pattern, name)
         if not match or not (match[2] or match[1] in MODELS) or match[4] not in FORMATS:
             raise ValueError(
-                f"{name!r} is not a row. Write SHAPE:FORMAT[+fp8|+int8][@small|@skewed], "
-                "contiguous:GxNxK, masked:GxNxK or engine. "
+                f"{name!r} is not a row. Write SHAPE:FORMAT[+fp8|+int8][@small|@prefill|@skewed], "
+                "contiguous:GxNxK, masked:GxNxK, engine or engine:fp8-block. "
                 f"SHAPE is NxK or one of {', '.join(MODELS)}; FORMAT is one of {', '.join(FORMATS)}."
             )
         shape = Linear(int(match[2]), int(match[3])) if match[2] else MODELS[match[1]]
         row = Row(name, shape, match[4], match[5], match[6])
         if row.variant == SMALL and not (match[2] and match[4] == "fp8-channel"):
             raise ValueError(f"{name!r}: @{SMALL} is only for NxK:fp8-channel.")
+        if row.variant == PREFILL and not match[2]:
+            raise ValueError(f"{name!r}: @{PREFILL} is only for a linear layer, NxK.")
         if row.variant == SKEWED and match[2]:
             raise ValueError(f"{name!r}: a linear layer has no routing to skew. Name a model in place of {match[1]}.")
         if row.activations == "int8" and row.format.config.get("bits") != 4:
@@ -235,6 +202,8 @@ class Row:
     def default_tokens(self) -> tuple[int, ...]:
         if self.variant == SMALL:
             return (1, 2, 3, 4)
+        if self.variant == PREFILL:  # few are powers of two, since a server's batches are not
+            return (40, 100, 256, 600, 1024, 2500, 5000)
         if isinstance(self.shape, Linear):
             return (1, 2, 4, 16, 64, 256, 1024, 4096)
         return (1, 4, 16, 64, 256, 1024, 8192)
@@ -248,7 +217,7 @@ class Row:
     @property
     def copies(self) -> int:
         """How many layers a graph goes through. Experts need one, since calls differ in routing."""
-        return 1 if isinstance(self.shape, Experts) else max(4, math.ceil(ROTATED_BYTES / self.checkpoint_bytes))
+        return 1 if isinstance(self.shape, Experts) else count_copies(self.checkpoint_bytes)
 
     @property
     def job_bytes(self) -> int:
@@ -293,12 +262,16 @@ class Engine:
     vocabulary: int = 151936
     cache_bytes: int = 2 << 30
     backends: tuple[str, ...] = (PLUGIN, STOCK)
-    job_bytes: int = 21 * 10**9
+
+    @property
+    def job_bytes(self) -> int:
+        """The experts, and 6 GB for the other weights, the KV cache and the activations."""
+        return round(self.blocks * self.shape.weights * FORMATS[self.format].bytes_per_weight) + 6 * 10**9
 
 
 def parse_row(name: str) -> Row | Grouped | Engine:
-    if name == Engine.name:
-        return Engine()
+    if name in SETS["engines"]:
+        return Engine(name, format=name.partition(":")[2] or Engine.format)
     if not (match := re.fullmatch(r"(contiguous|masked):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", name)):
         return Row.parse(name)
     groups, n, k = map(int, match.groups()[1:])

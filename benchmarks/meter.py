@@ -1,44 +1,25 @@
-"""Measures time and memory on the GPU."""
+"""What the benchmarks measure on the GPU, beyond what `moe-quant compare` does."""
 
 import functools
-import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from moe_quant_plugin.cli.compare import meter
+from moe_quant_plugin.cli.compare.meter import Call, capture
 from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
 
-Call = Callable[[], object]
-
-GRAPH_SAMPLES = 11
 INTERLEAVED_SAMPLES = 5
 HOST_SAMPLES = 15
 HOST_CALLS = 32  # so few that the launch queue never fills, and the host never waits for the GPU
 
 
-def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    return graph
-
-
-class Meter:
-    """Everything that the jobs ask of CUDA, so that a test can run them on a CPU by replacing it."""
-
-    device = torch.device("cuda", 0)
-    distributed_backend = "nccl"
-
-    def card(self) -> str:
-        name, device = torch.cuda.get_device_name(self.device), gpu(0)
-        return name if device.card == device.real_card else f"{name} emulating sm{device.card.arch}"
-
+class Meter(meter.Meter):
     def runtime(self, emulate: int | None = None) -> Device:
         return gpu(0, emulate)
 
@@ -60,10 +41,6 @@ class Meter:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def release_memory(self) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
-
     def memory(self) -> tuple[int, int]:
         """The bytes in live tensors now, and the most since the last call."""
         torch.cuda.init()
@@ -73,21 +50,11 @@ class Meter:
         return statistic["requested_bytes.all.current"], statistic["requested_bytes.all.peak"]
 
     def graph_microseconds(self, calls: Sequence[Call]) -> float:
-        """The median time of a call, in replays of one CUDA graph of them all."""
-        graph, samples = _capture(calls), []
-        for _ in range(GRAPH_SAMPLES):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graph.replay()  # the timed replay is queued while this one runs, so its launch costs nothing
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            samples.append(start.elapsed_time(end))
-        return statistics.median(samples) * 1e3 / len(calls)
+        return statistics.median(self.graph_samples(calls))
 
     def interleaved_microseconds(self, sequences: Sequence[Sequence[Call]]) -> list[float]:
         """`graph_microseconds` for each sequence. Their graphs take turns, so that all meet the same clock rate."""
-        graphs = [_capture(calls) for calls in sequences]
+        graphs = [capture(calls) for calls in sequences]
         events = [torch.cuda.Event(enable_timing=True) for _ in range(INTERLEAVED_SAMPLES * len(graphs) + 1)]
         for graph in graphs:  # uploads them, and puts the host ahead of the GPU
             graph.replay()

@@ -7,8 +7,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.catalog import ASIDES, BARE_GEMMS, COLD_START, DEEP_GEMM, FLOOR, PLUGIN, Engine, Experts, Grouped, Row
-from benchmarks.schedule import Job
+from benchmarks.catalog import ASIDES, BARE_GEMMS, COLD_START, DEEP_GEMM, FLOOR, PLUGIN, Engine, Grouped, Model, Row
+from moe_quant_plugin.cli.compare.workers import Job
 
 WEIGHTS_SHARE = 0.53  # of the GPU's memory. The rest is for CUDA contexts, workspaces and the peers' repacking.
 # Estimates of how long an expert layer takes to build, relative to a back end that compiles nothing.
@@ -30,7 +30,7 @@ def plan(options: argparse.Namespace, card_bytes: float) -> list[list[Job]]:
     """The waves. A row's back ends follow each other in one wave, so they are timed within seconds of each other."""
     groups = [[Task(FLOOR, "floor:measure_floor", (), FLOOR)]]
     layers = [row for row in options.rows if isinstance(row, Row)]
-    models = [row for row in layers if isinstance(row.shape, Experts) and row.shape.attention]
+    models = [row for row in layers if isinstance(row.shape, Model) and row.shape.attention]
     if models and not options.speed_only and PLUGIN in (options.backends or [PLUGIN]):
         groups.append([Task(COLD_START, "layer:measure_cold_start", (models[0],), COLD_START)])
     for row in options.rows:
@@ -63,7 +63,7 @@ def _make_task(row: Row | Grouped | Engine, backend: str, options: argparse.Name
         family = "asides"
     elif row.activations and backend != PLUGIN:  # Humming reads its activation type from the environment.
         family += f"+{row.activations}"
-    cost /= 1 if isinstance(row.shape, Experts) else 3
+    cost /= 1 if isinstance(row.shape, Model) else 3
     if backend in BARE_GEMMS:
         return Task(name, "bare_gemm:measure_bare_gemm", arguments, family, cost, row.job_bytes)
     return Task(name, "layer:measure_layer", (*arguments, not options.speed_only), family, cost, row.job_bytes)

@@ -1,21 +1,18 @@
 """Result files: one JSON object a run, with its card, its software and each job's figures."""
 
-import contextlib
 import datetime
-import importlib.metadata
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-Results = dict[str, Any]
+from moe_quant_plugin.cli.compare import machine
+from moe_quant_plugin.cli.compare.workers import Results
 
 FOLDER = Path(__file__).resolve().parent / "results"
-PACKAGES = ("moe-quant-plugin", "vllm", "humming-kernels", "torch", "triton", "nvidia-cuda-nvrtc")
 
 
 def query_gpu(field: str) -> str:
@@ -32,10 +29,7 @@ def query_gpu(field: str) -> str:
 def new_run(output: Path | None) -> tuple[Results, Path]:
     """A run with nothing measured yet, and the file for it."""
     now = datetime.datetime.now(datetime.UTC)
-    versions = {"driver": query_gpu("driver_version"), "python": platform.python_version()}
-    for package in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+    versions = {"driver": query_gpu("driver_version"), **machine.versions()}
     output = output or FOLDER / f"{now:%Y-%m-%d-%H%M%S}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     started, cores = f"{now:%Y-%m-%dT%H:%M:%SZ}", len(os.sched_getaffinity(0))

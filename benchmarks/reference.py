@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.catalog import SKEW, SKEWED, Experts, Linear, Row
+from benchmarks.catalog import SKEW, SKEWED, Row
 from benchmarks.weights import Matrix, RandomWeights
+from moe_quant_plugin.cli.compare.shapes import Experts, Linear
 
 # Limits on a layer's relative error, by its activations' type. In a torch emulation, an expert's worst token
 # is up to 0.01 off in BF16, 0.08 with FP8 activations, and 0.11 if the weights are requantized too, as DeepGEMM's are.

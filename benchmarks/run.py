@@ -6,7 +6,8 @@
 A row is SHAPE:FORMAT. SHAPE is a model, for its whole expert layer, or NxK for a linear layer.
 With +fp8 or +int8 after it, activations are quantized. With @skewed, a few experts take half of the tokens.
 With @small, an FP8 linear layer is timed on 1 to 4 tokens, beside each of our kernels and torch's.
-contiguous:GxNxK and masked:GxNxK are grouped GEMMs, and engine is a whole engine.
+With @prefill, a linear layer is timed on 40 to 5,000 tokens. contiguous:GxNxK and masked:GxNxK are grouped GEMMs.
+engine is a whole engine in GPTQ, and engine:fp8-block one in block FP8.
 
 Results are saved as each job ends, and `python -m benchmarks.report` puts them into the docs. A job that fails
 leaves its output in a .log file beside them. The exit status is 1 if that job is not a peer's.
@@ -24,8 +25,9 @@ from benchmarks import records
 from benchmarks.catalog import COLD_START, FLOOR, FORMATS, MODELS, PLUGIN, SETS, parse_row, with_softmax_router
 from benchmarks.plan import plan
 from benchmarks.report.page import render
-from benchmarks.schedule import run_wave
+from moe_quant_plugin.cli.compare.workers import run_wave
 
+TIMING_LIMIT = 60.0  # seconds for one job
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -86,7 +88,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
         for wave in waves:
-            for job, results in run_wave(wave, Path(folder), options.build_limit):
+            for job, results in run_wave(
+                wave, Path(folder), build_limit=options.build_limit, timing_limit=TIMING_LIMIT
+            ):
                 run |= {"card": results.pop("card", run["card"]), "seconds": round(time.monotonic() - began)}
                 run["jobs"][job.name] = results
                 records.save(run, output)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.catalog import Linear
+from moe_quant_plugin.cli.compare.shapes import Linear
 
 GROUP = 128  # columns of K that share a scale in GPTQ and AWQ, and the side of a block of FP8
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)

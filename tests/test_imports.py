@@ -16,6 +16,12 @@ ROOT = Path(__file__).parents[1] / PACKAGE
 STAGES = ("plain_text", "formats", "settings", "kernels", "runtime", "ops", "loading", "layers", "plugin", "cli")
 APART = "testing"  # it writes checkpoints with known results, so it must share no code with what reads them
 MAY_IMPORT_VLLM = {"layers", "plugin", APART}
+# `moe-quant compare` runs vLLM in its workers, and only these modules of it may import that.
+COMPARE = f"{PACKAGE}.cli.compare"
+COMPARES_WORKERS = {
+    f"{COMPARE}.{name}" for name in ("compat", "engine_args", "engine_job", "layer_job", "preflight", "single_layers")
+}
+CPU_ENGINE = f"{COMPARE}.command", f"{PACKAGE}.{APART}.cpu"  # the one import of `testing`, for want of a GPU
 
 
 def module_name(path: Path) -> str:
@@ -50,6 +56,7 @@ def against_the_flow(graph: dict[str, set[str]]) -> list[tuple[str, str]]:
         return STAGES.index(imported) <= STAGES.index(importer)
 
     pairs = ((module, name) for module, names in graph.items() for name in names if name in graph)
+    pairs = (pair for pair in pairs if pair != CPU_ENGINE)
     return sorted(pair for pair in pairs if not is_allowed(*map(stage, pair)))
 
 
@@ -74,9 +81,15 @@ def test_no_modules_import_each_other_in_a_circle(graph):
     assert order.index(f"{PACKAGE}.formats.layout") < order.index(f"{PACKAGE}.ops.launches")
 
 
-def test_only_the_layers_and_the_entry_point_import_vllm(graph):
-    importers = {stage(module) for module, names in graph.items() if any(n.split(".")[0] == "vllm" for n in names)}
-    assert {"layers"} <= importers <= MAY_IMPORT_VLLM
+def test_only_the_layers_the_entry_point_and_compares_workers_import_vllm(graph):
+    importers = {module for module, names in graph.items() if any(n.split(".")[0] == "vllm" for n in names)}
+    assert {module for module in importers if stage(module) not in MAY_IMPORT_VLLM} == COMPARES_WORKERS
+    assert "layers" in map(stage, importers)
+
+
+def test_compares_own_process_imports_none_of_its_workers_modules(graph):
+    in_parent = (module for module in graph if stage(module) == "cli" and module not in COMPARES_WORKERS)
+    assert [module for module in in_parent if graph[module] & COMPARES_WORKERS] == []
 
 
 def test_an_import_against_the_flow_is_found_even_inside_a_function(graph):

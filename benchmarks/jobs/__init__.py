@@ -1,1 +1,1 @@
-"""What a worker process measures. schedule.py says what a job is, and plan.py which job a row gets."""
+"""What a worker process measures. compare's workers.py says what a job is, and plan.py which job a row gets."""

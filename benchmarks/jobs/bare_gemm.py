@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from benchmarks import reference
-from benchmarks.catalog import FP8_GEMM, Linear, Row
+from benchmarks.catalog import FP8_GEMM, Row
 from benchmarks.jobs.cells import Cell
 from benchmarks.meter import Meter
-from benchmarks.records import Results
 from moe_quant_plugin import ops
+from moe_quant_plugin.cli.compare.shapes import Linear
+from moe_quant_plugin.cli.compare.workers import Results
 
 ERROR_LIMIT = 0.01  # The reference has the same FP8 operands, so the error is mostly that of the BF16 output.
 

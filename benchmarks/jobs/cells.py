@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.meter import Meter
-from benchmarks.records import Results
+from moe_quant_plugin.cli.compare.workers import Results
 
 
 class Cell(NamedTuple):

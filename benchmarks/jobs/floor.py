@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.meter import Meter
-from benchmarks.records import Results
+from moe_quant_plugin.cli.compare.workers import Results
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.structs import Pointer, layout_of
 from moe_quant_plugin.runtime.device import Device

@@ -12,9 +12,9 @@ from benchmarks import reference
 from benchmarks.catalog import DEEP_GEMM, MASKED_COPIES, SCALE_TYPES, Grouped
 from benchmarks.jobs.cells import Cell
 from benchmarks.meter import Meter
-from benchmarks.records import Results
 from benchmarks.weights import e2m1_values
 from moe_quant_plugin import ops
+from moe_quant_plugin.cli.compare.workers import Results
 
 BLOCK = 128  # columns of K that share an FP32 scale
 MASKED_CAPACITY = 128  # the largest M that a masked group has room for

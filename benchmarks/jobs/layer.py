@@ -14,11 +14,13 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
 from benchmarks import reference
-from benchmarks.catalog import MARLIN, PLUGIN, Experts, Linear, Row
+from benchmarks.catalog import MARLIN, PLUGIN, Model, Row
 from benchmarks.jobs import humming_ranges, vllm_layers
 from benchmarks.jobs.cells import Cell
 from benchmarks.meter import Meter
-from benchmarks.records import Results
+from moe_quant_plugin.cli.compare import compat, single_layers
+from moe_quant_plugin.cli.compare.shapes import Experts, Linear
+from moe_quant_plugin.cli.compare.workers import Results
 
 Inputs = tuple[Tensor, Tensor | None]  # the activations and router logits of a cell's first call
 
@@ -31,15 +33,15 @@ def measure_layer(
     slots = [count * (row.shape.top_k if isinstance(row.shape, Experts) else 1) for count in tokens]
     compiling = humming_ranges.only_for(slots) if backend == "humming" else contextlib.nullcontext()
     with vllm_layers.configured(row, backend, max(tokens), meter) as config:
-        with vllm_layers.current(config), compiling:
+        with compat.loading(config), compiling:
             before, _ = meter.memory()
             layers = []
             for index in range(row.copies):
                 layers.append(vllm_layers.create(row, row.shape, index, config, meter.device))
-                vllm_layers.repack(layers[-1], meter.device)
+                single_layers.repack(layers[-1], meter.device)
             facts = {
                 "card": meter.card(),
-                "method": vllm_layers.method_name(layers[0], backend),
+                "method": vllm_layers.kernel_name(layers[0], backend),
                 "weight_bytes": (meter.memory()[0] - before) // row.copies,
             }
             cells, inputs = zip(*(_make_cell(row, layers, m, meter.device) for m in sorted(set(tokens))), strict=True)
@@ -49,7 +51,7 @@ def measure_layer(
         meter.release_memory()
         yield facts
 
-        with vllm_layers.current(config), compiling:
+        with compat.loading(config), compiling:
             with set_forward_context(None, config):
                 results: Results = {"cells": [cell.time(meter) for cell in cells]}
                 if has_extras:
@@ -64,18 +66,11 @@ def measure_layer(
 
 
 def _make_cell(row: Row, layers: Sequence[Module], tokens: int, device: torch.device) -> tuple[Cell, Inputs]:
-    """Calls differ in their copy of the weights or in their routing, so that none finds its weights in L2."""
-    shape = row.shape
-    torch.manual_seed(tokens)  # Every back end gets the same inputs.
+    shape, draw_logits = row.shape, functools.partial(reference.random_logits, row)
+    calls, x, routings = single_layers.make_calls(layers, shape, tokens, device, draw_logits)
     if isinstance(shape, Linear):
-        x = torch.randn(tokens, shape.k, device=device)
-        calls = [functools.partial(layer, x) for layer in layers]
         moved = row.checkpoint_bytes + x.itemsize * tokens * (shape.n + shape.k)
         return Cell(tokens, calls, moved, 2 * tokens * shape.weights), (x, None)
-
-    x = torch.randn(tokens, shape.hidden, device=device)
-    routings = [reference.random_logits(row, shape, tokens, device) for _ in range(16 if tokens <= 64 else 2)]
-    calls = [functools.partial(layers[0], hidden_states=x, router_logits=logits) for logits in routings]
     used = statistics.mean(len(reference.route(shape, logits)[1].unique()) for logits in routings)
     moved = round(row.checkpoint_bytes * used / shape.experts) + 2 * x.nbytes
     return Cell(tokens, calls, moved, 2 * tokens * shape.top_k * shape.weights // shape.experts), (x, routings[0])
@@ -97,7 +92,7 @@ def _measure_repack(row: Row, config: VllmConfig, meter: Meter) -> Results:
     """On a second layer, so that nothing compiles."""
     layer = vllm_layers.create(row, row.shape, 1, config, meter.device)
     before, _ = meter.memory()
-    seconds = meter.seconds(functools.partial(vllm_layers.repack, layer, meter.device))
+    seconds = meter.seconds(functools.partial(single_layers.repack, layer, meter.device))
     return {"repack_seconds": round(seconds, 4), "repack_extra_bytes": meter.memory()[1] - before}
 
 
@@ -106,19 +101,19 @@ def measure_cold_start(row: Row, meter: Meter | None = None) -> Iterator[Results
 
     It needs a process to itself, in which no kernel is loaded yet.
     """
-    assert isinstance(row.shape, Experts)
+    assert isinstance(row.shape, Model)
     meter = meter or Meter()
     shapes: list[Experts | Linear] = [*row.shape.attention, row.shape]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MOE_QUANT_CACHE_DIR"] = cache
-        with vllm_layers.configured(row, PLUGIN, 1, meter) as config, vllm_layers.current(config):
+        with vllm_layers.configured(row, PLUGIN, 1, meter) as config, compat.loading(config):
             layers = [vllm_layers.create(row, shape, i, config, meter.device) for i, shape in enumerate(2 * shapes)]
             meter.synchronize()
             yield {"card": meter.card(), "row": row.name}
 
-            seconds = [meter.seconds(functools.partial(vllm_layers.repack, layer, meter.device)) for layer in layers]
+            seconds = [meter.seconds(functools.partial(single_layers.repack, layer, meter.device)) for layer in layers]
             yield {
-                "methods": sorted({vllm_layers.method_name(layer, PLUGIN) for layer in layers}),
+                "methods": sorted({vllm_layers.kernel_name(layer, PLUGIN) for layer in layers}),
                 "first_block_seconds": round(sum(seconds[: len(shapes)]), 2),
                 "second_block_seconds": round(sum(seconds[len(shapes) :]), 2),
                 "kernels": len(os.listdir(cache)),

@@ -1,4 +1,4 @@
-"""Builds single vLLM layers with random weights, as an engine would for a checkpoint."""
+"""Builds single vLLM layers with the reference's weights, as an engine would for a checkpoint."""
 
 import contextlib
 import json
@@ -12,48 +12,34 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from vllm import ModelRegistry
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
-from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manager_initialized
+from vllm.v1.worker import gpu_worker  # noqa: F401
 
-# Layers and models come after the worker, as in an engine: vLLM's modules import each other in circles.
+# Models come after the worker, as in an engine: vLLM's modules import each other in circles.
 # isort: split
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
 from benchmarks import reference
-from benchmarks.catalog import FORCED_KERNELS, PLUGIN, Experts, Linear, Row
+from benchmarks.catalog import FORCED_KERNELS, PLUGIN, Row
 from benchmarks.meter import Meter
+from moe_quant_plugin.cli.compare import compat, single_layers
+from moe_quant_plugin.cli.compare.shapes import Experts, Linear
+from moe_quant_plugin.plugin import register
+from moe_quant_plugin.settings import NAME
 
 _HUMMING_TYPES = {"fp8": "float8e4m3", "int8": "int8"}
 
 
 @contextlib.contextmanager
 def configured(row: Row, backend: str, max_tokens: int, meter: Meter) -> Iterator[VllmConfig]:
-    """The configuration of an engine for the row's format. It takes effect only inside `current`."""
+    """The configuration of an engine for the row's format. It takes effect only inside `compat.loading`."""
     with tempfile.TemporaryDirectory() as folder:
         config = _configure(Path(folder), row, backend, max(max_tokens, 8192), meter.dtype())
-        if not is_workspace_manager_initialized():  # the jobs of a process share these, as a model's layers do
-            with set_current_vllm_config(config):
-                rendezvous = f"file://{folder}/rendezvous"
-                init_worker_distributed_environment(config, 0, rendezvous, 0, meter.distributed_backend)
-                init_workspace_manager(meter.device)
+        compat.start_lone_worker(config, Path(folder), meter.device, meter.distributed_backend)
         torch.set_default_dtype(meter.dtype())
         yield config
-
-
-@contextlib.contextmanager
-def current(config: VllmConfig) -> Iterator[None]:
-    """The state that a vLLM worker is in while it loads a model.
-
-    It is global, so a job must leave it before its first `yield`, when another job of its process may run.
-    """
-    with set_current_vllm_config(config), torch.no_grad():
-        config.kernel_config.ir_op_priority.set_default()
-        yield
 
 
 def describe_model(is_gpt_oss: bool, dtype: torch.dtype) -> dict[str, Any]:
@@ -65,10 +51,8 @@ def describe_model(is_gpt_oss: bool, dtype: torch.dtype) -> dict[str, Any]:
 
 def choose_plugin(**settings: str) -> dict[str, Any]:
     """The engine arguments that turn the plugin on. It may leave no layer to vLLM, whose time would pass for ours."""
-    from moe_quant_plugin.plugin import register  # here, so that a broken plugin leaves the peers running
-
     register()  # for a checkout that is not installed
-    return {"quantization": "moe_quant", "additional_config": {"moe_quant": {**settings, "fallback": "never"}}}
+    return {"quantization": NAME, "additional_config": {NAME: {**settings, "fallback": "never"}}}
 
 
 def _configure(folder: Path, row: Row, backend: str, max_tokens: int, dtype: torch.dtype) -> VllmConfig:
@@ -98,43 +82,16 @@ def create(row: Row, shape: Experts | Linear, index: int, config: VllmConfig, de
 
     Tensors go through each parameter's `weight_loader`, as a checkpoint's do, so a back end may pad or transpose them.
     """
-    prefix, quantization, dtype = f"model.layers.{index}.mlp", config.quant_config, torch.get_default_dtype()
+    name = f"model.layers.{index}.mlp.{'down_proj' if isinstance(shape, Linear) else 'experts'}"
+    layer, dtype = single_layers.create(shape, name, config.quant_config, device), torch.get_default_dtype()
+    parameters: dict[str, Any] = {name.rpartition(".")[2]: value for name, value in layer.named_parameters()}
     if isinstance(shape, Linear):
-        with device:
-            linear = RowParallelLinear(
-                shape.k, shape.n, bias=False, return_bias=False, prefix=f"{prefix}.down_proj", quant_config=quantization
-            )
         for name, tensor in reference.linear_matrix(row, shape, dtype, device).tensors.items():
-            parameter = getattr(linear, name)
-            parameter.weight_loader(parameter, tensor)
-        return linear
-
-    with device:
-        experts = FusedMoEFactory(prefix=f"{prefix}.experts", quant_config=quantization, **_expert_arguments(shape))
-    parameters: dict[str, Any] = {name.rpartition(".")[2]: value for name, value in experts.named_parameters()}
+            parameters[name].weight_loader(parameters[name], tensor)
+        return layer
     for name, tensor, shard, expert in _expert_tensors(row, shape, dtype, device):
         parameters[name].weight_loader(parameters[name], tensor, weight_name=name, shard_id=shard, expert_id=expert)
-    return experts
-
-
-def _expert_arguments(shape: Experts) -> dict[str, Any]:
-    """What vLLM's own model passes for this layer's sizes, router and activation."""
-    router = shape.router
-    arguments: dict[str, Any] = {
-        "num_experts": shape.experts,
-        "top_k": shape.top_k,
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "scoring_func": router.scoring,
-        "router_logits_dtype": torch.float32 if router.has_fp32_logits else None,
-    }
-    if router.scoring != "softmax":
-        arguments["e_score_correction_bias"] = torch.zeros(shape.experts, dtype=torch.float32)
-    if router.scoring == "sigmoid":
-        arguments |= {"use_grouped_topk": True, "num_expert_group": router.groups, "topk_group": router.top_groups}
-    if shape.is_gpt_oss:
-        arguments |= {"has_bias": True, "activation": "swigluoai"}
-    return arguments
+    return layer
 
 
 def _expert_tensors(
@@ -160,19 +117,9 @@ def _expert_tensors(
         yield name, stack, None, None
 
 
-def _methods(layer: Module) -> list[tuple[Module, Any]]:
-    return [(module, method) for module in layer.modules() if (method := getattr(module, "quant_method", None))]
-
-
-def repack(layer: Module, device: torch.device) -> None:
-    with device:
-        for module, method in _methods(layer):
-            method.process_weights_after_loading(module)
-
-
-def method_name(layer: Module, backend: str) -> str:
-    """The class that serves the layer, which must be the plugin's if, and only if, that was asked for."""
-    method = type(_methods(layer)[0][1])
-    if method.__module__.startswith("moe_quant_plugin") != backend.startswith(PLUGIN):
-        raise RuntimeError(f"{backend} was asked for, but {method.__module__}.{method.__name__} serves the layer")
-    return method.__name__
+def kernel_name(layer: Module, backend: str) -> str:
+    """What serves the layer, which must be the plugin if, and only if, that was asked for."""
+    (kernel,) = compat.find_kernels(layer).values()
+    if (kernel == NAME) != backend.startswith(PLUGIN):
+        raise RuntimeError(f"{backend} was asked for, but {kernel} serves the layer")
+    return kernel

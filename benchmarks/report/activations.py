@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmarks.records import Results
-from benchmarks.report.markdown import show, table
+from moe_quant_plugin.cli.compare.report import show, table
+from moe_quant_plugin.cli.compare.workers import Results
 
 TORCH = "torch FP16"
 W4A16, W4A8 = "W4A16", "W4A8"

@@ -15,8 +15,8 @@ from benchmarks.catalog import (
     TENSOR_CORE,
     Row,
 )
-from benchmarks.report.markdown import MISSING, show, table
 from benchmarks.report.ratios import Line
+from moe_quant_plugin.cli.compare.report import MISSING, show, table
 
 DECODE_TOKENS = 16
 _FP8_ROWS = [name for name in SETS["layers"] if ":fp8-" in name]
@@ -25,6 +25,7 @@ HEADLINES = (  # a label, its rows, and the fewest tokens that count
     ("Linear layers", LINEAR_ROWS, 1),
     ("FP8 checkpoints among those, from 16 tokens", _FP8_ROWS, 16),
     ("Small batches", SETS["small-batch"], 1),
+    ("Block-FP8 linear layers in prefill", SETS["block-fp8"], 1),
     ("Held-out models", SETS["held-out"], 1),
     ("Skewed routing", SETS["skewed"], 1),
 )

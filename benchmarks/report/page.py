@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.catalog import COLD_START, DEEP_GEMM, FLOOR, PLUGIN, SCALE_TYPES, STOCK, Engine
-from benchmarks.records import Results
+from benchmarks.catalog import COLD_START, DEEP_GEMM, FLOOR, PLUGIN, SCALE_TYPES, SETS, STOCK, Engine, parse_row
 from benchmarks.report.activations import render_activations
 from benchmarks.report.layers import costs, headlines, losses, small_batches, summary, times
-from benchmarks.report.markdown import MISSING, show, table
 from benchmarks.report.ratios import (
     EXPERTS,
     HELD_OUT,
     LINEAR,
+    LINEAR_PREFILL,
     SKEWED_ROUTING,
     SMALL_BATCHES,
     Line,
@@ -22,6 +21,8 @@ from benchmarks.report.ratios import (
     sixteen_bit_tflops,
     sort_layers,
 )
+from moe_quant_plugin.cli.compare.report import MISSING, Panel, show, table
+from moe_quant_plugin.cli.compare.workers import Results
 
 DOCUMENT = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
@@ -53,15 +54,16 @@ def grouped_gemms(form: str, lines: Sequence[Line]) -> list[str]:
     return table(title, header, rows)
 
 
-def engines(lines: Sequence[Line]) -> list[str]:
-    jobs = next((line.backends for line in lines if line.name == Engine.name), {})
+def engine(name: str, lines: Sequence[Line]) -> list[str]:
+    row, jobs = parse_row(name), next((line.backends for line in lines if line.name == name), {})
+    assert isinstance(row, Engine)
     ours, stock = (jobs.get(backend, {}).get("tokens_per_s", {}) for backend in (PLUGIN, STOCK))
     speedups = {load: ours[load] / stock[load] for load in ours if load in stock}
     rows = [
         [load, show(stock.get(load), "{:,.0f}"), show(ours.get(load), "{:,.0f}"), show(speedups.get(load), "{:.2f}x")]
         for load in ours | stock
     ]
-    title = f"**A whole engine** with the shape of {Engine.model} and dummy {Engine.format} weights: tokens a second."
+    title = f"**A whole engine** with the shape of {row.model} and dummy {row.format} weights: tokens a second."
     return table(title, ["load", "stock vLLM", "plugin", "speed-up"], rows)
 
 
@@ -120,9 +122,10 @@ def render(runs: Iterable[Results]) -> str:
         lines = collect(chosen)
         kinds = sort_layers(lines)
         layers, main_rows = [line for kind in kinds.values() for line in kind], kinds[EXPERTS] + kinds[LINEAR]
-        blocks += [f"### {card}", *map(describe, chosen), *headlines(layers), *engines(lines)]
+        blocks += [f"### {card}", *map(describe, chosen), *headlines(layers)]
+        blocks += [block for name in SETS["engines"] for block in engine(name, lines)]
         blocks += summary(main_rows) if main_rows else []
-        for title in (EXPERTS, LINEAR, HELD_OUT, SKEWED_ROUTING):
+        for title in (EXPERTS, LINEAR, LINEAR_PREFILL, HELD_OUT, SKEWED_ROUTING):
             blocks += times(title, kinds[title])
         blocks += small_batches(kinds[SMALL_BATCHES])
         blocks += losses(layers) if layers else []
@@ -145,9 +148,14 @@ def publish(runs: Sequence[Results], document: Path) -> None:
     rewrite(document, f"![Speed-up over the fastest peer, by tokens]({CHART})\n\n{render(runs)}")
     if not importlib.util.find_spec("matplotlib"):
         return print(f"{CHART} was not redrawn. Run: pip install matplotlib && python -m benchmarks.report")
-    from benchmarks.report.chart import draw  # here, since measuring does not need matplotlib
+    from moe_quant_plugin.cli.compare.chart import draw  # here, since measuring does not need matplotlib
 
-    draw(card, cards[card], document.with_name(CHART))
+    panels = {
+        kind: [Panel(line.name.partition("@")[0], line.speedups(), line.ceilings()) for line in lines]
+        for kind, lines in cards[card].items()
+    }
+    title = f"Speed-up over the fastest peer, by tokens: {card}"
+    draw(title, panels, document.with_name(CHART), baseline="fastest peer")
 
 
 def rewrite(document: Path, tables: str) -> None:

@@ -8,18 +8,19 @@ from benchmarks.catalog import (
     COLD_START,
     FLOOR,
     PLUGIN,
+    PREFILL,
     SCALE_TYPES,
     SETS,
     SKEWED,
     SMALL,
-    Experts,
     Row,
     parse_row,
 )
-from benchmarks.records import Results
+from moe_quant_plugin.cli.compare.shapes import Experts
+from moe_quant_plugin.cli.compare.workers import Results
 
 EXPERTS, LINEAR, SMALL_BATCHES = "Expert layers", "Linear layers", "Small batches"
-HELD_OUT, SKEWED_ROUTING = "Held-out models", "Skewed routing"
+LINEAR_PREFILL, HELD_OUT, SKEWED_ROUTING = "Linear layers in prefill", "Held-out models", "Skewed routing"
 
 
 @dataclass(frozen=True)
@@ -106,13 +107,14 @@ def collect(runs: Sequence[Results], having: str | None = None) -> list[Line]:
 
 def sort_layers(lines: Sequence[Line]) -> dict[str, list[Line]]:
     """The lines that are layers, by kind. The comparison's rows come first, in its order."""
-    kinds: dict[str, list[Line]] = {kind: [] for kind in (EXPERTS, LINEAR, SMALL_BATCHES, HELD_OUT, SKEWED_ROUTING)}
+    titles = EXPERTS, LINEAR, SMALL_BATCHES, LINEAR_PREFILL, HELD_OUT, SKEWED_ROUTING
+    kinds: dict[str, list[Line]] = {kind: [] for kind in titles}
     places = {name: place for place, name in enumerate(SETS["comparison"])}
     for line in sorted(lines, key=lambda line: places.get(line.name, len(places))):
         if not isinstance(row := parse_row(line.name), Row):
             continue
         if row.variant:
-            kinds[{SMALL: SMALL_BATCHES, SKEWED: SKEWED_ROUTING}[row.variant]].append(line)
+            kinds[{SMALL: SMALL_BATCHES, PREFILL: LINEAR_PREFILL, SKEWED: SKEWED_ROUTING}[row.variant]].append(line)
         elif line.name in SETS["held-out"]:
             kinds[HELD_OUT].append(line)
         else:

@@ -3,12 +3,15 @@
 import argparse
 import json
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from moe_quant_plugin import __version__
+from moe_quant_plugin.cli.compare import options as compare_options
+from moe_quant_plugin.cli.compare.sides import BadOption
 from moe_quant_plugin.cli.inspect.products import Product, find_product
 from moe_quant_plugin.plain_text import plain
 from moe_quant_plugin.settings import CHOICES, Settings
@@ -57,8 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True)
 
-    def command(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> Callable[..., object]:
-        found = commands.add_parser(name, help=purpose, description=purpose)
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], purpose: str, **more: Any
+    ) -> Callable[..., object]:
+        found = commands.add_parser(name, help=purpose, description=purpose, **more)
         found.set_defaults(run=run, refuse_option=found.error)
         return found.add_argument
 
@@ -79,6 +84,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--revision", help="a branch, tag or commit of a hub name (default: main)")
     add_model(add, "activations", "fallback")
     add("--json", action="store_true", help="print one JSON object")
+
+    purpose = "measure a model with and without the plugin, on this machine's GPU"
+    # An abbreviation of one of our options could be one of vLLM's.
+    more = {"usage": compare_options.USAGE, "epilog": compare_options.EPILOG, "allow_abbrev": False}
+    compare_options.add_options(command("compare", _compare, purpose, **more))
 
     add = command("build", _build, "compile a checkpoint's kernels into the cache, with no GPU and no weights")
     several = {"nargs": "+", "action": "extend"}
@@ -139,6 +149,15 @@ def _inspect(arguments: argparse.Namespace) -> int:
     return _DOES_NOT_FIT if answer.fit and not answer.fit.fits else 0
 
 
+def _compare(arguments: argparse.Namespace) -> int:
+    from moe_quant_plugin.cli.compare.command import compare
+
+    try:
+        return compare(arguments, print_lines=lambda lines: _print_plain(lines, sys.stdout))
+    except BadOption as error:
+        return arguments.refuse_option(plain(str(error)))
+
+
 def _build(arguments: argparse.Namespace) -> int:
     from moe_quant_plugin.cli.build import model
     from moe_quant_plugin.cli.inspect.source import open_checkpoint
@@ -169,8 +188,20 @@ def _print_plain(lines: Iterable[str], stream: TextIO) -> None:
         print(plain(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Only `compare` takes options that it does not know. They are vLLM's."""
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(words)
+    if arguments.run is not _compare:
+        return parser.parse_args(words)
+    if unknown and arguments.model in words[words.index(unknown[0]) :] and words.count(arguments.model) == 1:
+        arguments.refuse_option(f"give the model before {unknown[0]}, or that option's value could pass for it")
+    arguments.vllm_words, arguments.command = unknown, shlex.join([parser.prog, *words])
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return arguments.run(arguments)
     except (ValueError, OSError) as error:

@@ -42,10 +42,10 @@ class CpuMeter(Meter):
         call()
         return 0.5
 
-    def graph_microseconds(self, calls):
+    def graph_samples(self, calls):
         for call in calls:
             call()
-        return 1 + 64 / len(calls)
+        return 3 * [1 + 64 / len(calls)]
 
     def interleaved_microseconds(self, sequences):
         return [1 + place for place in range(len(sequences))]

@@ -1,6 +1,7 @@
 """Runs the real jobs on small layers and a small engine on the CPU, and writes their results to a JSON file."""
 
 import dataclasses
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -9,11 +10,14 @@ from unittest import mock
 import torch
 
 from benchmarks import catalog, reference
-from benchmarks.catalog import BARE_GEMMS, FORCED_KERNELS, PLUGIN, SCALE_TYPES, SETS, Engine, Experts, Linear, Row
+from benchmarks.catalog import BARE_GEMMS, FORCED_KERNELS, PLUGIN, SCALE_TYPES, SETS, Engine, Row
 from benchmarks.jobs.bare_gemm import measure_bare_gemm
 from benchmarks.jobs.floor import measure_floor
 from benchmarks.jobs.grouped import measure_grouped
 from cpu_meter import CpuMeter
+from moe_quant_plugin.cli.compare import shapes
+from moe_quant_plugin.cli.compare.shapes import Experts, Linear
+from moe_quant_plugin.cli.compare.workload import Load
 from moe_quant_plugin.kernels.cards import ARCHITECTURES
 from moe_quant_plugin.testing.cpu import use_cpu_engine
 
@@ -46,17 +50,20 @@ def sqrtsoftplus_topk(router_logits, top_k, **_):
 
 
 def run_engine():
-    from benchmarks.jobs.engine import Load, measure_engine
+    from benchmarks.jobs.engine import measure_engine
 
     sizes = {"blocks": 1, "heads": 2, "kv_heads": 2, "head_size": 64, "vocabulary": 64, "cache_bytes": 1 << 24}
-    loads = [Load("decode", 2, 3, 4), Load("prefill", 2, 16, 1)]
-    return finish(measure_engine(Engine(shape=Experts(128, 128, 4, 2), **sizes), PLUGIN, loads, CpuMeter()))
+    row = Engine(format="fp8-block", shape=Experts(128, 128, 4, 2), **sizes)
+    with mock.patch("moe_quant_plugin.cli.compare.engine_job.time") as clock:
+        clock.perf_counter = itertools.count(step=0.5).__next__
+        return finish(measure_engine(row, PLUGIN, [Load(2, 3, 4), Load(2, 16, 1)], CpuMeter()))
 
 
 def run_layers():
     from benchmarks.jobs import layer, vllm_layers
+    from moe_quant_plugin.cli.compare import single_layers
 
-    catalog.ROTATED_BYTES, meter, small = 0, CpuMeter(), SETS["small-batch"][0]
+    shapes.ROTATED_BYTES, meter, small = 0, CpuMeter(), SETS["small-batch"][0]
     mock.patch(
         "vllm.model_executor.layers.fused_moe.router.cpu_router._sqrtsoftplus_bias_topk", sqrtsoftplus_topk
     ).start()
@@ -78,7 +85,7 @@ def run_layers():
     def measure(name, meter=meter):
         return finish(layer.measure_layer(shrink(name), PLUGIN, [80], False, meter))
 
-    faults, arguments, tensors = {}, vllm_layers._expert_arguments, vllm_layers._expert_tensors
+    faults, arguments, tensors = {}, single_layers.expert_arguments, vllm_layers._expert_tensors
 
     def swap_one_experts_halves(*given):
         for name, tensor, shard, expert in tensors(*given):
@@ -86,7 +93,7 @@ def run_layers():
 
     with mock.patch.object(vllm_layers, "_expert_tensors", swap_one_experts_halves):
         faults |= {name: measure(name) for name in ("qwen3-30b:gptq", "qwen3-30b:fp8-block")}
-    with mock.patch.object(vllm_layers, "_expert_arguments", lambda shape: arguments(shrink(ROWS[0]).shape)):
+    with mock.patch.object(single_layers, "expert_arguments", lambda shape: arguments(shrink(ROWS[0]).shape)):
         faults |= {name: measure(name) for name in OWN_ROUTER_ROWS}
     turing = {name: measure(name, CpuMeter(ARCHITECTURES[75].card)) for name in SETS["turing"]}
     return {"jobs": results, "faults": faults, "turing": turing, "choice": vllm_layers.choose_plugin()}

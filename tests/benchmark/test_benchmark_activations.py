@@ -8,6 +8,7 @@ from benchmarks.meter import Meter
 from benchmarks.reference import WrongOutput
 from benchmarks.report.activations import NO_PDL, TORCH, TURING, W4A8, W4A8_MMA, W4A16, W4A16_MMA
 from cpu_meter import CpuMeter
+from moe_quant_plugin.cli.compare.shapes import ROTATED_BYTES
 from moe_quant_plugin.kernels.cards import ARCHITECTURES
 
 BUILD = [W4A16, W4A8, W4A16_MMA, W4A8_MMA]
@@ -51,7 +52,7 @@ def test_forced_columns_never_use_wgmma():
 
 
 def test_rotated_weights_are_copies_that_outgrow_l2():
-    copies = activations.rotation(torch.arange(4), size=activations.ROTATED_BYTES // 10)
+    copies = activations.rotation(torch.arange(4), size=ROTATED_BYTES // 10)
     assert len({copy.data_ptr() for copy in copies}) == 10 and copies[-1].tolist() == [0, 1, 2, 3]
 
 

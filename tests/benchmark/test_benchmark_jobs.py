@@ -56,7 +56,7 @@ def test_layers_match_the_reference_and_faulty_ones_do_not(tmp_path):
 def test_the_engine_counts_its_tokens(tmp_path):
     job = dry_run("engine", tmp_path / "job.json")
     assert job["plugin_layers"] == 3
-    assert job["tokens_per_s"] == {"decode": 2 * 4 / 0.5, "prefill": 2 * 16 / 0.5}
+    assert job["tokens_per_s"] == {"decode, batch 2": 2 * 4 / 0.5, "prefill, 2 x 16 tokens": 2 * 16 / 0.5}
 
 
 @pytest.mark.parametrize("factor", [1.05, 0, torch.nan, torch.inf])
@@ -83,7 +83,7 @@ def test_routing_has_no_near_ties_and_the_skew_that_it_names(name):
 def test_the_engines_get_random_codes():
     from vllm.config import LoadConfig
 
-    from benchmarks.jobs.engine import RandomCodesLoader
+    from moe_quant_plugin.cli.compare.engine_job import RandomCodesLoader
 
     model = torch.nn.Module()
     model.w13_qweight = torch.nn.Parameter(torch.zeros(64, 64, dtype=torch.int32), requires_grad=False)

@@ -6,15 +6,16 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import plan, records, run, schedule
-from benchmarks.catalog import ASIDES, SETS, Router, parse_row
-from benchmarks.schedule import Job
+from benchmarks import plan, records, run
+from benchmarks.catalog import ASIDES, SETS, parse_row
+from moe_quant_plugin.cli.compare.shapes import Router
+from moe_quant_plugin.cli.compare.workers import Job, run_wave
 
 
-def run_scripted(logs, *jobs):
+def run_scripted(logs, *jobs, timing_limit=600):
     """Each job is a name, a function in scripted_jobs, its arguments and its worker."""
     wave = [Job(name, f"scripted_jobs:{function}", *rest) for name, function, *rest in jobs]
-    return {job.name: results for job, results in schedule.run_wave(wave, logs, build_limit=600)}
+    return {job.name: results for job, results in run_wave(wave, logs, build_limit=600, timing_limit=timing_limit)}
 
 
 def test_jobs_build_together_and_are_timed_alone(tmp_path):
@@ -42,9 +43,9 @@ def test_an_exception_costs_one_job_and_a_crash_only_its_worker(tmp_path):
     }
 
 
-def test_a_job_that_hangs_is_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(schedule, "TIMING_LIMIT", 0.1)
-    assert "time limit" in run_scripted(tmp_path, ("stuck", "go_wrong", ("hang",), "x"))["stuck"]["error"]
+def test_a_job_that_hangs_is_ended(tmp_path):
+    results = run_scripted(tmp_path, ("stuck", "go_wrong", ("hang",), "x"), timing_limit=0.1)
+    assert "time limit" in results["stuck"]["error"]
 
 
 def test_a_wave_holds_whole_rows_fits_the_card_and_keeps_back_ends_apart():
@@ -55,13 +56,13 @@ def test_a_wave_holds_whole_rows_fits_the_card_and_keeps_back_ends_apart():
         assert [job.name for job in layers] == [
             f"{row.name}:{backend}" for row, _ in itertools.groupby(rows) for backend in row.backends
         ]
-        assert sum(row.job_bytes for row in rows) <= plan.WEIGHTS_SHARE * 80e9
+        assert sum(row.job_bytes for row in rows) <= plan.WEIGHTS_SHARE * 80e9 or len(set(rows)) == 1
         assert len({job.process for job in wave}) <= 12
         for first, second in itertools.combinations(wave, 2):
             if first.process == second.process:
                 backends = {job.name.rpartition(":")[2] for job in (first, second)}
                 assert len(backends) == 1 or backends <= set(ASIDES)
-                assert "engine:plugin" not in (first.name, second.name)
+                assert not first.name.startswith("engine")
                 assert backends != {"humming"} or first.arguments[0].activations == second.arguments[0].activations
     assert sum(map(len, waves)) == 2 + sum(len(parse_row(row).backends) for row in SETS["comparison"] + SETS["grouped"])
 
@@ -102,6 +103,8 @@ def test_a_run_saves_its_results_and_the_output_of_what_failed(tmp_path, monkeyp
         ("mixtral:awq --backends machete", "choose from humming, marlin, plugin"),
         ("--memory 0", "must be positive"),
         ("64x64:gptq@small", "only for NxK:fp8-channel"),
+        ("mixtral:awq@prefill", "only for a linear layer"),
+        ("engine:awq", "engine or engine:fp8-block"),
         ("64x64:gptq@skewed", "no routing to skew"),
     ],
 )
