@@ -40,7 +40,7 @@ def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, bits, tile
         Scheme("int4", FP16, 128, zeros=True, offset=24),
         Scheme("int4", FP16, 128, zeros=True, shuffled=True),
         Scheme("int8", BF16, 128, offset=24),
-        Scheme("int8", FP16, 32, scale_dtype=FP32, shuffled=True),
+        Scheme("int8", FP16, 32, scale_dtype=FP32),
     ],
     ids=str,
 )

@@ -110,6 +110,8 @@ class MarlinTile(TensorCoreTile):
         """An estimate of what a thread needs."""
         addresses, accumulators = 56, 5 * self.warp_tiles_m * self.warp_tiles_n
         fragment = 8 + form.weight_type.bits + 2 * form.groups_per_record + 12 * form.has_fp32_scales
+        if spec.activations is ActivationFormat.INT8 and form.weight_type.bits == 8:
+            fragment -= 4  # the codes become the operands in place
         prefetched_activations = self.warp_tiles_m // 8 * 8
         held_stage = 0 if card.architecture.has_cp_async else self._stage_bytes(form, spec) // (2 * self.threads) + 8
         promotion = 48 * self.fp16_accum

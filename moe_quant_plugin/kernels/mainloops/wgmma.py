@@ -155,6 +155,8 @@ class RsTile(WgmmaTile):
     def _suits(self, form: Format, spec: GemmSpec) -> bool:
         if _can_use_ss(form, spec) and self.block_m > 64:
             return False  # SS is faster from there on
+        if form.weight_type is WeightType.MXFP8 and spec.activations.has_block_scales and self.block_m > 64:
+            return False  # and here 16-bit MMAs are, which need no promotion after every step
         # Promotion needs a second set of accumulators. The largest tiles have no registers for that beside 16-bit
         # operands, nor beside the weights' scales if the loop is compiled for several M.
         is_tight = dequant.scales_accumulators(form, spec.activations)
