@@ -56,12 +56,19 @@ class Format:
     bytes_per_channel: int = 0
 
 
-_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_FP8_BY_CHANNEL_AND_TOKEN = {
-    "targets": ["Linear"],
-    "weights": {**_FP8, "strategy": "channel", "dynamic": False},
-    "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
-}
+def _compressed_tensors(storage: str, weights: dict[str, Any], activations: dict[str, Any]) -> dict[str, Any]:
+    """Symmetric weights, with dynamic activations that have one scale a token unless they say otherwise."""
+    group = {
+        "targets": ["Linear"],
+        "weights": {"symmetric": True, "strategy": "channel", "dynamic": False, **weights},
+        "input_activations": {"symmetric": True, "strategy": "token", "dynamic": True, **activations},
+    }
+    return {"quant_method": "compressed-tensors", "format": storage, "ignore": [], "config_groups": {"all": group}}
+
+
+_FP8, _INT8 = {"num_bits": 8, "type": "float"}, {"num_bits": 8, "type": "int"}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+_MXFP8 = {**_FP8, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 FORMATS = {
     "gptq": Format(
         {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
@@ -83,17 +90,35 @@ FORMATS = {
         arithmetic="fp8",
     ),
     "fp8-channel": Format(
-        {
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "ignore": [],
-            "config_groups": {"all": _FP8_BY_CHANNEL_AND_TOKEN},
-        },
+        _compressed_tensors("float-quantized", _FP8, _FP8),
         1,
         moe_peers=(MARLIN, "humming", "triton", "cutlass"),
         linear_peers=(MARLIN, "humming", "cutlass"),
         arithmetic="fp8",
         bytes_per_channel=4,
+    ),
+    "mxfp8": Format(_compressed_tensors("mxfp8-quantized", _MXFP8, _MXFP8), 1 + 1 / 32, arithmetic="fp8"),
+    "w8a8": Format(
+        _compressed_tensors("int-quantized", _INT8, _INT8),
+        1,
+        moe_peers=("humming", "triton"),
+        linear_peers=("humming", "cutlass"),
+        arithmetic="int8",
+        bytes_per_channel=4,
+    ),
+    "w4a8": Format(
+        _compressed_tensors("pack-quantized", _INT4, _INT8),
+        0.5 + 2 / 128,
+        moe_peers=("humming",),
+        linear_peers=("humming",),
+        arithmetic="int8",
+    ),
+    "w4afp8": Format(
+        _compressed_tensors("pack-quantized", _INT4, _FP8),
+        0.5 + 2 / 128,
+        moe_peers=("humming", "cutlass"),
+        linear_peers=("humming", "cutlass"),
+        arithmetic="fp8",
     ),
 }
 
@@ -125,6 +150,11 @@ SETS = {
     "held-out": ("qwen3-235b-tp8:nvfp4", "qwen3-next:gptq", "v3-tp8:fp8-block", "glm-air:awq"),
     "skewed": tuple(f"{row}@{SKEWED}" for row in ("qwen3-30b:gptq", "qwen3-30b:fp8-block", "gpt-oss-120b:mxfp4")),
     "block-fp8": tuple(f"{shape}:fp8-block@{PREFILL}" for shape in _BLOCK_FP8_SHAPES),
+    "8-bit": tuple(
+        f"{shape}:{name}"
+        for name in ("mxfp8", "w8a8", "w4a8", "w4afp8")
+        for shape in ("qwen3-30b", "mixtral", "8192x8192")
+    ),
     "engines": ("engine", "engine:fp8-block"),
     "turing": ("qwen3-30b:gptq", "qwen3-30b:gptq+int8", "qwen3-30b:awq", "qwen3-30b:nvfp4", "4096x4096:gptq"),
     "grouped": (
@@ -134,7 +164,9 @@ SETS = {
     ),
 }
 SETS["comparison"] = tuple(
-    row for name in ("engines", "layers", "small-batch", "block-fp8", "held-out", "skewed") for row in SETS[name]
+    row
+    for name in ("engines", "layers", "small-batch", "block-fp8", "8-bit", "held-out", "skewed")
+    for row in SETS[name]
 )
 
 

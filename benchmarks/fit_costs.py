@@ -92,6 +92,9 @@ FORMATS = {
     "fp8-channel": Weights(ops.WeightType.FP8, None, "fp8"),
     "int4-zeros+int8": Weights(ops.WeightType.INT4, 128, "int8", has_zeros=True),
     "int4-channel+int8": Weights(ops.WeightType.INT4, None, "int8"),
+    "w8a8": Weights(ops.WeightType.INT8, None, "int8"),
+    "int4+fp8": Weights(ops.WeightType.INT4, 128, "fp8"),
+    "mxfp8+fp8": Weights(ops.WeightType.MXFP8, 32, "fp8"),
 }
 QUICK = Suite(
     formats=("int4", "fp8-block", "mxfp4+fp8"),
@@ -212,7 +215,7 @@ def random_matrix(weights: Weights, n: int, k: int, gated: bool, bench: Bench) -
     kind, dtype = weights.weight_type, bench.device.card.architecture.dtypes[-1]
     codes = torch.randint(256, (1, n, k * kind.bits // 8), dtype=torch.uint8, device=bench.place)
     shape = 1, n, math.ceil(k / (weights.group or k))
-    if kind is ops.WeightType.MXFP4:
+    if kind.has_e8m0_scales:
         scales = torch.full(shape, 120, dtype=torch.uint8, device=bench.place)
     elif kind is ops.WeightType.NVFP4:
         scales = torch.full(shape, 2.0**-6, device=bench.place).to(torch.float8_e4m3fn)
@@ -221,7 +224,7 @@ def random_matrix(weights: Weights, n: int, k: int, gated: bool, bench: Bench) -
     matrix = ops.QuantizedMatrix(
         weight_type=kind,
         columns=k,
-        codes=codes & 0xBF if kind is ops.WeightType.FP8 else codes,  # without the codes for NaN
+        codes=codes & 0xBF if kind.is_e4m3 else codes,  # without the codes for NaN
         scales=scales,
         group_size=weights.group,
         zeros=torch.randint(16, shape, dtype=torch.uint8, device=bench.place) if weights.has_zeros else None,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_quant_plugin.cli.compare.shapes import Linear
 
-GROUP = 128  # columns of K that share a scale in GPTQ and AWQ, and the side of a block of FP8
+GROUP = 128  # columns of K that share a scale in INT4, and the side of a block of FP8
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight rows of N lies
 
@@ -52,6 +52,10 @@ class RandomWeights:
             "mxfp4": self._mxfp4,
             "fp8-block": self._fp8_block,
             "fp8-channel": self._fp8_channel,
+            "mxfp8": self._mxfp8,
+            "w8a8": self._int8,
+            "w4a8": self._packed_int4,
+            "w4afp8": self._packed_int4,
         }
         matrix = formats[format_name](shape)
         if has_bias:
@@ -110,3 +114,18 @@ class RandomWeights:
     def _fp8_channel(self, shape: Linear) -> Matrix:
         codes, scales = self._fp8(shape), self._uniform(shape.n, 1)
         return Matrix({"weight": codes, "weight_scale": scales}, lambda: codes.float() * scales)
+
+    def _mxfp8(self, shape: Linear) -> Matrix:
+        codes, exponents = self._fp8(shape), self._bytes(shape.n, shape.k // 32, low=116, high=120)
+        tensors = {"weight": codes, "weight_scale": exponents}
+        return Matrix(tensors, lambda: codes.float() * expand(torch.exp2(exponents.float() - 127), shape, 32))
+
+    def _int8(self, shape: Linear) -> Matrix:
+        codes, scales = self._bytes(shape.n, shape.k).view(torch.int8), self._uniform(shape.n, 1) / 16
+        return Matrix({"weight": codes, "weight_scale": scales}, lambda: codes.float() * scales)
+
+    def _packed_int4(self, shape: Linear) -> Matrix:
+        codes = self._bytes(shape.n, shape.k // 2).view(torch.int32)
+        scales = self._uniform(shape.n, -(-shape.k // GROUP)).to(self._dtype)
+        tensors = {"weight_packed": codes, "weight_scale": scales}
+        return Matrix(tensors, lambda: (nibbles(codes).float() - 8) * expand(scales, shape, GROUP))

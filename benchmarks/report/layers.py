@@ -26,6 +26,7 @@ HEADLINES = (  # a label, its rows, and the fewest tokens that count
     ("FP8 checkpoints among those, from 16 tokens", _FP8_ROWS, 16),
     ("Small batches", SETS["small-batch"], 1),
     ("Block-FP8 linear layers in prefill", SETS["block-fp8"], 1),
+    ("MXFP8, and integer weights with 8-bit activations", SETS["8-bit"], 1),
     ("Held-out models", SETS["held-out"], 1),
     ("Skewed routing", SETS["skewed"], 1),
 )

@@ -21,7 +21,7 @@ from moe_quant_plugin.cli.compare.workload import Load
 from moe_quant_plugin.kernels.cards import ARCHITECTURES
 from moe_quant_plugin.testing.cpu import use_cpu_engine
 
-EXPERT_ROWS = ("qwen3-30b:gptq", "qwen3-30b:nvfp4@skewed", "mixtral:fp8-channel", "gpt-oss-120b:mxfp4")
+EXPERT_ROWS = ("qwen3-30b:gptq", "qwen3-30b:nvfp4@skewed", "mixtral:w4afp8", "gpt-oss-120b:mxfp4")
 OWN_ROUTER_ROWS = ("v3-tp8:fp8-block", "glm-air:awq", "v4-flash:mxfp4+fp8")
 ROWS = (*EXPERT_ROWS, *OWN_ROUTER_ROWS, *(f"128x256:{name}" for name in catalog.FORMATS if name != "mxfp4"))
 
