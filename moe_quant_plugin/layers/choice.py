@@ -21,6 +21,7 @@ from moe_quant_plugin.layers.context import Choice, LoadContext
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.linear import MoeQuantLinearMethod
 from moe_quant_plugin.layers.moe import MoeQuantMoEMethod
+from moe_quant_plugin.layers.online.order import Order
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, MERGED, OWN_METHOD, is_read_by_attention
 from moe_quant_plugin.layers.probe import Probe, linear_sizes
 from moe_quant_plugin.loading.dialects import mimo
@@ -44,13 +45,22 @@ class LayerChoice(abc.ABC):
     kind: str
     modules: list[list[str]]
     suffixes: set[str] | None
+    is_on_load = False
 
     def __init__(
-        self, lookup: Lookup, context: LoadContext, config: Any, layer: Any, name: str, vllm_refusal: str | None
+        self,
+        lookup: Lookup,
+        context: LoadContext,
+        config: Any,
+        layer: Any,
+        name: str,
+        vllm_refusal: str | None,
+        order: Order,
     ) -> None:
         """`vllm_refusal` says why vLLM's kernels refuse the whole config, if they do."""
         self.lookup, self.context, self.config, self.layer, self.name = lookup, context, config, layer, name
-        self.checkpoint, self.policy, self.vllm_refusal = lookup.checkpoint, context.policy, vllm_refusal
+        self.checkpoint, self.vllm_refusal = lookup.checkpoint, vllm_refusal
+        self.order, self.policy = order, order.applied_to(context.policy)
         self.is_gpt_oss = self.checkpoint.model.get("model_type") == "gpt_oss"
         self.probe = Probe(config.vllm_method, layer, name, gpt_oss=self.is_gpt_oss)
 
@@ -86,6 +96,7 @@ class LayerChoice(abc.ABC):
                 return self._chose(None)
             schemes = [self._with_true_order(scheme) for scheme in schemes]
             refusal = conflicts.of_all_layers(engine, engine.model_config) or self.conflict(engine)
+            refusal = refusal or self._refusal_by_order()
             try:
                 self.check_limits()
             except ValueError as limit:
@@ -94,15 +105,22 @@ class LayerChoice(abc.ABC):
         with naming(self.name):
             reason = self.policy.why_vllm(schemes, refusal, partial(self._is_exact_in_vllm, schemes))
         is_free = self.policy.settings.fallback == "auto" and not self._why_not_vllm(schemes)
-        if reason is None and is_free and self.probe.is_a_models_own and self.probe.has_kernel():
+        if reason is None and is_free and self._has_own_method() and self.probe.has_kernel():
             reason = OWN_METHOD
         return self._leave_to_vllm(schemes, reason) if reason else self.ours(schemes)
 
     def _chose(self, method: Any, schemes: Sequence[Scheme] = (), reason: str | None = None) -> Any:
         modules = list(itertools.chain(*self.modules)) if method and self.kind == "linear" else []
         ours = None if reason else method
-        self.context.chose(self.layer, Choice(self.name, self.kind, modules, schemes, ours, reason))
+        choice = Choice(self.name, self.kind, modules, schemes, ours, reason, self.policy, self.is_on_load)
+        self.context.chose(self.layer, choice)
         return method
+
+    def _refusal_by_order(self) -> Unsupported | None:
+        return self.order.refusal_of_codes
+
+    def _has_own_method(self) -> bool:
+        return self.probe.is_a_models_own
 
     def _with_true_order(self, scheme: Scheme) -> Scheme:
         """Some GPTQ configs deny an activation order that their tensors have."""
@@ -281,7 +299,7 @@ class ExpertsChoice(LayerChoice):
         if not self.context.is_dummy and (absent := self._absent_expert()):
             raise plain_error(f"{absent} is missing; {DAMAGED}")
         method = super()._leave_to_vllm(schemes, reason)
-        if schemes and schemes[0].weight_type.is_integer:
+        if schemes and schemes[0].weight_type.is_integer and not self.is_on_load:
             compat.mend_marlin_scales(method)
         return method
 
@@ -300,13 +318,15 @@ class ExpertsChoice(LayerChoice):
         moe = self.layer.moe_config
         return is_refined_exactly(scheme, moe.hidden_dim, moe.intermediate_size_per_partition)
 
-    def ours(self, schemes: Sequence[Scheme]) -> Any:
-        moe = self.layer.moe_config
-        if not moe.num_local_experts:
+    def require_an_expert(self) -> None:
+        if not self.layer.moe_config.num_local_experts:
             raise ValueError(f"{self.name}: this rank has no expert; use no more ranks than there are experts")
+
+    def ours(self, schemes: Sequence[Scheme]) -> Any:
+        self.require_an_expert()
         if (loaded := [scheme.as_loaded() for scheme in schemes]) != list(schemes):
             schemes, self.suffixes = loaded, {suffix for scheme in loaded for suffix in scheme.suffixes.values()}
-        takeover = self.probe.take_over(schemes)
+        moe, takeover = self.layer.moe_config, self.probe.take_over(schemes)
         return self._chose(
             MoeQuantMoEMethod(moe, self.name, schemes, self.context, takeover, self.suffixes, gpt_oss=self.is_gpt_oss),
             schemes,

@@ -7,11 +7,15 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.choice import ExpertsChoice, LayerChoice, LinearChoice
 from moe_quant_plugin.layers.context import Choice, LoadContext, building
+from moe_quant_plugin.layers.online.choice import OnLoadExpertsChoice, OnLoadLinearChoice
+from moe_quant_plugin.layers.online.order import Order
+from moe_quant_plugin.layers.online.request import Request
 from moe_quant_plugin.layers.source import Source
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.lookup import Lookup
@@ -45,6 +49,8 @@ class Chooser:
         """None leaves the layer to vLLM, unquantized."""
         context = self._context()
         context.fused = config.packed_modules_mapping
+        if isinstance(config, OnlineQuantizationConfig):
+            return self._on_load(context, config, layer, name)
         if isinstance(layer, RoutedExperts):
             return self._method(ExpertsChoice, config, layer, name)
         if isinstance(layer, LinearBase):
@@ -59,7 +65,28 @@ class Chooser:
         return config.vllm_method(layer, name)
 
     def _method(self, kind: type[LayerChoice], config: Any, layer: Any, name: str) -> Any:
-        return kind(self.lookup, self._context(), config, layer, name, self.vllm_refusal).method()
+        context, order = self._context(), Order()
+        if request := Request.within(config):
+            head = "tied head" if self.checkpoint.model.get("tie_word_embeddings") else "head"
+            order = request.order(head if isinstance(layer, ParallelLMHead) else kind.kind, name)
+            context.expects_selection = request.names_weights
+            context.has_selection |= order.quantizes
+        return kind(self.lookup, context, config, layer, name, self.vllm_refusal, order).method()
+
+    def _on_load(self, context: LoadContext, config: Any, layer: Any, name: str) -> Any:
+        """For a plain checkpoint this is the model's config.
+
+        Otherwise vLLM asks it only about the layers that it selects, after it has asked the checkpoint's config.
+        """
+        if context.has_left_codes_to_vllm(layer):  # vLLM quantizes those again
+            return config.vllm_method(layer, name)
+        if isinstance(layer, RoutedExperts):
+            return self._method(OnLoadExpertsChoice, config, layer, name)
+        if isinstance(layer, LinearBase):
+            return self._method(OnLoadLinearChoice, config, layer, name) or UnquantizedLinearMethod()
+        if isinstance(layer, ParallelLMHead):
+            return self._method(OnLoadLinearChoice, config, layer, name)
+        return config.vllm_method(layer, name)
 
     def _embedding(self, context: LoadContext, config: Any, layer: Any, name: str) -> Any:
         """We have no such kernel. Where vLLM's does not serve, a quantized embedding is dequantized as it loads."""

@@ -13,6 +13,7 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from moe_quant_plugin import __version__
+from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.features.balancing import Balancer
@@ -56,6 +57,8 @@ class Choice(NamedTuple):
         modules: The quantized modules on disk that it loads as they are.
         method: Ours, or None if the layer runs on vLLM's kernels.
         reason: Why it does, though it is quantized.
+        policy: The layer's own, if `--quantization-config` may have changed the model's.
+        is_on_load: The checkpoint has it plain, and it is quantized as it loads.
     """
 
     name: str
@@ -64,6 +67,8 @@ class Choice(NamedTuple):
     schemes: Sequence[Scheme] = ()
     method: Any = None
     reason: str | None = None
+    policy: Policy | None = None
+    is_on_load: bool = False
 
 
 class LoadContext:
@@ -82,6 +87,7 @@ class LoadContext:
         self.has_adapters = vllm_config.lora_config is not None
         self.compilation = vllm_config.compilation_config
         self.fused: dict[str, list[str]] = {}
+        self.expects_selection = self.has_selection = False  # of layers, by --quantization-config
         self._lookup = lookup
         self._suffixes = {suffix for module in lookup.checkpoint.modules.values() for suffix in module}
         self._chosen_cache_dir = self.compilation.cache_dir
@@ -101,6 +107,16 @@ class LoadContext:
         self._choices[layer] = choice._replace(method=choice.method and weakref.proxy(choice.method))
         if choice.method:
             self._unpacked[layer] = choice.name
+
+    def has_left_codes_to_vllm(self, layer: nn.Module) -> bool:
+        """Whether the checkpoint has the layer quantized, and its choice was for vLLM's method."""
+        choice = self._choices.get(layer)
+        return choice is not None and choice.reason is not None and not choice.is_on_load
+
+    def options(self, layer: nn.Module) -> Options:
+        """What to pack a layer of ours with."""
+        choice = self._choices[layer]
+        return (choice.policy or self.policy).options(choice.kind, choice.schemes)
 
     def attach(self, model: nn.Module) -> None:
         """All layers are built, and the model has done to them whatever it does."""
@@ -140,14 +156,16 @@ class LoadContext:
 
     def _rewrite(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         weights = within_range(self.rewriter(weights), self.policy.dtype)
-        has_vllms_layers = any(choice.reason and choice.kind != "embedding" for choice in self._choices.values())
+        stored = (choice for choice in self._choices.values() if choice.kind != "embedding" and not choice.is_on_load)
+        has_vllms_layers = any(choice.reason for choice in stored)
         return without_group_index(weights) if has_vllms_layers else weights
 
     def record(self, layer: nn.Module, notes: Sequence[str], *matrices: PackedMatrix) -> None:
         """A layer of ours has been packed for the first time."""
         choice = self._choices[layer]
         self._key_compile_cache(choice.name, matrices)
-        self.summary.add(choice.name, choice.kind, choice.schemes, [matrix.layout for matrix in matrices])
+        layouts = [matrix.layout for matrix in matrices]
+        self.summary.add(choice.name, choice.kind, choice.schemes, layouts, choice.policy)
         for note in notes:
             self.summary.note(choice.name, note)
         self._bytes += sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors().values())
@@ -169,6 +187,7 @@ class LoadContext:
         if self._has_reported:
             return
         self._has_reported = True
+        self.summary.selects_nothing = self.expects_selection and not self.has_selection
         for choice in self._choices.values():
             if not choice.method:
                 self.summary.add_vllm(choice.name, choice.kind, choice.schemes, choice.reason)

@@ -18,7 +18,7 @@ from moe_quant_plugin.layers.own_loader import StagedMatrix
 from moe_quant_plugin.layers.policy import is_read_through_identity
 from moe_quant_plugin.layers.probe import Takeover
 from moe_quant_plugin.layers.takeover import TakenMatrix
-from moe_quant_plugin.loading.errors import NOT_LOADED, NOT_UNDERSTOOD
+from moe_quant_plugin.loading.errors import NOT_UNDERSTOOD
 from moe_quant_plugin.loading.headers import Header, Module
 from moe_quant_plugin.loading.scheme import Scheme, TensorKind
 from moe_quant_plugin.loading.slices import Span
@@ -26,7 +26,7 @@ from moe_quant_plugin.loading.staging import Staging
 from moe_quant_plugin.plain_text import naming
 
 
-def _stored_rows(layer: Any, parts: list[int]) -> dict[Any, Span]:
+def stored_rows(layer: Any, parts: list[int]) -> dict[Any, Span]:
     """This rank's rows of each part, by vLLM's name for the part."""
     if isinstance(layer, ParallelLMHead):
         start, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
@@ -101,7 +101,7 @@ class MoeQuantLinearMethod(LinearMethodBase):
         # A model's own class may load by other rules than those of its bias, and needs no check of ours.
         if isinstance(self._matrix, StagedMatrix) or type(layer).__module__ == ColumnParallelLinear.__module__:
             with naming(self._name):
-                self._rows = _stored_rows(layer, self._parts)
+                self._rows = stored_rows(layer, self._parts)
         if isinstance(self._matrix, StagedMatrix):
             with naming(self._name):
                 self._matrix.check_loaders(layer)
@@ -176,8 +176,8 @@ class MoeQuantLinearMethod(LinearMethodBase):
             for suffix, _, part in () if matrix.is_dummy else matrix.missing(layer):
                 shards = self._shard_ids(layer)
                 where = f" of part {shards[part]}" if len(shards) > 1 else ""
-                raise ValueError(f"{suffix}{where} is missing; {NOT_LOADED}")
-            options = self._context.policy.options("linear", [self._scheme])
+                raise ValueError(f"{suffix}{where} is missing; {matrix.why_missing}")
+            options = self._context.options(layer)
             packed = matrix.pack(layer, options, static=not is_read_through_identity(self._name))
             self.weights = matrix.install(layer, packed)
             self._counter.finish()

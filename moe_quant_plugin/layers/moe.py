@@ -155,7 +155,7 @@ class MoeQuantMoEMethod(FusedMoEMethodBase):
         if not matrix.is_dummy:
             projection.check_complete(layer)
         with naming(f"{self._name}.*.{' and '.join(projection.names)}"):
-            packed = matrix.pack(layer, context.policy.options("MoE", self._schemes))
+            packed = matrix.pack(layer, context.options(layer))
             if self.moe.moe_parallel_config.enable_eplb and not is_reload:  # a reload keeps the layout
                 packed = context.balancer.agree(self._name, matrix.prefix, packed)
         projection.finish_bias(layer, interleaved=self._is_interleaved and projection is self._projections[0])

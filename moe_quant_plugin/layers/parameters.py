@@ -11,6 +11,7 @@ from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.options import Options
 from moe_quant_plugin.layers.context import LoadContext
 from moe_quant_plugin.layers.features.conform import fit_in_place
+from moe_quant_plugin.loading.errors import NOT_LOADED
 from moe_quant_plugin.loading.scheme import Scheme, TensorKind
 from moe_quant_plugin.ops import PackedMatrix
 
@@ -22,6 +23,7 @@ _PACKED_NAMES = {
     "columns": "column_order",
     "input_scale": "input_scale",
 }
+ALREADY_PACKED = "the weights are already packed; load others with reload_weights or a weight transfer"
 
 
 def add_parameter(layer: nn.Module, name: str, data: Tensor, **attributes: Any) -> nn.Parameter:
@@ -50,6 +52,8 @@ class Matrix(abc.ABC):
         packed: The parameters that serve. A reload fills these same ones.
         notes: What the summary should say of the stored tensors.
     """
+
+    why_missing = NOT_LOADED  # for the error about a tensor that has not arrived
 
     def __init__(
         self, scheme: Scheme, context: LoadContext, prefix: str, suffixes: set[str] | None, *, offloaded: bool
@@ -106,7 +110,7 @@ class Matrix(abc.ABC):
         if self._is_loading:
             return
         if self.is_serving(layer):
-            raise ValueError("the weights are already packed; load others with reload_weights or a weight transfer")
+            raise ValueError(ALREADY_PACKED)
         self._is_loading = True
         with self._device:
             self._begin_reload(layer)

@@ -10,11 +10,12 @@ from moe_quant_plugin.layers import compat
 from moe_quant_plugin.layers.chooser import Chooser
 from moe_quant_plugin.layers.config import MoeQuantConfig, with_our_methods
 from moe_quant_plugin.layers.features import conflicts
+from moe_quant_plugin.layers.online.request import Request
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.layers.source import Source
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.dialects import mimo
-from moe_quant_plugin.loading.errors import Unsupported
+from moe_quant_plugin.loading.errors import NotQuantized, Unsupported
 from moe_quant_plugin.plain_text import plain, plain_error
 from moe_quant_plugin.settings import NAME, read_settings
 
@@ -32,21 +33,32 @@ def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
     # This process may not touch the GPU, so the card is the one that NVML reports.
     capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
     policy = Policy(capability and capability.to_int(), model_config.dtype, settings)
-    schemes = checkpoint.sample_schemes()
+    option, is_plain = model_config.quantization_config, isinstance(checkpoint.unsupported, NotQuantized)
+    request = None if option is None else Request.from_option(option, checkpoint)
+    schemes = checkpoint.sample_schemes() + (request.schemes if request else [])
     policy.admit(*schemes)
 
-    whole = checkpoint.unsupported or (vllm_config and conflicts.of_all_layers(vllm_config, model_config))
+    unsupported = None if request and is_plain else checkpoint.unsupported
+    whole = unsupported or (vllm_config and conflicts.of_all_layers(vllm_config, model_config))
     linear = vllm_config and conflicts.of_linear_layers(vllm_config)
     if settings.fallback == "never":
-        checkpoint.require_support()
+        if not (request and is_plain):
+            checkpoint.require_support()
         if refusal := whole or linear or (vllm_config and conflicts.of_experts(vllm_config)):
+            raise refusal
+        if request and (refusal := _refusal_of(request, vllm_config)):
             raise refusal
     if whole:
         checkpoint.check_intact()
         return _step_aside(model_config, load_config, checkpoint, whole)
 
-    native, vllm_refusal = _native_config(model_config, load_config, checkpoint)
+    if request and is_plain:
+        native, vllm_refusal = request.config, None
+    else:
+        native, vllm_refusal = _native_config(model_config, load_config, checkpoint)
     config = with_our_methods(native, Chooser(checkpoint, source, vllm_refusal))
+    if request and not is_plain:
+        config.online_quantization_config = with_our_methods(request.config, config.chooser)  # type: ignore[assignment]
     if mimo.is_mimo(checkpoint.model) and not linear and getattr(native, "weight_block_size", None):
         # Given a block size, MiMo pads and requantizes its attention rows to suit vLLM's kernels.
         config.hidden_fields["weight_block_size"] = vars(config)["weight_block_size"]
@@ -54,6 +66,11 @@ def build_config(model_config: Any, load_config: Any, vllm_config: Any) -> Any:
     if schemes and not vllm_refusal and policy.prefers_vllm(schemes):
         model_config.quantization = native.get_name()  # vLLM keys fusions and exchanges for its kernels on this
     return config
+
+
+def _refusal_of(request: Request, vllm_config: Any) -> Unsupported | None:
+    is_known = vllm_config and request.names_weights
+    return request.refusal or (conflicts.of_quantizing_on_load(vllm_config) if is_known else None)
 
 
 def _step_aside(model_config: Any, load_config: Any, checkpoint: Checkpoint, cause: Unsupported) -> Any:

@@ -34,12 +34,21 @@ class Summary:
         self._policy, self._has_fp8_linear = policy, False
         self.groups: dict[Group, list[str]] = {}
         self.notes: dict[str, list[str]] = {}
+        self.selects_nothing = False  # --quantization-config names formats, and no layer got one
 
     def note(self, layer: str, note: str) -> None:
         self.notes.setdefault(note, []).append(layer)
 
-    def add(self, layer: str, kind: str, schemes: Sequence[Scheme], layouts: Sequence[MatrixSpec]) -> None:
-        policy, weights = self._policy, _describe(schemes)
+    def add(
+        self,
+        layer: str,
+        kind: str,
+        schemes: Sequence[Scheme],
+        layouts: Sequence[MatrixSpec],
+        policy: Policy | None = None,
+    ) -> None:
+        """A layer on our kernels. `policy` is its own, if that may differ from the model's."""
+        policy, weights = policy or self._policy, _describe(schemes)
         self.groups.setdefault(Group(kind, weights, policy.kernel, policy.rounding(layouts)), []).append(layer)
         self._has_fp8_linear |= kind == "linear" and schemes[0].weight_type is WeightType.FP8
         _, declined = policy.activations(kind, schemes)
@@ -57,7 +66,7 @@ class Summary:
         remarks *= any(group.kernel != VLLM for group in self.groups)
         if any(group.reason for group in self.groups) and self._policy.settings != Settings():
             remarks.append("The moe_quant settings do not reach the layers on vLLM's kernels")
-        return remarks
+        return remarks + ["--quantization-config selects none of these layers"] * self.selects_nothing
 
     def lines(self) -> list[str]:
         ours, others = [], []

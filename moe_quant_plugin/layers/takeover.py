@@ -25,7 +25,7 @@ from moe_quant_plugin.loading.scheme import Scheme, TensorKind
 from moe_quant_plugin.loading.staging import denied_order
 
 
-def _hold_loader(layer: nn.Module, loader: Callable) -> Callable[[], Any]:
+def hold_loader(layer: nn.Module, loader: Callable) -> Callable[[], Any]:
     """vLLM keeps our loaders in a table for reloads, where those that they wrap must not keep the layer alive."""
     return weakref.WeakMethod(loader) if inspect.ismethod(loader) and loader.__self__ is layer else lambda: loader
 
@@ -77,7 +77,7 @@ class TakenMatrix(Matrix):
             suffix = name.removeprefix(prefix)
             if name.startswith(prefix) and suffix != "bias":
                 self.kinds[name] = scheme.kinds.get(suffix)
-                self._vllm_loaders[name] = _hold_loader(layer, parameter.weight_loader)  # type: ignore[attr-defined]
+                self._vllm_loaders[name] = hold_loader(layer, parameter.weight_loader)  # type: ignore[attr-defined]
                 parameter.weight_loader = loader(name)  # type: ignore[attr-defined]
         self.kinds |= {name: kind for kind, name in self._names.items()}
         scales = getattr(layer, self._names[TensorKind.SCALES])

@@ -45,10 +45,12 @@ def test_a_named_back_end_serves_its_layers(engines, tmp_path, quantization, opt
 
 
 @pytest.mark.gpu
-def test_online_quantization_is_left_to_vllm(engines, tmp_path):
-    online = {"quantization_config": {"linear": "fp8_per_tensor", "moe": "fp8_per_tensor"}}
+def test_a_layer_that_is_left_to_vllm_is_still_quantized_on_load(engines, tmp_path):
+    linear = {"weight": "fp8_per_channel_static", "activation": "fp8_per_token"}
+    online = {"quantization_config": {"linear": linear, "moe": "fp8_per_tensor"}}
     run = Run(engines, write_checkpoint(tmp_path, quantization=None), engine_options("cuda", compiled=False) | online)
     assert "Online" in run.ranks[0]["methods"]["model.layers.0.self_attn.o_proj"]
+    assert servers(run) == ["vllm", "moe_quant_plugin"]
     assert min(float(errors.median()) for errors in run.errors) < FP8_LIMIT
 
 

@@ -176,7 +176,6 @@ def test_a_setting_outside_our_key_is_refused_and_other_plugins_keys_are_not():
     [
         ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("parallel_config.enable_dbo", True, "--enable-dbo"),
-        ("model_config.quantization_config", object(), "--quantization-config"),
         ("weight_transfer_config", SimpleNamespace(backend="sparse_nccl"), "sparse_nccl back end"),
         ("kernel_config.monokernel", True, "--monokernel"),
         ("kernel_config.moe_backend", "marlin", "--moe-backend marlin"),

@@ -48,7 +48,6 @@ def of_all_layers(config: Any, model_config: Any) -> Conflict | None:
             "elastic expert parallelism (--enable-elastic-ep)": config.parallel_config.enable_elastic_ep,
             f"the {transfer} back end of --weight-transfer-config (nccl and ipc work)": transfer in _PARTIAL_TRANSFERS,
             "direct weight reload (VLLM_RELOAD_MODE=layerwise works)": envs.VLLM_RELOAD_MODE == "direct",
-            "online quantization (--quantization-config)": model_config.quantization_config is not None,
             "vLLM's specialized decode kernels (--monokernel)": config.kernel_config.monokernel,
             f"--load-format {load_format}": load_format in PROCESSED_WEIGHTS,
             "--dtype float32": model_config.dtype == torch.float32,
@@ -80,6 +79,17 @@ def of_experts(config: Any, moe: Any = None) -> Conflict | None:
             f"a choice of vLLM's MoE kernels (--moe-backend {backend})": backend != "auto",
             f"moe_backend {draft} for a quantized draft (--speculative-config)": draft not in ("auto", backend),
             f"--all2all-backend {exchange}": (is_exchanged or exchange == "passthrough") and exchange not in _EXCHANGES,
+        }
+    )
+
+
+def of_quantizing_on_load(config: Any) -> Conflict | None:
+    """vLLM's offloaders move weights as a layer is built, and these have no memory by then."""
+    offload = config.offload_config
+    return _conflict(
+        {
+            "quantizing on load with --cpu-offload-gb": offload.uva.cpu_offload_gb,
+            "quantizing on load with --offload-group-size": offload.prefetch.offload_group_size,
         }
     )
 

@@ -1,11 +1,12 @@
 """vLLM's CPU worker, with plain torch in place of the compiled library."""
 
+import importlib
 from typing import Any
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from moe_quant_plugin.testing.cpu import attention, batch, experts, sampling
+from moe_quant_plugin.testing.cpu import attention, batch, experts, quantizers, sampling
 
 
 def _keeps_cache_dtype(name: str | None) -> bool:
@@ -31,4 +32,7 @@ class TorchWorker(CPUWorker):
             (cpu_attn.CPUAttentionBackend, "supports_kv_cache_dtype", _keeps_cache_dtype),
         ):
             setattr(owner, name, answer)
+        for path, stand_in in quantizers.STAND_INS.items():
+            module_name, _, name = path.rpartition(".")
+            setattr(importlib.import_module(module_name), name, stand_in)
         super().__init__(*args, **kwargs)

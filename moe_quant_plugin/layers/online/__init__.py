@@ -1,0 +1,1 @@
+"""Quantizing on load: vLLM's `--quantization-config`, with vLLM's quantizers and our kernels."""
