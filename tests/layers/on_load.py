@@ -9,9 +9,9 @@ from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
 
+from layers.vllm_layers import DEVICE, EXPERTS, PROJECTIONS, as_rank, build_model, engine_config, finish_model
 from moe_quant_plugin.formats.packing import unpack
 from moe_quant_plugin.testing.cpu.quantizers import STAND_INS
-from vllm_layers import DEVICE, EXPERTS, PROJECTIONS, as_rank, build_model, engine_config, finish_model
 
 FP8 = ["fp8_per_tensor", "fp8_per_channel", "fp8_per_block", "mxfp8"]
 LINEAR_FORMS = [*FP8, "mxfp4", "nvfp4_weight_only"]

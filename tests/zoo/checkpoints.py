@@ -5,7 +5,7 @@ import json
 import re
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import CONFIG_MAPPING
@@ -50,6 +50,18 @@ def write_pair(architecture, scheme, folder):
         content = {name: tensor.contiguous() for name, tensor in scheme.store(content).items()}
         save_file(content, place / "model.safetensors", metadata={"format": "pt"})
     return quantized, twin
+
+
+def write_plain(architecture, folder):
+    """A BF16 checkpoint that MXFP8 holds exactly, in any slice: each tensor is E4M3 codes times one power of two."""
+    _, twin = write_pair(architecture, next(iter(architecture.schemes.values())), folder)
+    content = load_file(twin / "model.safetensors")
+    for name, tensor in content.items():
+        if tensor.dim() > 1 and tensor.is_floating_point():
+            scale = (tensor.float().abs().max() / 448).log2().ceil().exp2()
+            content[name] = ((tensor / scale).to(torch.float8_e4m3fn).float() * scale).to(tensor.dtype)
+    save_file(content, twin / "model.safetensors", metadata={"format": "pt"})
+    return twin
 
 
 def _is_quantized(architecture, scheme, module, shape):

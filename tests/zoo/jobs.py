@@ -26,6 +26,17 @@ def compare_rank(name, quantized, twin, rank, ranks):
     return compare(model, plain, ZOO[name])
 
 
+def write_plain(name, folder):
+    return checkpoints.write_plain(ZOO[name], folder)
+
+
+def compare_quantized_on_load(name, folder, ignore, rank, ranks):
+    """The checkpoint is its own twin."""
+    option = {"linear": "mxfp8", "moe": "mxfp8", "ignore": ignore}
+    model = loading.load(ZOO[name], folder, rank=rank, ranks=ranks, quantization_config=option, **loading.PLUGIN)
+    return compare(model, loading.load(ZOO[name], folder, rank=rank, ranks=ranks), ZOO[name])
+
+
 def compare_with_plain_layer(name, quantized, twin, layer):
     """As if the plugin had dequantized this linear layer and left it to vLLM."""
     model = loading.load(ZOO[name], quantized, rank=0, ranks=1, **loading.PLUGIN)

@@ -42,6 +42,7 @@ class OnLoadLinearMethod(MoeQuantLinearMethod):
         with torch.device("meta"):
             self._plain.create_weights(layer, *sizes, **extra_weight_attrs)
         compat.stop_posing(self)
+        layer.input_size_per_partition = input_size_per_partition  # vLLM reads it to dequantize, even if replicated
         self._parts, self._all_columns = list(output_partition_sizes), input_size
         shape = PlainShape(
             experts=1,

@@ -138,7 +138,10 @@ def _late_loader(layer: Any, name: str) -> Callable:
         return_success: bool = False,
     ) -> bool | None:
         if expert_id is None or compat.local_expert(owner(), expert_id) >= 0:
-            raise plain_error(f"{name}: {ALREADY_PACKED}")
+            raise plain_error(
+                f"{name}: {ALREADY_PACKED}. If the model loads an expert twice, add the layer to the ignore list of "
+                "--quantization-config"
+            )
         return False if return_success else None
 
     vars(load)["supports_moe_loading"] = True
