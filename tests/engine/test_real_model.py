@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -99,6 +100,19 @@ def test_the_chat_answers_each_message_until_the_conversation_is_too_long(engine
     # The tokenizer has a token for each character, and the engine takes 64.
     conversation = "".join(f"<user>Hi<assistant>{reply}" for reply in replies)
     assert f"has grown to {len(conversation)} tokens" in done["status"]
+
+
+@pytest.mark.parametrize("words", [[], ["--format", "gptq-int4"]])
+def test_the_chat_quantizes_on_load_unless_the_model_is_saved_quantized(example, granite, monkeypatch, words):
+    chat, start = example("chat"), mock.Mock(side_effect=SystemExit)
+    monkeypatch.setattr(chat, "start_engine", start)
+    monkeypatch.setattr("sys.argv", ["chat.py", "--model", str(granite), *words])
+    with pytest.raises(SystemExit):
+        chat.main()
+    model, _, defaults = start.call_args.args
+    assert (model == str(granite), defaults["quantization_config"]) == (
+        (False, None) if words else (True, chat.ON_LOAD)
+    )
 
 
 def test_perplexity_agrees_with_transformers(engines, granite, tmp_path):
