@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
@@ -23,9 +24,13 @@ from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.loading.checkpoint import Checkpoint
+from moe_quant_plugin.loading.errors import NotQuantized
 from moe_quant_plugin.runtime import cache
 from moe_quant_plugin.runtime.compiler import CompileError, precompile
 from moe_quant_plugin.runtime.gpu import gpu
+
+if TYPE_CHECKING:
+    from moe_quant_plugin.layers.online.request import Request
 
 _GROUPS = (16, 32, 64, 128)
 
@@ -66,11 +71,13 @@ def possible_layouts(piece: Slice, policy: Policy, activations: str) -> set[Matr
     return found
 
 
-def model_kernels(checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Sequence[int]) -> set[Kernel]:
+def model_kernels(
+    checkpoint: Checkpoint, policy: Policy, card: Card, sizes: Sequence[int], request: "Request | None" = None
+) -> set[Kernel]:
     """For each of these tensor-parallel sizes, with and without expert parallelism."""
-    pieces = {piece for ranks in sizes for piece in Forecast(checkpoint, policy, ranks).pieces}
+    pieces = {piece for ranks in sizes for piece in Forecast(checkpoint, policy, ranks, request=request).pieces}
     if 1 not in sizes:  # expert parallelism keeps each expert whole
-        pieces |= {piece for piece in Forecast(checkpoint, policy, 1).pieces if len(piece[1]) == 2}
+        pieces |= {piece for piece in Forecast(checkpoint, policy, 1, request=request).pieces if len(piece[1]) == 2}
     # A model's class chooses its experts' function, and need not go by the config.
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
     found = set(auxiliary.ROUTE) if pieces else set()
@@ -88,11 +95,13 @@ def _is_tested(checkpoint: Checkpoint) -> bool:
     return checkpoint.model.get("model_type") in TESTED
 
 
-def fill_cache(checkpoint: Checkpoint, policies: dict[Card, Policy], sizes: Sequence[int]) -> Iterator[str]:
+def fill_cache(
+    checkpoint: Checkpoint, policies: dict[Card, Policy], sizes: Sequence[int], request: "Request | None" = None
+) -> Iterator[str]:
     """Compiles the kernels, and yields lines that say so. A card that refuses the model stops it before any is."""
-    wanted = {card: model_kernels(checkpoint, policy, card, sizes) for card, policy in policies.items()}
+    wanted = {card: model_kernels(checkpoint, policy, card, sizes, request) for card, policy in policies.items()}
     place = cache.folder()
-    if checkpoint.unsupported:
+    if checkpoint.unsupported and not (request and isinstance(checkpoint.unsupported, NotQuantized)):
         yield f"Every layer runs on vLLM's own kernels, since {checkpoint.unsupported.reason}."
     elif not _is_tested(checkpoint):
         yield "This model type is not a tested one. Its layers are inferred from names, so a load may need others."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from moe_quant_plugin.cli.inspect import bare_config
 from moe_quant_plugin.cli.inspect.fit import Cards, Fit, Search
@@ -13,6 +13,9 @@ from moe_quant_plugin.cli.inspect.registry import Support, find_support
 from moe_quant_plugin.layers.policy import Policy
 from moe_quant_plugin.layers.summary import VLLM
 from moe_quant_plugin.loading.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from moe_quant_plugin.layers.online.request import Request
 
 
 class Deployment(NamedTuple):
@@ -38,14 +41,20 @@ class Answer:
     fewest_for_context: Cards | None = None
 
 
-def examine(checkpoint: Checkpoint, policy: Policy, deployment: Deployment, files: Sequence[Path] = ()) -> Answer:
+def examine(
+    checkpoint: Checkpoint,
+    policy: Policy,
+    deployment: Deployment,
+    files: Sequence[Path] = (),
+    request: "Request | None" = None,
+) -> Answer:
     """Raises what a load would raise. A model that is merely too large is an answer."""
     support, is_bare = find_support(checkpoint.model), not checkpoint.modules
     if is_bare:
         checkpoint = bare_config.with_declared_headers(checkpoint, policy.dtype)
 
     def forecast_for(tp: int) -> Forecast:
-        return Forecast(checkpoint, policy, tp, files, expert_parallel=deployment.expert_parallel)
+        return Forecast(checkpoint, policy, tp, files, expert_parallel=deployment.expert_parallel, request=request)
 
     forecast = forecast_for(deployment.tp)
     answer = Answer(deployment, forecast, support, list(forecast.caveats))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,6 +14,7 @@ from moe_quant_plugin.cli.inspect.model import GRANITE_STACKS, TESTED, Model, Sp
 from moe_quant_plugin.cli.inspect.weights import Weights
 from moe_quant_plugin.formats.limits import check_routing
 from moe_quant_plugin.formats.packed import MatrixSpec
+from moe_quant_plugin.layers.online.order import Order
 from moe_quant_plugin.layers.policy import EXPANDED, IN_ATTENTION, Policy, is_read_by_attention
 from moe_quant_plugin.layers.summary import Summary
 from moe_quant_plugin.loading.checkpoint import Checkpoint, common_scheme, is_quantized
@@ -24,12 +26,16 @@ from moe_quant_plugin.loading.scheme import INPUT_SCALES, Scheme
 from moe_quant_plugin.loading.slices import Span, cuts_a_group, expert_share, is_refined_exactly
 from moe_quant_plugin.plain_text import naming
 
+if TYPE_CHECKING:
+    from moe_quant_plugin.layers.online.request import Request
+
 
 class Forecast:
     """What loading the checkpoint on `ranks` tensor-parallel cards would give.
 
     Attributes:
         weights: What each rank holds.
+        unsupported: Why our kernels serve no layer at all, if so.
         caveats: Why the figures may be off.
         pieces: Each different share of a layer that a rank may pack, as its activation type and its one or two slices.
     """
@@ -42,8 +48,15 @@ class Forecast:
         files: Sequence[Path] = (),
         *,
         expert_parallel: bool = False,
+        request: "Request | None" = None,
     ) -> None:
-        """`files` are the checkpoint's safetensors files, if they are at hand. A few values in them can matter."""
+        """`files` are the checkpoint's safetensors files, if they are at hand. A few values in them can matter.
+
+        `request` is what `--quantization-config` says, if that is given.
+        """
+        is_plain = isinstance(checkpoint.unsupported, NotQuantized)
+        self.unsupported = None if request and is_plain else checkpoint.unsupported
+        self._request = None if self.unsupported else request
         self._read_ahead, self._has_files = ReadAhead(lambda: files), bool(files)
         self.dialect, self.policy, self.summary = checkpoint.dialect.name, policy, Summary(policy)
         self.caveats: list[str] = []
@@ -51,6 +64,9 @@ class Forecast:
         self._checkpoint, self.model = checkpoint, Model(checkpoint, ranks)
         self.weights, self._expert_parallel = Weights(self.model), expert_parallel
         self._dry_packed: dict[tuple, tuple[MatrixSpec, int]] = {}
+        self.summary.selects_nothing = bool(self._request and self._request.names_weights)
+        if request and self.unsupported:
+            self._caveat("The sizes leave out --quantization-config, which vLLM applies to this checkpoint itself")
         self._walk()
 
     @property
@@ -61,7 +77,10 @@ class Forecast:
     def _walk(self) -> None:
         checkpoint, model, lookup = self._checkpoint, self.model, Lookup(self._checkpoint)
         if self.policy.settings.fallback == "never":
-            checkpoint.require_support()
+            if self.unsupported or not checkpoint.unsupported:
+                checkpoint.require_support()
+            if self._request and (refusal := self._request.refusal):
+                raise refusal
         model.check_ranks()
         if not checkpoint.unsupported or isinstance(checkpoint.unsupported, NotQuantized):
             model.check_modules()
@@ -81,6 +100,53 @@ class Forecast:
                 self._linear(layer, modules)
         for layer in filter(model.is_loaded, sorted(checkpoint.experts)):
             self._experts(layer, lookup)
+        if model.is_tied and (order := self._order("tied head", "lm_head")).quantizes:
+            rows, columns = model.share("lm_head", model.number("vocab_size") or 0, model.hidden or 0)
+            self._linear_on_load("lm_head", order, rows, columns)
+
+    def _order(self, kind: str, layer: str) -> Order:
+        order = self._request.order(kind, self.model.name_in_vllm(layer)) if self._request else Order()
+        self.summary.selects_nothing &= not order.quantizes
+        return order
+
+    def _linear_on_load(self, layer: str, order: Order, rows: int, columns: int) -> None:
+        """Each rank quantizes its own slice, so that begins at a group's edge."""
+        self._on_load(layer, "linear", order, [1] * self.model.ranks, [((rows,), columns, False)])
+
+    def _experts_on_load(
+        self, layer: str, order: Order, counts: Sequence[int], hidden: int, width: int, *, gated: bool
+    ) -> None:
+        self._on_load(layer, "MoE", order, counts, [((width,) * (1 + gated), hidden, gated), ((hidden,), width, False)])
+
+    def _on_load(
+        self, layer: str, kind: str, order: Order, counts: Sequence[int], sizes: list[tuple[tuple[int, ...], int, bool]]
+    ) -> None:
+        """`sizes` has the parts' rows and the columns of each of a rank's matrices, and whether it is gated."""
+        if order.form is None:
+            with naming(layer):
+                self.summary.add_vllm(layer, kind, (), self.policy.why_vllm((), order.refusal, lambda: True))
+            weights = sum(sum(parts) * columns for parts, columns, _ in sizes)
+            self._add_experts(layer, counts, self.policy.dtype.itemsize * weights)
+            return self._caveat("Layers that get a format which moe_quant lacks are counted at their 16-bit size")
+        scheme = order.form.scheme
+        slices = [Slice(scheme, parts, Span(0, columns, columns), gated=gated) for parts, columns, gated in sizes]
+        policy = order.applied_to(self.policy)
+        self._pack(layer, kind, [scheme] * len(slices), counts, lambda _: slices, lambda: True, policy, order.refusal)
+
+    def _pack_stored(
+        self,
+        layer: str,
+        kind: str,
+        order: Order,
+        schemes: Sequence[Scheme],
+        counts: Sequence[int],
+        slices: Callable[[int], list[Slice]],
+        is_exact_in_vllm: Callable[[], bool],
+    ) -> None:
+        if order.quantizes:
+            self._caveat("Layers that vLLM quantizes again are counted as they are stored")
+        policy = order.applied_to(self.policy)
+        self._pack(layer, kind, schemes, counts, slices, is_exact_in_vllm, policy, order.refusal_of_codes)
 
     def _caveat(self, text: str) -> None:
         if text not in self.caveats:
@@ -121,10 +187,14 @@ class Forecast:
         count, rows, columns = self._checkpoint.modules[module]["weight"].shape
         layer, is_second = module.removesuffix(leaf(module)) + "experts", leaf(module) == GRANITE_STACKS[1]
         counts, ways = self._expert_split(layer, count)
+        order = self._order("MoE", layer)
         if is_second:
-            self.model.divide(f"the width of {layer}", columns, ways)
+            width = self.model.divide(f"the width of {layer}", columns, ways)
+            if order.quantizes:
+                return self._experts_on_load(layer, order, counts, rows, width, gated=True)
             self.summary.add_vllm(layer, "MoE", (), None)
-        self._add_experts(layer, counts, self.policy.dtype.itemsize * rows * columns // ways)
+        if not order.quantizes:
+            self._add_experts(layer, counts, self.policy.dtype.itemsize * rows * columns // ways)
 
     def _expert_split(self, layer: str, count: int) -> tuple[list[int], int]:
         """How many experts each rank has, and among how many ranks an expert's width is divided."""
@@ -165,6 +235,12 @@ class Forecast:
             return
         if split is None and model.ranks > 1:
             self._caveat(f"Modules named {leaf(layer)} are counted whole on every rank")
+        is_offered = not model.is_built_plain(layer) and "embed" not in leaf(layer)
+        order = self._order("head" if leaf(layer) == "lm_head" else "linear", layer) if is_offered else Order()
+        if leaf(layer) == "kv_b_proj" and (scheme or order.quantizes):  # MLA keeps a dequantized copy for decoding
+            self.weights.add(layer, sum(parts) * columns * itemsize)
+        if scheme is None and order.quantizes:
+            return self._linear_on_load(layer, order, sum(parts), columns)
         if scheme is None or model.is_built_plain(layer) or is_read_by_attention(layer):
             stays_fp8 = scheme and is_read_by_attention(layer) and self.policy.may_quantize_activations
             self.weights.add(layer, sum(parts) * columns * (1 if stays_fp8 else itemsize))
@@ -175,8 +251,6 @@ class Forecast:
             elif not layer.endswith("embed_tokens"):
                 self.summary.add_vllm(layer, "linear", (), None)
             return
-        if leaf(layer) == "kv_b_proj":  # MLA keeps a dequantized copy for decoding
-            self.weights.add(layer, sum(parts) * columns * itemsize)
         if slabs := mimo.count_slabs(checkpoint.model, modules[0], scheme):
             scheme = replace(scheme, block_rows=1)
 
@@ -188,7 +262,7 @@ class Forecast:
             is_cut = slabs or cuts_a_group(scheme, parts, columns, **splits)
             return not is_cut and self._has_scales_for_vllm([modules], scheme)
 
-        self._pack(layer, "linear", [scheme], [1] * model.ranks, slices, is_exact_in_vllm)
+        self._pack_stored(layer, "linear", order, [scheme], [1] * model.ranks, slices, is_exact_in_vllm)
 
     def _experts(self, layer: str, lookup: Lookup) -> None:
         model, itemsize = self.model, self.policy.dtype.itemsize
@@ -200,6 +274,9 @@ class Forecast:
         counts, ways = self._expert_split(layer, count)
         even, gpt_oss = model.divide(f"the width of {layer}", width, ways), model.type == "gpt_oss"
         self._add_experts(layer, counts, itemsize * (2 * even + hidden) * gpt_oss)  # its biases
+        order = self._order("MoE", layer)
+        if schemes is None and order.quantizes:
+            return self._experts_on_load(layer, order, counts, hidden, even, gated=gated)
         if schemes is None:
             self._add_experts(layer, counts, itemsize * (2 + gated) * hidden * even)
             self.summary.add_vllm(layer, "MoE", (), None)
@@ -224,7 +301,7 @@ class Forecast:
             is_cut &= not is_refined_exactly(w13, hidden, even)
             return not is_cut and self._has_scales_for_vllm(first_projections, w13)
 
-        self._pack(layer, "MoE", [w13, w2], counts, slices, is_exact_in_vllm)
+        self._pack_stored(layer, "MoE", order, [w13, w2], counts, slices, is_exact_in_vllm)
 
     def _pack(
         self,
@@ -234,15 +311,18 @@ class Forecast:
         counts: Sequence[int],
         slices: Callable[[int], list[Slice]],
         is_exact_in_vllm: Callable[[], bool],
+        policy: Policy,
+        refusal: Unsupported | None,
     ) -> None:
         """A rank has its entry of `counts` of each of the matrices that `slices` gives for it."""
         layouts = []
         with naming(layer):
-            reason = self.policy.why_vllm(schemes, None, is_exact_in_vllm)
-            activations, _ = self.policy.activations(kind, schemes)
+            reason = policy.why_vllm(schemes, refusal, is_exact_in_vllm)
+            activations, _ = policy.activations(kind, schemes)
             for rank, count in enumerate(counts):
                 pieces = tuple(slices(rank))
-                self.pieces.add((activations, pieces))
+                if refusal is None:
+                    self.pieces.add((activations, pieces))
                 for piece in pieces:
                     key = piece, piece.scheme.scale_dtype, activations  # schemes compare without that dtype
                     if key not in self._dry_packed:
@@ -255,7 +335,7 @@ class Forecast:
         if reason:
             self.summary.add_vllm(layer, kind, schemes, reason)
         else:
-            self.summary.add(layer, kind, schemes, layouts)
+            self.summary.add(layer, kind, schemes, layouts, policy)
 
 
 def default_dtype(checkpoint: Checkpoint, supported: Sequence[torch.dtype]) -> torch.dtype:

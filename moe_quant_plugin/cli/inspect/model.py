@@ -88,6 +88,10 @@ class Model:
         parts = [part for part, whole in _FUSED.items() if whole == fused and parent + part in self.checkpoint.modules]
         return parent + fused if len(parts) > 1 else module
 
+    def name_in_vllm(self, layer: str) -> str:
+        """The name that the patterns of `--quantization-config` are matched against."""
+        return layer.replace(".self_attn.", ".attn.") if self.type == "gpt_oss" else layer
+
     def is_built_plain(self, module: str) -> bool:
         """Whether the model builds it without asking the plugin."""
         if leaf(module) == "lm_head":

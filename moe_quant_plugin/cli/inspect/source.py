@@ -1,16 +1,36 @@
 """A checkpoint's config and headers, from a folder or a hub name. No weights are read or downloaded."""
 
+import importlib.util
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moe_quant_plugin.loading.checkpoint import Checkpoint
 from moe_quant_plugin.loading.files import indexed_files, read_json
 from moe_quant_plugin.loading.headers import parse_headers
+from moe_quant_plugin.plugin import VLLM_REQUIREMENT
+
+if TYPE_CHECKING:
+    from moe_quant_plugin.layers.online.request import Request
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _REQUESTS_AT_ONCE = 8
+
+
+def read_request(option: str | None, checkpoint: Checkpoint) -> "Request | None":
+    """What `--quantization-config` asks for. vLLM's own code reads it, so only this imports vLLM."""
+    if option is None:
+        return None
+    if importlib.util.find_spec("vllm") is None:
+        raise ValueError(
+            f"--quantization-config is vLLM's option, and needs vLLM; run pip install '{VLLM_REQUIREMENT}'"
+        )
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for the answer
+    from moe_quant_plugin.layers.online.request import Request
+
+    return Request.from_json(option, checkpoint)
 
 
 def open_checkpoint(model: str, revision: str | None = None, *, needs_headers: bool = True) -> Checkpoint:
