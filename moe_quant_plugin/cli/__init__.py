@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     def add_model(add: Callable[..., object], *settings: str) -> None:
         add("model", metavar="MODEL", help="a folder or a hub name")
         add("--dtype", choices=_DTYPES, default="auto", help="as in vLLM (default: auto)")
+        add("--quantization-config", metavar="JSON", help="as in vLLM: the formats to quantize plain layers to on load")
         for setting in settings:
             flag = "--" + setting.replace("_", "-")
             add(flag, choices=CHOICES[setting], default="auto", help="the plugin's setting (default: auto)")
@@ -115,7 +116,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
     from moe_quant_plugin.cli.inspect import report
     from moe_quant_plugin.cli.inspect.answer import Deployment, examine
-    from moe_quant_plugin.cli.inspect.source import open_checkpoint
+    from moe_quant_plugin.cli.inspect.source import open_checkpoint, read_request
     from moe_quant_plugin.layers.policy import current_arch
     from moe_quant_plugin.loading.files import weight_files
 
@@ -131,7 +132,8 @@ def _inspect(arguments: argparse.Namespace) -> int:
         product=card,
         memory=arguments.memory or (card.mib * 2**20 if card else None),
     )
-    answer = examine(checkpoint, policy, deployment, weight_files(Path(arguments.model)).paths)
+    request = read_request(arguments.quantization_config, checkpoint)
+    answer = examine(checkpoint, policy, deployment, weight_files(Path(arguments.model)).paths, request)
     if arguments.json:
         print(json.dumps(report.as_object(answer), indent=2))
     else:
@@ -141,12 +143,13 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 def _build(arguments: argparse.Namespace) -> int:
     from moe_quant_plugin.cli.build import model
-    from moe_quant_plugin.cli.inspect.source import open_checkpoint
+    from moe_quant_plugin.cli.inspect.source import open_checkpoint, read_request
 
     cards, checkpoint = model.cards(arguments.arch), open_checkpoint(arguments.model)
     settings = Settings(**{setting: getattr(arguments, setting) for setting in CHOICES})
     policies = {card: _policy(checkpoint, card.arch, arguments.dtype, settings) for card in cards}
-    _print_plain(model.fill_cache(checkpoint, policies, arguments.tp or [1]), sys.stdout)
+    request = read_request(arguments.quantization_config, checkpoint)
+    _print_plain(model.fill_cache(checkpoint, policies, arguments.tp or [1], request), sys.stdout)
     return 0
 
 

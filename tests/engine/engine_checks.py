@@ -88,10 +88,11 @@ class Run:
         assert all(layers == served[0] for layers in served)
         return served[0]
 
-    def assert_inspect_agrees(self) -> None:
+    def assert_inspect_agrees(self, quantization_config: dict[str, Any] | None = None) -> None:
         """`moe-quant inspect` foretold each rank's memory: exactly for packed weights, unless it says otherwise."""
         with contextlib.redirect_stdout(io.StringIO()) as out:
             options = ["--arch", "sm90", "--dtype", self._dtype, "--tp", str(len(self.ranks)), "--json"]
+            options += ["--quantization-config", json.dumps(quantization_config)] if quantization_config else []
             assert cli.main(["inspect", str(self._folder), *options]) == 0
         report = json.loads(out.getvalue())
         slack = 0.05 * any("activation order" in remark for remark in report["remarks"])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moe_quant_plugin.cli.inspect.forecast import Forecast
 from moe_quant_plugin.cli.inspect.kv_cache import KvCache
-from moe_quant_plugin.cli.inspect.reserve import default_batch, reserve
+from moe_quant_plugin.cli.inspect.reserve import default_batch, reserve, runtime
 from moe_quant_plugin.cli.inspect.weights import stage_blocks
 
 _LEAST_TOKENS = 4096  # with less KV cache than this, a model that loads is still of little use
@@ -21,6 +21,7 @@ class Fit:
         weight_bytes: On the fullest rank.
         reserve_bytes: An estimate of all that a rank needs beside its weights and its KV cache.
         least_tokens: The model fits if the KV cache holds a sequence of this length.
+        can_load: There is room for the largest layer that is quantized on load, while it has 16 bits.
     """
 
     def __init__(self, forecast: Forecast, stages: int, memory: int) -> None:
@@ -28,6 +29,8 @@ class Fit:
         self.memory, self.cache = memory, KvCache(model, forecast.policy.dtype.itemsize)
         weights = [max(rank.total for rank in ranks) for ranks in forecast.weights.by_stage(stages)]
         self.weight_bytes, self.reserve_bytes = max(weights), reserve(model, batch, cards=model.ranks * stages)
+        loading = forecast.loading_bytes
+        self.can_load = not loading or self.weight_bytes + loading + runtime(model.ranks * stages) <= memory
         self.least_tokens = min(_LEAST_TOKENS, self.cache.context)
         self._in_flight = batch.tokens * (stages + 1)  # vLLM schedules a batch for each stage, and one ahead
         free = (memory - self.reserve_bytes - size for size in weights)
@@ -35,7 +38,8 @@ class Fit:
 
     def holds(self, length: int) -> bool:
         """Whether every rank has room for one sequence of this length."""
-        return all(self.cache.sequence_bytes(length, blocks, self._in_flight) <= free for blocks, free in self._stages)
+        sizes = ((self.cache.sequence_bytes(length, blocks, self._in_flight), free) for blocks, free in self._stages)
+        return self.can_load and all(size <= free for size, free in sizes)
 
     @property
     def fits(self) -> bool:

@@ -36,6 +36,7 @@ class Forecast:
     Attributes:
         weights: What each rank holds.
         unsupported: Why our kernels serve no layer at all, if so.
+        loading_bytes: The largest layer that is quantized on load, in 16 bits. A rank holds that too, for a moment.
         caveats: Why the figures may be off.
         pieces: Each different share of a layer that a rank may pack, as its activation type and its one or two slices.
     """
@@ -60,6 +61,7 @@ class Forecast:
         self._read_ahead, self._has_files = ReadAhead(lambda: files), bool(files)
         self.dialect, self.policy, self.summary = checkpoint.dialect.name, policy, Summary(policy)
         self.caveats: list[str] = []
+        self.loading_bytes = 0
         self.pieces: set[tuple[str, tuple[Slice, ...]]] = set()
         self._checkpoint, self.model = checkpoint, Model(checkpoint, ranks)
         self.weights, self._expert_parallel = Weights(self.model), expert_parallel
@@ -122,11 +124,12 @@ class Forecast:
         self, layer: str, kind: str, order: Order, counts: Sequence[int], sizes: list[tuple[tuple[int, ...], int, bool]]
     ) -> None:
         """`sizes` has the parts' rows and the columns of each of a rank's matrices, and whether it is gated."""
+        plain_bytes = self.policy.dtype.itemsize * sum(sum(parts) * columns for parts, columns, _ in sizes)
+        self.loading_bytes = max(self.loading_bytes, max(counts) * plain_bytes)
         if order.form is None:
             with naming(layer):
                 self.summary.add_vllm(layer, kind, (), self.policy.why_vllm((), order.refusal, lambda: True))
-            weights = sum(sum(parts) * columns for parts, columns, _ in sizes)
-            self._add_experts(layer, counts, self.policy.dtype.itemsize * weights)
+            self._add_experts(layer, counts, plain_bytes)
             return self._caveat("Layers that get a format which moe_quant lacks are counted at their 16-bit size")
         scheme = order.form.scheme
         slices = [Slice(scheme, parts, Span(0, columns, columns), gated=gated) for parts, columns, gated in sizes]

@@ -36,6 +36,8 @@ def _fit_lines(answer: Answer, fit: Fit) -> list[str]:
             lines.append(f"  That is less than the context of {context:,} tokens, so serve with --max-model-len auto")
     elif fit.weight_bytes > fit.memory:
         lines = [f"Does not fit on {cards}: the weights alone are {_size(fit.weight_bytes - fit.memory)} too large"]
+    elif not fit.can_load:
+        lines = [f"Does not fit on {cards}: the weights do, but not with a layer in 16 bits while they load"]
     else:
         lines = [f"Does not fit on {cards}: the weights do, but not with {fit.least_tokens:,} tokens of KV cache"]
     lines.append(f"  An estimated {_size(fit.reserve_bytes)} a card go to activations, CUDA and vLLM's margin")
@@ -52,10 +54,12 @@ def as_lines(answer: Answer) -> list[str]:
     parallel = [f"TP {deployment.tp}"] + [f"PP {deployment.pp}"] * (deployment.pp > 1)
     parallel += ["expert parallelism"] * deployment.expert_parallel
     unasked = ["To learn whether that fits, add --card or --memory"]
+    loading = [f"  While they load, one layer in 16 bits takes up to {_size(forecast.loading_bytes)} more"]
     return [
         f"{forecast.dialect} checkpoint on {policy.card}, {policy.dtype_name} activations, {', '.join(parallel)}",
         *(f"  {line}" for line in forecast.summary.lines()),
         f"Weights on {where}: {_size(fullest.total)} ({_size(fullest.packed)} packed, {_size(fullest.other)} other)",
+        *(loading if forecast.loading_bytes else ()),
         *(_fit_lines(answer, answer.fit) if answer.fit else unasked),
         *(f"Note: {caveat}" for caveat in answer.caveats),
     ]
@@ -95,5 +99,6 @@ def as_object(answer: Answer) -> dict[str, Any]:
         "notes": [{"note": note, "names": names} for note, names in forecast.summary.notes.items()],
         "remarks": forecast.summary.remarks + answer.caveats,
         "ranks": [{"packed_bytes": rank.packed, "weight_bytes": rank.total} for rank in _ranks(answer)],
+        "loading_bytes": forecast.loading_bytes,
         "fit": _fit_object(answer, answer.fit) if answer.fit else None,
     }

@@ -46,5 +46,9 @@ def kept_free(peak: int) -> int:
     return peak + max(_MARGIN_FLOOR, int(_MARGIN_FRACTION * peak))
 
 
+def runtime(cards: int) -> int:
+    return _RUNTIME + _COLLECTIVES * (cards > 1)
+
+
 def reserve(model: Model, batch: Batch, cards: int) -> int:
-    return _RUNTIME + _COLLECTIVES * (cards > 1) + kept_free(activation_peak(model, batch))
+    return runtime(cards) + kept_free(activation_peak(model, batch))

@@ -1,5 +1,8 @@
 """The part of `layers/compat.py` that is about online quantization. All of it is as in vLLM 0.35."""
 
+import contextlib
+import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +75,14 @@ def load_layerwise(layer: nn.Module, device: torch.device, *, at_the_end: bool) 
         layerwise.record_metadata_for_reloading(layer)  # the loaders may have changed since vLLM noted them
     layerwise.initialize_online_processing(layer)
     layerwise.get_layerwise_info(layer).defer_processing = at_the_end
+
+
+@contextlib.contextmanager
+def timed(layer: Any) -> Iterator[None]:
+    """Count towards the time that vLLM logs for online quantization. It adds up only that of its own methods."""
+    config, start = layer.quant_config.online_quantization_config or layer.quant_config, time.perf_counter()
+    yield
+    config.online_quantization_time += time.perf_counter() - start
 
 
 def forget_plain_weight(layer: nn.Module) -> None:

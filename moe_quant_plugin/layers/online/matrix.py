@@ -170,7 +170,7 @@ class PlainMatrix(Matrix):
         if not bool(amax.isfinite().all()):
             raise ValueError(f"a weight is not finite in {self._context.policy.dtype_name}; {DAMAGED}")
         order = {"gated": shape.gated, "interleaved": shape.interleaved}
-        with self._device:
+        with self._device, compat.timed(layer):
             weights, amax = self._weights(layer), self._shared_amax(amax)
             staging = quantize(self._form, weights, amax, shape.quantized_together, shape.columns, **order)
         return staging.pack(options)
