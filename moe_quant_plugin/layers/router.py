@@ -27,7 +27,7 @@ def rule_of(router: Any) -> RoutingRule | None:
     if type(router) not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
         return None
     bias, scoring = _bias_of(router), _SCORINGS.get(router.scoring_func)
-    if scoring is None or getattr(router, "num_fused_shared_experts", 0):
+    if scoring is None or getattr(router, "num_fused_shared_experts", 0) > 0:
         return None
     if bias is not None and (bias.dtype != torch.float32 or bias.shape != (router.global_num_experts,)):
         return None
@@ -46,8 +46,9 @@ def rule_of(router: Any) -> RoutingRule | None:
         is_fused = envs.VLLM_USE_FUSED_MOE_GROUPED_TOPK and bias is not None and scoring is Scoring.SIGMOID
         if not is_fused or not 0 < router.num_expert_group < rule.experts or rule.experts % router.num_expert_group:
             return None
-        groups = {"groups": router.num_expert_group, "kept_groups": router.topk_group}
-        rule = rule._replace(scoring=Scoring.SIGMOID_BY_TANH, **groups)
+        rule = rule._replace(
+            scoring=Scoring.SIGMOID_BY_TANH, groups=router.num_expert_group, kept_groups=router.topk_group
+        )
     return rule if rule.has_kernel else None
 
 
@@ -86,4 +87,4 @@ def take_over(router: Any, device: torch.device) -> None:
     """Every other kind of router stays vLLM's."""
     if device.type == "cuda" and (rule := rule_of(router)):
         gpu(device.index).load([rule.kernel])
-        router.rule, router.logit_types, router.__class__ = rule, logit_types(rule), _subclass(type(router))
+        router.rule, router.logit_types, router.__class__ = rule, logit_types(rule), _subclass(router.__class__)
