@@ -278,6 +278,20 @@ class GatherParams:
 
 
 @dataclass(slots=True, kw_only=True)
+class RouterGemmParams:
+    """RouterGemmParams in csrc/kernels/router_gemm.cuh."""
+
+    x: Pointer
+    weights: Pointer
+    bias: Pointer
+    out: Pointer
+    x_row_bytes: I64
+    m: U32
+    n: U32
+    vectors: U32
+
+
+@dataclass(slots=True, kw_only=True)
 class RouteParams:
     """RouteParams in csrc/kernels/top_k.cuh."""
 

@@ -158,6 +158,27 @@ def router_of(compilation_config: Any, layer: Any) -> Any:
     return getattr(compilation_config.static_forward_context.get(layer.layer_name), "router", None)
 
 
+# A GateLinear with any of these calls a kernel for its dtypes, and never reaches its method with a few tokens.
+_ROUTER_KERNELS = ("ll_bf16_gemm", "ll_fp32w_gemm", "fp32_router_gemm", "bf16x3_router_gemm", "cublas_router_gemm")
+
+
+def multiplies_by_cublas(layer: Any) -> bool:
+    """Whether a linear layer is plain, and all its calls end in torch's `linear` on an NVIDIA GPU."""
+    from vllm.model_executor.kernels.linear.cute_dsl.skinny_gemm_plans import get_skinny_gemm_plan
+    from vllm.model_executor.layers.utils import cuda_unquantized_gemm
+
+    if vars(layer.quant_method).get("_gemm_impl") is not cuda_unquantized_gemm:
+        return False
+    has_own_kernel = any(getattr(layer, f"allow_{name}", False) for name in _ROUTER_KERNELS)
+    return not has_own_kernel and get_skinny_gemm_plan(*layer.weight.shape) is None
+
+
+def replace_plain_gemm(layer: Any, gemm: Callable[..., Tensor]) -> None:
+    """Have a plain linear layer call `gemm(layer, x, weight, bias)`. Its method may be other layers' too."""
+    layer.quant_method = copy.copy(layer.quant_method)
+    layer.quant_method._gemm_impl = gemm
+
+
 # Quantization methods
 
 # The methods whose loaders copy stored tensors unchanged, so that their parameters can be read as the checkpoint.

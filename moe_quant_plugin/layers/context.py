@@ -14,7 +14,7 @@ from vllm.logger import init_logger
 
 from moe_quant_plugin import __version__
 from moe_quant_plugin.formats.options import Options
-from moe_quant_plugin.layers import compat
+from moe_quant_plugin.layers import compat, router_gemm
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.features.balancing import Balancer
 from moe_quant_plugin.layers.policy import EXPANDED, Policy, current_arch
@@ -134,8 +134,18 @@ class LoadContext:
             elif choice.method:
                 choice.method.after_construction(layer)
         self._dequantize_plain_modules(model)
+        self._take_over_routers(model)
         compat.filter_weights(model, self._rewrite)
         compat.after_loading(model, self._finish)
+
+    def _take_over_routers(self, model: nn.Module) -> None:
+        """Under batch invariance, vLLM's GEMM for them is one that gives a token the same bits in any batch."""
+        if self.policy.arch is None or self.policy.batch_invariant:
+            return
+        experts = {layer for layer, choice in self._choices.items() if choice.kind == "MoE" and choice.method}
+        for name, layer in router_gemm.routers_beside(model, experts):
+            if router_gemm.take_over(layer):
+                self.summary.note(name, router_gemm.NOTE)
 
     def _dequantize_plain_modules(self, model: nn.Module) -> None:
         """Models build some modules plain without asking, such as routers. Their scales would be dropped or refused."""

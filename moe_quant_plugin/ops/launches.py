@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_quant_plugin.formats.layout import Layout, ceil_div
 from moe_quant_plugin.formats.packed import PackedMatrix
-from moe_quant_plugin.kernels import auxiliary, dispatch, specs
+from moe_quant_plugin.kernels import auxiliary, dispatch, router_gemm, specs
 from moe_quant_plugin.kernels.activation import Activation
 from moe_quant_plugin.kernels.mainloops import cuda_cores
 from moe_quant_plugin.kernels.params import (
@@ -32,6 +32,7 @@ from moe_quant_plugin.kernels.params import (
     ReduceParams,
     RepackParams,
     RouteParams,
+    RouterGemmParams,
     RouteScoresParams,
     RoutingParams,
     SchedulerParams,
@@ -335,6 +336,25 @@ def batched_moe(
 
 
 # --- The router, and packing
+
+
+def router_logits(
+    device: Device, x: Tensor, weight: Tensor, bias: Tensor | None, tile: router_gemm.RouterTile
+) -> Tensor:
+    (m, k), n, kernel = x.shape, len(weight), router_gemm.kernel(tile, x.dtype)
+    out = device.empty((m, n), x.dtype)
+    params = RouterGemmParams(
+        x=x.data_ptr(),
+        weights=weight.data_ptr(),
+        bias=address(bias),
+        out=out.data_ptr(),
+        x_row_bytes=x.stride(0) * x.itemsize,
+        m=m,
+        n=n,
+        vectors=k * x.itemsize // router_gemm.VECTOR_BYTES,
+    )
+    device.launch(kernel, tile.grid(m, n), kernel.params.pack(params))
+    return out
 
 
 def top_k(

@@ -114,7 +114,7 @@ _linear_op = torch.ops.moe_quant.linear.default
 _moe_op = torch.ops.moe_quant.moe.default
 
 
-def _is_plain_call(x: Tensor) -> bool:
+def is_plain_call(x: Tensor) -> bool:
     """Whether nothing traces this call. It may then skip torch's dispatcher, which is a third of its host time."""
     if torch.compiler.is_compiling():
         return False
@@ -125,7 +125,7 @@ def linear(x: Tensor, weights: PackedMatrix, bias: Tensor | None = None) -> Tens
     """`x @ W.T + bias`, for x of shape [..., K]. On a GPU, call `prepare_linear` once first."""
     if not isinstance(weights, PackedMatrix):
         refuse_classes(weights=(weights, PackedMatrix))
-    if _is_plain_call(x):
+    if is_plain_call(x):
         return _run_linear(x, weights, bias)
     return _linear_op(x, *_flatten(weights), bias, weights.input_scale)
 
@@ -155,7 +155,7 @@ def moe(
     if topk_weights.dtype in (torch.float16, torch.bfloat16):
         topk_weights = topk_weights.float()
     routing = topk_weights.contiguous(), topk_ids.contiguous(), expert_map, weight_on_input
-    if _is_plain_call(x):
+    if is_plain_call(x):
         return _run_moe(x, Experts(w13, w2, w13_bias, w2_bias, activation), Routing(*routing))
     function = activation.function, activation.limit, activation.alpha, activation.beta
     matrices = *_flatten(w13), *_flatten(w2), w13_bias, w2_bias

@@ -31,10 +31,12 @@ from kernel_runs import (
 from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats import marlin
+from moe_quant_plugin.kernels import router_gemm
 from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
 from moe_quant_plugin.kernels.mainloops.wgmma import RsTile, SsTile
 from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
 from moe_quant_plugin.ops import launches
+from test_router_gemm_kernel import check_router_gemm
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
 SS = SsTile(block_n=256)
@@ -95,6 +97,7 @@ SMALL_CASES = {
     ),
     "split linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 968, tile=SPLIT_TILES[0], part_chunks=6),
     "router": router,
+    "router gemm": lambda device: check_router_gemm(device, 5, 7, 2056, FP16, router_gemm.TILES[-1], has_bias=True),
     "unsorted moe": moe(Scheme("int4", FP16, 128, shuffled=True), tile=SMALL),
     "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
     "large tile": moe(
@@ -127,7 +130,7 @@ def test_under_address_sanitizer():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_under_compute_sanitizer(tool):
-    ours = "regex=marlin_|wgmma_|cuda_cores_|sort_[sa]|quant_per_|reduce_partials|gather_col|repack_|route_"
+    ours = "regex=marlin_|wgmma_|cuda_cores_|sort_[sa]|quant_per_|reduce_partials|gather_col|repack_|route[_r]"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"MOE_QUANT_TEST_SANITIZER": tool, "MOE_QUANT_SWEEP_CASES": "30"}

@@ -14,7 +14,7 @@ from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout
 from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType
-from moe_quant_plugin.kernels import auxiliary, cards, specs
+from moe_quant_plugin.kernels import auxiliary, cards, router_gemm, specs
 from moe_quant_plugin.kernels.activation import SWIGLU
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.mainloops import tiles_for
@@ -55,6 +55,7 @@ def trials(card: Card) -> Iterator[Trial]:
 
     for bits, order in auxiliary.REPACK:
         yield Trial(f"repacking {bits}-bit codes into the {order} order", partial(_repack, bits, order), 0)
+    yield Trial("a router's GEMM", partial(_router_gemm, usual), _LIMITS[str(usual).removeprefix("torch.")])
     yield Trial("a router's softmax and top-k", partial(_route, Scoring.SOFTMAX), 1e-5)
     yield Trial("a router's sigmoid and top-k", partial(_route, Scoring.SIGMOID), 1e-5)
     for kind in row.weights:
@@ -138,6 +139,13 @@ def _repack(bits: int, order: str, device: Device) -> float:
     layout = replace(layout, format=replace(layout.format, order=order))
     actual = launches.repack(device, _put(device, matrix.codes), layout)
     return _distance(actual, marlin.pack_codes(matrix.codes, layout))
+
+
+def _router_gemm(dtype: torch.dtype, device: Device) -> float:
+    x, weight, tile = _tokens(_FEW, dtype), _tokens(_ROWS, dtype) / 16, router_gemm.TILES[-1]
+    device.load([router_gemm.kernel(tile, dtype)])
+    actual = launches.router_logits(device, _put(device, x), _put(device, weight), None, tile)
+    return _distance(actual, x.float() @ weight.float().T)
 
 
 def _route(scoring: Scoring, device: Device) -> float:
