@@ -127,6 +127,9 @@ HUGE_SCALES = "scales", lambda scales: torch.full_like(scales, 8192)
         ("ct-int4-actorder", None, H100_PCIE, BF16, 2, {}),
         ("ct-int8-channel-asym", None, ORIN, BF16, 1, {}),
         ("fp8-block", None, GB10, BF16, 2, {}),
+        ("ct-w8a8", None, RTX_2080_TI, FP16, 1, {}),
+        ("ct-mxfp8", None, H100_PCIE, BF16, 1, {}),
+        ("gptq-asym", None, H100_PCIE, BF16, 1, {"activations": "fp8"}),
         ("mxfp4", None, H100_PCIE, BF16, 1, {"activations": "fp8"}),
         ("mxfp4", ("scale", spread_exponents), H100_PCIE, FP16, 1, {"activations": "fp8"}),
     ],
@@ -201,6 +204,7 @@ def test_the_bundle_covers_the_common_checkpoints(tmp_path, load, card):
     assert load(*write(tmp_path / "cut", "gptq"), card, FP16, ranks=2) <= bundled
     if card.arch == 90:
         assert load(*write(tmp_path / "mxfp4", "mxfp4"), card, dtype, activations="fp8") <= bundled
+    assert not [kernel.name for kernel in bundled if "_int4_" in kernel.name and kernel.name.endswith("_x_fp8")]
 
 
 def test_each_architecture_builds_for_its_own_card():

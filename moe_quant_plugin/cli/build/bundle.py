@@ -39,8 +39,8 @@ def bundled_kernels(card: Card) -> set[Kernel]:
     found = {*auxiliary.REPACK.values(), *routers.KERNELS}
     found.update(router_gemm.kernels(*card.architecture.dtypes, torch.float32))
     for form in _formats(card.architecture):
-        # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without.
-        can_use_fp8 = cards.multiplies_fp8(card.arch, form.weight_type)
+        # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without. Few INT4 ones have them.
+        can_use_fp8 = not form.weight_type.is_integer and cards.multiplies_fp8(card.arch, form.weight_type)
         for takes_fp8 in {can_use_fp8, can_use_fp8 and form.weight_type is WeightType.FP8}:
             # Kernels do not depend on a matrix's size, so any will do. `gathered` adds the gather kernel.
             plain = MatrixSpec(
