@@ -129,7 +129,7 @@ HUGE_SCALES = "scales", lambda scales: torch.full_like(scales, 8192)
         ("fp8-block", None, GB10, BF16, 2, {}),
         ("ct-w8a8", None, RTX_2080_TI, FP16, 1, {}),
         ("ct-mxfp8", None, H100_PCIE, BF16, 1, {}),
-        ("gptq-asym", None, H100_PCIE, BF16, 1, {"activations": "fp8"}),
+        ("gptq", None, H100_PCIE, BF16, 1, {"activations": "fp8"}),
         ("mxfp4", None, H100_PCIE, BF16, 1, {"activations": "fp8"}),
         ("mxfp4", ("scale", spread_exponents), H100_PCIE, FP16, 1, {"activations": "fp8"}),
     ],

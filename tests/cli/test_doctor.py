@@ -121,6 +121,7 @@ def test_every_kind_of_kernel_is_tried_and_none_passes_by_doing_nothing(arch):
         "kernels/wgmma_gemm.cuh": arch != 90,
         "kernels/quant_per_block.cuh": not cards.multiplies_fp8(arch, WeightType.FP8),
         "kernels/quant_segment.cuh": True,  # shared by two kernels, and none itself
+        "kernels/top_k.cuh": True,  # likewise
     }
     assert {kernel.header for kernel in device.launched} == {name for name in headers if not absent.get(name)}
     assert any("_fp16acc_" in kernel.name for kernel in device.launched) == (arch == 75)
