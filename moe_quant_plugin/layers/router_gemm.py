@@ -41,6 +41,8 @@ def take_over(layer: Any) -> bool:
     if not compat.multiplies_by_cublas(layer):
         return False
     weight, device = layer.weight, gpu(torch.cuda.current_device())
+    if weight.dtype not in (*device.card.architecture.dtypes, torch.float32):  # a router may have a dtype of its own
+        return False
     row_bytes = layer.input_size * weight.itemsize
     if row_bytes % router_gemm.VECTOR_BYTES or not router_gemm.tile_for(1, len(weight), row_bytes, device.card):
         return False

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.utils import cuda_unquantized_gemm, default_unqu
 from host import H100, HostDevice
 from loading.stored_forms import FORMS, write_folder
 from moe_quant_plugin.kernels import router_gemm as kernels
+from moe_quant_plugin.kernels.cards import ARCHITECTURES
 from moe_quant_plugin.layers import context, router_gemm
 from moe_quant_plugin.ops.router import has_kernels_layout
 from vllm_layers import (
@@ -105,6 +106,12 @@ def test_a_router_that_the_model_casts_afterwards_goes_back_to_torch(tmp_path, l
     made, _ = build(tmp_path, lambda: {f"{BLOCK}.gate": plain(GateLinear(128, 24))})
     assert is_ours(made[f"{BLOCK}.gate"])
     assert not is_ours(made[f"{BLOCK}.gate"].float())
+
+
+def test_a_router_in_a_dtype_that_the_card_lacks_stays_vllms(tmp_path, loaded):
+    router_gemm.gpu(0).card = ARCHITECTURES[75].card
+    assert build(tmp_path, lambda: {f"{BLOCK}.gate": plain(GateLinear(128, 24, params_dtype=torch.bfloat16))})[1] == []
+    assert not loaded()
 
 
 def test_batch_invariance_keeps_vllms_gemm(tmp_path, loaded, monkeypatch):
