@@ -109,7 +109,7 @@ FORMATS = {
     "w4a8": Format(
         _compressed_tensors("pack-quantized", _INT4, _INT8),
         0.5 + 2 / 128,
-        moe_peers=("humming",),
+        moe_peers=(),  # vLLM has such experts only on a CPU. The rows gptq+int8 reach the same kernels.
         linear_peers=("humming",),
         arithmetic="int8",
     ),
@@ -150,10 +150,9 @@ SETS = {
     "held-out": ("qwen3-235b-tp8:nvfp4", "qwen3-next:gptq", "v3-tp8:fp8-block", "glm-air:awq"),
     "skewed": tuple(f"{row}@{SKEWED}" for row in ("qwen3-30b:gptq", "qwen3-30b:fp8-block", "gpt-oss-120b:mxfp4")),
     "block-fp8": tuple(f"{shape}:fp8-block@{PREFILL}" for shape in _BLOCK_FP8_SHAPES),
-    "8-bit": tuple(
-        f"{shape}:{name}"
-        for name in ("mxfp8", "w8a8", "w4a8", "w4afp8")
-        for shape in ("qwen3-30b", "mixtral", "8192x8192")
+    "8-bit": (
+        *(f"{model}:{name}" for name in ("mxfp8", "w8a8", "gptq+int8", "w4afp8") for model in ("qwen3-30b", "mixtral")),
+        *(f"8192x8192:{name}" for name in ("mxfp8", "w8a8", "w4a8", "w4afp8")),
     ),
     "engines": ("engine", "engine:fp8-block"),
     "turing": ("qwen3-30b:gptq", "qwen3-30b:gptq+int8", "qwen3-30b:awq", "qwen3-30b:nvfp4", "4096x4096:gptq"),
@@ -202,6 +201,8 @@ class Row:
             raise ValueError(f"{name!r}: INT8 activations need INT4 weights. Use gptq or awq.")
         if row.is_gpt_oss and row.format_name != "mxfp4":
             raise ValueError(f"{name!r}: gpt-oss is stored only in mxfp4.")
+        if not row.peers and not match[2]:
+            raise ValueError(f"{name!r}: vLLM has no GPU kernel for such experts. Use gptq+int8.")
         if not row.peers:
             raise ValueError(f"{name!r}: this format is only for experts. Name a model in place of {match[1]}.")
         return row

@@ -17,7 +17,7 @@ from moe_quant_plugin.loading.dialects.dialect import Foreign
 from moe_quant_plugin.loading.errors import DAMAGED, NOT_UNDERSTOOD, NotQuantized, Unsupported
 from moe_quant_plugin.loading.files import read_json, weight_files
 from moe_quant_plugin.loading.headers import PLAIN_DTYPES, Header, Module, read_headers, split_name
-from moe_quant_plugin.loading.scheme import KV_SCALES, SELF_EVIDENT, Scheme, TensorKind
+from moe_quant_plugin.loading.scheme import INPUT_SCALES, KV_SCALES, SELF_EVIDENT, Scheme, TensorKind
 from moe_quant_plugin.plain_text import plain_error
 
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -95,6 +95,10 @@ class Checkpoint:
             self.modules[module] = {loaded_suffix(suffix, tensors): header for suffix, header in tensors.items()}
             if expert := _EXPERT.fullmatch(module):
                 self.experts.setdefault(expert[1], {}).setdefault(expert[2], []).append(module)
+        for projections in self.experts.values():  # W4AFP8 has activation scales under other names than its weights
+            for name, modules in list(projections.items()):
+                if len(projections) > 1 and all(self.modules[one].keys() <= {*INPUT_SCALES} for one in modules):
+                    del projections[name]
         # Some models keep codes under names of their own, so any matrix of a narrow or an unknown dtype counts.
         has_codes = (len(h.shape) > 1 and h.dtype not in (*PLAIN_DTYPES, torch.int64) for h in headers.values())
         self.is_plain = bool(headers) and not (any(has_codes) or any(map(is_quantized, self.modules.values())))

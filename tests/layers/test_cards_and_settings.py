@@ -1,5 +1,8 @@
 """What the card, `activations: int8` and `accumulation` change in a load."""
 
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.model_executor.layers.linear import ReplicatedLinear
@@ -157,6 +160,18 @@ def test_w8a8_with_static_scales_and_saved_zeros_loads(tmp_path):
         assert_close(layer(x.to(DEVICE)), x.double() @ weights.T)
     with pytest.raises(ValueError, match="weight_zero_point is not symmetric"):
         whole_linear(tmp_path, form, tensors | {"weight_zero_point": torch.ones(64, 1, dtype=torch.int8)}, SHAPE)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("storage", ["int-quantized", "float-quantized"])
+def test_w8a8_with_one_scale_and_one_saved_zero_loads(tmp_path, storage, shape):
+    config = copy.deepcopy(FORMS["ct-w8a8"].config) | {"format": storage}
+    for group in config["config_groups"].values():
+        group["weights"]["strategy"] = "tensor"
+    codes, x = torch.randint(-128, 128, SHAPE, dtype=torch.int8), torch.randn(3, 256).bfloat16()
+    tensors = {"weight": codes, "weight_scale": torch.full(shape, 0.01), "weight_zero_point": codes.new_zeros(shape)}
+    layer = whole_linear(tmp_path, SimpleNamespace(config=config), tensors, SHAPE)
+    assert_close(layer(x.to(DEVICE)), x.double() @ codes.double().T / 100)
 
 
 @pytest.mark.parametrize("code", [8, -9])

@@ -50,7 +50,9 @@ def test_linear_layers_and_experts_of_every_form(tmp_path, form):
 
 
 def test_the_experts_of_w4afp8(tmp_path):
+    """Their activation scales go by other names than their weights."""
     tensors, first, second = random_experts(W4AFP8)
+    tensors |= {f"{EXPERTS}.{e}.w{part}.input_scale": torch.ones(1) for e in range(len(first)) for part in (1, 2, 3)}
     write_folder(tmp_path, W4AFP8.config, tensors)
     assert_reads(tmp_path, f"{EXPERTS}.gate_up_proj", first)
     assert_reads(tmp_path, f"{EXPERTS}.down_proj", second)

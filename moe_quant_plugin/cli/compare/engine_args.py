@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from moe_quant_plugin.cli.compare.sides import PLUGIN, BadOption
+from moe_quant_plugin.cli.compare.sides import PLUGIN, STOCK, BadOption
 from moe_quant_plugin.settings import NAME, read_settings
 
 # These choose among vLLM's kernels. Given to the plugin's side too, they would switch the plugin off.
@@ -88,7 +88,16 @@ class VllmOptions:
     def for_engine(self, side: str) -> EngineArgs:
         # The CPU engine would trace the model, and then compile nothing.
         is_eager = self.values.enforce_eager or current_platform.is_cpu()
-        return self._engine_args(side, enable_prefix_caching=False, disable_log_stats=False, enforce_eager=is_eager)
+        changes: dict[str, Any] = {"enable_prefix_caching": False, "disable_log_stats": False}
+        if side != PLUGIN and self._stock_would_not_quantize():
+            changes["quantization"] = "online"
+        return self._engine_args(side, enforce_eager=is_eager, **changes)
+
+    def _stock_would_not_quantize(self) -> bool:
+        """On a plain checkpoint, vLLM ignores --quantization-config unless --quantization is given too."""
+        if self.values.quantization_config is None:
+            return False
+        return self._engine_args(STOCK).create_model_config().quantization is None
 
     def for_layers(self, side: str, max_tokens: int) -> EngineArgs:
         """One process stands for the first rank, so the engine has only one."""

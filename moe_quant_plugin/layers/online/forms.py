@@ -48,7 +48,9 @@ def _fp8_per_tensor(weight: Tensor, amax: Tensor) -> tuple[Tensor, ...]:
 
 
 def _fp8_per_block(weight: Tensor, amax: Tensor) -> tuple[Tensor, ...]:
-    return deep_gemm.per_block_cast_to_fp8(weight, block_size=[128, 128], use_ue8m0=False)
+    """vLLM compiles this with Inductor, whose Triton kernels have no E4M3 below sm89."""
+    with torch.compiler.set_stance("force_eager"):
+        return deep_gemm.per_block_cast_to_fp8(weight, block_size=[128, 128], use_ue8m0=False)
 
 
 def _mxfp8(weight: Tensor, amax: Tensor) -> tuple[Tensor, ...]:

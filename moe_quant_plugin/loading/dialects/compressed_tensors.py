@@ -25,7 +25,7 @@ from moe_quant_plugin.loading.scheme import (
 
 _EXPERT_CLASSES = ("FusedMoE", "RoutedExperts")
 _TYPES = ("int", "float")
-_UNPACKED_FORMATS = ("int-quantized", "naive-quantized")
+_UNPACKED_FORMATS = ("int-quantized", "naive-quantized", "float-quantized")  # vLLM takes INT8 under all three
 _STRATEGIES = ("tensor", "channel", "group", "block", "token", "tensor_group", "attn_head")
 
 
@@ -53,8 +53,9 @@ class _UnpackedScheme(Scheme):
         return (torch.int8,) if kind in (TensorKind.CODES, TensorKind.ZEROS) else super().dtypes(kind)
 
     def shape(self, kind: TensorKind, rows: int, columns: int) -> tuple[int, ...]:
-        unpacked = {TensorKind.CODES: (rows, columns), TensorKind.ZEROS: (rows, self.groups(columns))}
-        return unpacked.get(kind) or super().shape(kind, rows, columns)
+        if kind is TensorKind.CODES:
+            return rows, columns
+        return super().shape(TensorKind.SCALES if kind is TensorKind.ZEROS else kind, rows, columns)
 
     def size(self, first: int, second: int) -> tuple[int, int]:
         return first, second
@@ -63,7 +64,7 @@ class _UnpackedScheme(Scheme):
         return join_codes(self._unsigned(tensor[rows, columns].to(device), self.codes), self.weight_type.bits)
 
     def read_zeros(self, tensor: Tensor) -> Tensor:
-        return self._unsigned(tensor, self.zeros)
+        return self._unsigned(torch.atleast_1d(tensor), self.zeros)
 
     def _unsigned(self, signed: Tensor, suffix: str | None) -> Tensor:
         bits = self.weight_type.bits
