@@ -151,7 +151,7 @@ SETS = {
     "skewed": tuple(f"{row}@{SKEWED}" for row in ("qwen3-30b:gptq", "qwen3-30b:fp8-block", "gpt-oss-120b:mxfp4")),
     "block-fp8": tuple(f"{shape}:fp8-block@{PREFILL}" for shape in _BLOCK_FP8_SHAPES),
     "8-bit": (
-        *(f"{model}:{name}" for name in ("mxfp8", "w8a8", "gptq+int8", "w4afp8") for model in ("qwen3-30b", "mixtral")),
+        *(f"{model}:{name}" for name in ("mxfp8", "w8a8", "w4afp8") for model in ("qwen3-30b", "mixtral")),
         *(f"8192x8192:{name}" for name in ("mxfp8", "w8a8", "w4a8", "w4afp8")),
     ),
     "engines": ("engine", "engine:fp8-block"),

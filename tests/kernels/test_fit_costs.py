@@ -83,7 +83,7 @@ def test_every_candidate_computes_the_layer_and_saved_timings_give_the_same_repo
 def test_each_format_takes_its_fast_layout(arch):
     suite = Suite(list(fit_costs.FORMATS), [Shape(128, 256, 4, 2)], [])
     layers = list(fit_costs.make_layers(suite, HostBench(cards.ARCHITECTURES[arch].card)))
-    assert len(layers) == len(fit_costs.FORMATS) - 2 * (arch == 75)
+    assert len(layers) == len(fit_costs.FORMATS) - 3 * (arch == 75)  # Turing has no MXFP4 or MXFP8
     assert [matrix.layout.notes for layer in layers for matrix in layer.matrices] == [()] * 2 * len(layers)
 
 

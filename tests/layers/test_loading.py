@@ -163,10 +163,11 @@ def test_nothing_compiles_after_loading(tmp_path, monkeypatch, form):
         (FORMS["mxfp4"], "auto", False),
         (FORMS["mxfp4"], "fp8", True),
         (FORMS["fp8-block"], "fp8", True),
-        (FORMS["gptq"], "fp8", False),
+        (FORMS["gptq"], "fp8", True),
+        (FORMS["modelopt-nvfp4"], "fp8", False),
     ],
 )
-def test_mxfp4_experts_round_activations_only_if_declared_or_asked(tmp_path, hopper, log, form, setting, rounds):
+def test_experts_round_activations_only_if_declared_or_asked(tmp_path, hopper, log, form, setting, rounds):
     tensors, weights = random_experts(form, *SIZES)
     layer = whole_experts(tmp_path, form, tensors, SIZES, engine_config(activations=setting))
     assert [layout.policy.activations.is_fp8 for layout, _ in layouts(layer)] == [rounds, rounds]
