@@ -63,7 +63,6 @@ def _accept_any_attention():
 
     type(current_platform).get_attn_backend_cls = staticmethod(choose_dense)
     _replace("vllm.v1.attention.backends.mla.cpu_mla.CPUMLAImpl.is_sparse", True)
-    _replace("torch.cpu._is_amx_tile_supported", lambda: False)  # AMX's back end needs vLLM's compiled library
 
 
 def _keep_plain_weights():

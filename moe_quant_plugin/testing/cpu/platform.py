@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 from unittest import mock
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -18,7 +19,9 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """There are none to import."""
+        """There are none to import. vLLM calls some on any processor that has these instructions, so hide those."""
+        for question in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+            setattr(torch.cpu, question, lambda: False)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
