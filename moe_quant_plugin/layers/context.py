@@ -146,6 +146,7 @@ class LoadContext:
         for name, layer in router_gemm.routers_beside(model, experts):
             if router_gemm.take_over(layer):
                 self.summary.note(name, router_gemm.NOTE)
+                self._key_compile_cache(name, ())  # its op is in the traced graph
 
     def _dequantize_plain_modules(self, model: nn.Module) -> None:
         """Models build some modules plain without asking, such as routers. Their scales would be dropped or refused."""

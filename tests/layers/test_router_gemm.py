@@ -22,6 +22,7 @@ from vllm_layers import (
     assert_close,
     build_model,
     build_runner,
+    engine_config,
     random_experts,
 )
 
@@ -48,10 +49,10 @@ def plain(layer, gemm=cuda_unquantized_gemm):
     return layer
 
 
-def build(folder, layers):
+def build(folder, layers, engine=None):
     """`layers()` gives those beside the experts. Returns them by name, and the names that the summary notes."""
     write_folder(folder, FORM.config, random_experts(FORM, *SIZES)[0])
-    with as_rank():
+    with as_rank(config=engine):
         made = layers()
         model = build_model(folder, lambda config: {EXPERTS: build_runner(config, *SIZES), **made})
     summary = model.get_submodule(EXPERTS).routed_experts.quant_method._context.summary
@@ -106,6 +107,15 @@ def test_a_router_that_the_model_casts_afterwards_goes_back_to_torch(tmp_path, l
     made, _ = build(tmp_path, lambda: {f"{BLOCK}.gate": plain(GateLinear(128, 24))})
     assert is_ours(made[f"{BLOCK}.gate"])
     assert not is_ours(made[f"{BLOCK}.gate"].float())
+
+
+def test_a_router_of_ours_changes_the_key_of_vllms_compile_cache(tmp_path, loaded):
+    def key(gemm):
+        config = engine_config()
+        build(tmp_path, lambda: {f"{BLOCK}.gate": plain(GateLinear(128, 24), gemm)}, config)
+        return config.compilation_config.custom_ops  # which vLLM hashes
+
+    assert key(cuda_unquantized_gemm) == key(cuda_unquantized_gemm) != key(default_unquantized_gemm)
 
 
 def test_a_router_in_a_dtype_that_the_card_lacks_stays_vllms(tmp_path, loaded):
