@@ -1,12 +1,15 @@
-"""benchmarks/fit_costs.py without a GPU: its calls run on the host build, and its fit finds constants that we plant."""
+"""benchmarks/fit_costs without a GPU: its calls run on the host build, and its fit finds constants that we plant."""
 
 import dataclasses
 
 import pytest
 import torch
 
-from benchmarks import fit_costs
-from benchmarks.fit_costs import Shape, Suite, Timed
+from benchmarks.fit_costs.__main__ import main
+from benchmarks.fit_costs.cases import FORMATS, Shape, Suite, Timed
+from benchmarks.fit_costs.fitting import fit
+from benchmarks.fit_costs.losses import chosen, loss
+from benchmarks.fit_costs.timing import make_layers
 from host import H100, HostDevice
 from moe_quant_plugin.kernels import cards, dispatch
 from moe_quant_plugin.kernels.cost_constants import FITTED
@@ -32,7 +35,7 @@ class HostBench:
 def cases():
     """Layers of real sizes. Only their descriptions are used."""
     suite = Suite(["int4"], [Shape(2048, 2048), Shape(512, 1024, 16, 2)], [8, 16, 32, 64, 128, 512])
-    return [layer.case(m) for layer in fit_costs.make_layers(suite, HostBench()) for m in suite.tokens]
+    return [layer.case(m) for layer in make_layers(suite, HostBench()) for m in suite.tokens]
 
 
 def timed_with(constants, case):
@@ -49,23 +52,25 @@ def test_the_model_here_chooses_what_the_dispatcher_does(cases):
             expected = dispatch.moe_plan(*keys, "silu", H100, case.tokens, top_k, experts, experts)
         else:
             expected = dispatch.linear_plan(*keys, H100, case.tokens)
-        assert case.plan(fit_costs.chosen(timed_with(PLANTED, case), H100, FITTED), H100) == expected
+        assert case.plan(chosen(timed_with(PLANTED, case), H100, FITTED), H100) == expected
 
 
 def test_the_fit_recovers_what_the_present_constants_lose_and_leaves_unused_ones(cases):
     timings = [timed_with(PLANTED, case) for case in cases]
-    fitted = fit_costs.fit(timings, H100)
-    assert max(fit_costs.loss(timed, H100, FITTED) for timed in timings) > 0.1
-    assert max(fit_costs.loss(timed, H100, fitted) for timed in timings) < 0.03
+    fitted = fit(timings, H100)
+    assert max(loss(timed, H100, FITTED) for timed in timings) > 0.1
+    assert max(loss(timed, H100, fitted) for timed in timings) < 0.03
     assert fitted.wgmma_launch > 1.5 * FITTED.wgmma_launch
     assert (fitted.promoted_ss, fitted.sort_and_quant) == (FITTED.promoted_ss, FITTED.sort_and_quant)
 
 
 def test_every_candidate_computes_the_layer_and_saved_timings_give_the_same_report(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(fit_costs, "QUICK", Suite(["int4"], [Shape(64, 128), Shape(128, 128, 4, 2)], [3]))
-    monkeypatch.setattr(fit_costs, "HOPELESS", 1.02)  # each candidate costs a compilation
+    monkeypatch.setattr(
+        "benchmarks.fit_costs.__main__.QUICK", Suite(["int4"], [Shape(64, 128), Shape(128, 128, 4, 2)], [3])
+    )
+    monkeypatch.setattr("benchmarks.fit_costs.cases.HOPELESS", 1.02)  # each candidate costs a compilation
     bench, saved = HostBench(), str(tmp_path / "timings.json")
-    assert fit_costs.main(["--quick", "--save", saved], bench) == 0
+    assert main(["--quick", "--save", saved], bench) == 0
     assert [results[0].shape for results in bench.results] == [(3, 64), (3, 128)]
     assert max(map(len, bench.results)) > 1
     for first, *others in bench.results:
@@ -75,15 +80,15 @@ def test_every_candidate_computes_the_layer_and_saved_timings_give_the_same_repo
 
     report = capsys.readouterr().out.partition("\nTime lost")[2]
     assert "| all | 2 |" in report
-    assert fit_costs.main(["--load", saved]) == 0
+    assert main(["--load", saved]) == 0
     assert capsys.readouterr().out.partition("\nTime lost")[2] == report
 
 
 @pytest.mark.parametrize("arch", [75, 90])
 def test_each_format_takes_its_fast_layout(arch):
-    suite = Suite(list(fit_costs.FORMATS), [Shape(128, 256, 4, 2)], [])
-    layers = list(fit_costs.make_layers(suite, HostBench(cards.ARCHITECTURES[arch].card)))
-    assert len(layers) == len(fit_costs.FORMATS) - 3 * (arch == 75)  # Turing has no MXFP4 or MXFP8
+    suite = Suite(list(FORMATS), [Shape(128, 256, 4, 2)], [])
+    layers = list(make_layers(suite, HostBench(cards.ARCHITECTURES[arch].card)))
+    assert len(layers) == len(FORMATS) - 3 * (arch == 75)  # Turing has no MXFP4 or MXFP8
     assert [matrix.layout.notes for layer in layers for matrix in layer.matrices] == [()] * 2 * len(layers)
 
 
@@ -92,5 +97,5 @@ def test_a_file_that_is_not_saved_timings_is_refused(tmp_path, capsys, content):
     if content:
         (tmp_path / "timings.json").write_text(content)
     with pytest.raises(SystemExit):
-        fit_costs.main(["--load", str(tmp_path / "timings.json")])
+        main(["--load", str(tmp_path / "timings.json")])
     assert "is not a file that --save wrote" in capsys.readouterr().err

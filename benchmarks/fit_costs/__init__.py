@@ -1,0 +1,1 @@
+"""Fitting the cost model's constants. `__main__.py` is the command."""
