@@ -13,6 +13,13 @@ def seed():
 
 
 @pytest.fixture
+def folder(tmp_path):
+    """That of a checkpoint which is not quantized."""
+    (tmp_path / "config.json").write_text("{}")
+    return tmp_path
+
+
+@pytest.fixture
 def log(caplog):
     """vLLM's loggers do not pass their records on to the root."""
     logger = logging.getLogger("vllm")

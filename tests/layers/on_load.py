@@ -6,16 +6,31 @@ from unittest import mock
 
 import torch
 from vllm.config.quantization import QuantizationConfigArgs
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
 
-from layers.vllm_layers import DEVICE, EXPERTS, PROJECTIONS, as_rank, build_model, engine_config, finish_model
+from layers.vllm_layers import (
+    DEVICE,
+    EXPERTS,
+    LINEAR,
+    PROJECTIONS,
+    as_rank,
+    build_experts,
+    build_linear,
+    build_model,
+    engine_config,
+    finish_model,
+)
 from moe_quant_plugin.formats.packing import unpack
 from moe_quant_plugin.testing.cpu.quantizers import STAND_INS
 
 FP8 = ["fp8_per_tensor", "fp8_per_channel", "fp8_per_block", "mxfp8"]
 LINEAR_FORMS = [*FP8, "mxfp4", "nvfp4_weight_only"]
 EXPERT_FORMS = [*FP8, "mxfp4", "nvfp4_per_token", "int8_per_channel_weight_only", "int4_per_group_32"]
+QKV = "model.layers.0.self_attn.qkv_proj"
+SIZES = 2, 256, 128
+BLOCKS = {"linear": "fp8_per_block", "moe": "fp8_per_block"}
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device="cpu")
 _E4M3 = torch.arange(127, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).double()
@@ -108,10 +123,9 @@ def engine(option, dtype=torch.bfloat16, **settings):
 
 @contextlib.contextmanager
 def quantizers():
-    """Without a GPU, the CPU engine's stand-ins, and no compiler for the one quantizer that vLLM would compile."""
+    """Without a GPU, the CPU engine's stand-ins."""
     with contextlib.ExitStack() as patches:
         if DEVICE.type == "cpu":
-            patches.enter_context(torch.compiler.set_stance("force_eager"))
             for path, stand_in in STAND_INS.items():
                 patches.enter_context(mock.patch(path, stand_in))
         yield
@@ -158,3 +172,37 @@ def load_ranks(folder, layers, tensors, make_config, ranks, **options):
     models = one_round(lambda tensor, op, group: brought[group[0]].append(tensor.clone()))
     assert len(set(map(len, brought))) == 1, "the ranks would wait for each other for ever"
     return one_round(reduce) if brought[0] else models
+
+
+def only_linear(config, rows=128, columns=256):
+    return {LINEAR: build_linear(config, rows, columns)}
+
+
+def only_experts(config, sizes=SIZES, **options):
+    return {EXPERTS: build_experts(config, *sizes, **options)}
+
+
+def both(config):
+    return only_linear(config) | only_experts(config)
+
+
+def tensors_of_both():
+    return plain_experts(*SIZES)[0] | {f"{LINEAR}.weight": plain(128, 256)}
+
+
+def qkv(config, bias=False):
+    config.packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
+    return {QKV: QKVParallelLinear(256, 48, 4, 2, bias, quant_config=config, prefix=QKV, return_bias=False)}
+
+
+def tensors_of_qkv():
+    return {f"{QKV}.weight:{part}": plain(rows, 256) for part, rows in zip("qkv", (192, 96, 96), strict=True)}
+
+
+def as_experts(method):
+    """Each expert's gate, down and up weights as they are served."""
+    return [[*w13.chunk(2), w2] for w13, w2 in zip(served(method.w13), served(method.w2), strict=True)]
+
+
+def in_order(experts):
+    return [[gate, down, up] for gate, up, down in experts]
