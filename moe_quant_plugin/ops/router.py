@@ -1,6 +1,6 @@
 """A plain router's GEMM as a torch op, so that a compiled graph can still choose its kernel by the number of tokens.
 
-It is internal: only `layers/router.py` calls it.
+It is internal: only `layers/router_gemm.py` calls it.
 """
 
 import torch
