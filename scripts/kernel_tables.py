@@ -8,9 +8,12 @@ import torch
 
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Format, ScaleType
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import cards, specs
 from moe_quant_plugin.kernels.mainloops import tiles_for
+from moe_quant_plugin.kernels.mainloops.wgmma import SsTile
+from moe_quant_plugin.kernels.plans import moe_specs_for_tile
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "kernel-tables.md"
 
@@ -27,12 +30,13 @@ _CALLS = {
     "Linear, INT4 weights, 16-bit activations": (_INT4, specs.LINEAR),
     "Linear with split-K, INT4 weights, 16-bit activations": (_INT4, specs.SPLIT_K),
     "Linear, INT4 weights, INT8 activations": (_INT4, specs.LINEAR_INT8),
-    "Linear, FP8 block weights, FP8 activations": (_FP8, specs.linear_fp8(_FP8)),
+    "Linear, FP8 block weights, FP8 activations": (_FP8, specs.LINEAR_FP8),
+    "Linear, INT4 weights, FP8 activations": (_INT4, specs.LINEAR_FP8),
     "Routed experts, INT4 weights, 16-bit activations": (_INT4, _moe_up(ActivationFormat.A16)),
     "Routed experts, INT4 weights, INT8 activations": (_INT4, _moe_up(ActivationFormat.INT8)),
     "Routed experts, FP8 block weights, FP8 activations": (_FP8, _moe_up(ActivationFormat.FP8)),
-    "Routed experts, INT4 weights, FP8 activations": (_INT4, _moe_up(ActivationFormat.FP8)),
-    "Routed experts, MXFP4 weights, FP8 activations": (_MXFP4, _moe_up(ActivationFormat.FP8)),
+    "Routed experts, INT4 weights, FP8 activations": (_INT4, _moe_up(specs.experts_fp8(_INT4))),
+    "Routed experts, MXFP4 weights, FP8 activations": (_MXFP4, _moe_up(specs.experts_fp8(_MXFP4))),
     "Grouped GEMMs, MXFP4 weights, FP8 activations": (_MXFP4, specs.MASKED),
 }
 
@@ -58,11 +62,12 @@ def _cards() -> str:
 
 
 def _gemms() -> str:
+    w2 = MatrixSpec(_FP8, rows=128, columns=128, gated=False, chunks=2, records=1, lead=0, gathered=False)
     found = [
         specs.LINEAR,
         specs.SPLIT_K,
         *specs.moe_specs("silu", True),
-        *specs.moe_specs("silu", True, ActivationFormat.FP8),
+        *moe_specs_for_tile(*specs.moe_specs("silu", True, ActivationFormat.FP8), SsTile(block_n=256), w2),
         specs.adapted_specs("silu", True)[0],
         *specs.batched_specs("silu", True),
         specs.CONTIGUOUS,
@@ -98,7 +103,7 @@ def _sections() -> Iterator[str]:
         "[architecture.md](architecture.md) explains the terms and [the tiles' names](architecture.md#kernel-names)."
     )
     yield from ("## Cards", "From `kernels/cards.py`, which says what each feature means.", _cards())
-    yield from ("## GEMMs", "From `kernels/specs.py`, for gated SiLU experts.", _gemms())
+    yield from ("## GEMMs", "From `kernels/specs.py` and `plans.py`, for gated SiLU experts.", _gemms())
     yield "## Tiles"
     yield (
         "From `kernels/mainloops/`, as each card runs them with the default settings.\n"

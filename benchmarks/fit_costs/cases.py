@@ -1,16 +1,14 @@
 """What to time: the formats and shapes, and each case's candidates with the model's cycles for them."""
 
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.kernels import costs, dispatch
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.cost_constants import FITTED, CostConstants
-from moe_quant_plugin.kernels.costs import GemmChoice
-from moe_quant_plugin.kernels.dispatch import MoeChoice
+from moe_quant_plugin.kernels.costs import GemmChoice, MoeChoice
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
 
 Choice = GemmChoice | MoeChoice
@@ -87,20 +85,13 @@ class Case(NamedTuple):
 
     def predict(self, choices: Sequence[Choice], card: Card, constants: CostConstants) -> list[float]:
         """The model's cycles for each choice."""
-        experts = self.shape.experts
-        load = costs.routed(self.tokens, self.shape.top_k, experts, experts) if experts else costs.dense(self.tokens)
-
-        @functools.cache
-        def gemm(index: int, choice: GemmChoice) -> float:
-            return costs.gemm_cycles(self.matrices[index], choice, card, load, constants)
-
-        def whole(choice: Choice) -> float:
-            if isinstance(choice, GemmChoice):
-                return gemm(0, choice)
-            is_fp8 = choice.first.spec.activations.is_fp8
-            return costs.moe_cycles(gemm(0, choice.first), gemm(1, choice.second), choice.sorts, is_fp8, constants)
-
-        return [whole(choice) for choice in choices]
+        experts, top_k = self.shape.experts, self.shape.top_k
+        if not experts:
+            load, gemms = costs.dense(self.tokens), cast(Sequence[GemmChoice], choices)
+            return [costs.gemm_cycles(self.matrices[0], choice, card, load, constants) for choice in gemms]
+        w13, w2 = self.matrices
+        cycles = costs.moe_cost(w13, w2, card, costs.routed(self.tokens, top_k, experts, experts), top_k, constants)
+        return [cycles(choice) for choice in cast(Sequence[MoeChoice], choices)]
 
     def candidates(self, card: Card) -> dict[Choice, float]:
         """The choices that are worth timing, with the present model's cycles."""

@@ -9,7 +9,7 @@ class ActivationFormat(enum.StrEnum):
     A16 = "16bit"  # FP16 or BF16, as they arrive
     FP8 = "fp8"  # E4M3, with an FP32 scale for each token and 128 columns
     INT8 = "int8"  # with an FP32 scale for each token
-    FP8_PER_TOKEN = "fp8_per_token"  # what FP8 means for a linear layer whose weights have no FP32 group scales
+    FP8_PER_TOKEN = "fp8_per_token"  # what FP8 means for linear layers, and for experts with 4-bit weights
 
     def __init__(self, value: str) -> None:
         # Attributes and not properties, since every call reads them.

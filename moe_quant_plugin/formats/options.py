@@ -52,7 +52,7 @@ class KernelPolicy:
 
     Attributes:
         activations: What a call may quantize its activations to, if the card can and the cost model expects a gain.
-        fp32_accumulation: Rules out Turing's FP16 accumulators.
+        fp32_accumulation: Rules out Turing's FP16 accumulators, and BF16 partials of experts.
         cuda_core_gemm: Whether the CUDA cores serve FP8 linear calls of a few tokens: one of CUDA_CORE_CHOICES.
         batch_invariant: Allows only tiles that accumulate in the same order, so a token's bits ignore its batch.
     """

@@ -38,11 +38,12 @@ GATHER = Kernel(
 )
 
 QUANT_SEGMENT = 32  # the columns that a thread quantizes at a time
+_MAX_SHORT_SEGMENTS = 32  # with per-token scales, one warp takes a row of so many segments or fewer
 
 
 @functools.cache
 def quant(form: Format, spec: GemmSpec) -> Kernel:
-    """What quantizes 16-bit activations for this GEMM. For routed experts with FP8, it also sorts the slots."""
+    """What quantizes 16-bit activations for this GEMM. With block scales, it also sorts the experts' slots."""
     dtype, order = CPP_TYPES[form.dtype], activation_order(form, spec)
     target = "Fp8" if spec.activations.is_fp8 else "Int8"
     types = f"{dtype}_to_{target}_for_{form.weight_type.value}".lower()
@@ -55,28 +56,21 @@ def quant(form: Format, spec: GemmSpec) -> Kernel:
             params=layout_of(params.QuantParams),
             shared_bytes=16,
         )
-    if spec.is_indexed:
-        return Kernel(
-            name=f"sort_and_quant_{types}",
-            header="kernels/quant_per_block.cuh",
-            body=f"SortAndQuant<{dtype}, {order}>",
-            threads=SORT.threads,
-            params=layout_of(params.SortAndQuantParams),
-            shared_bytes=SORT.shared_bytes,
-        )
+    assert spec.is_indexed, f"{spec.name} has no slots to sort"
     return Kernel(
-        name=f"quant_per_block_{types}",
-        header="kernels/quant_per_block.cuh",
-        body=f"QuantPerBlock<{dtype}, {order}>",
-        threads=128,
-        params=layout_of(params.QuantParams),
+        name=f"sort_and_quant_{types}",
+        header="kernels/sort_and_quant.cuh",
+        body=f"SortAndQuant<{dtype}, {order}>",
+        threads=SORT.threads,
+        params=layout_of(params.SortAndQuantParams),
+        shared_bytes=SORT.shared_bytes,
     )
 
 
 def quant_blocks(kernel: Kernel, spec: GemmSpec, rows: int, padded_k: int) -> int:
-    """The blocks of `kernel` that quantize: one a row for per-token scales, and else a thread for each segment."""
+    """The blocks of `kernel` that quantize: a warp or a block for each token's scale, or a thread for each segment."""
     if not spec.activations.has_block_scales:
-        return rows
+        return ceil_div(rows, kernel.threads // 32) if padded_k <= _MAX_SHORT_SEGMENTS * QUANT_SEGMENT else rows
     return ceil_div(rows * round_up(padded_k, FP8_BLOCK), QUANT_SEGMENT * kernel.threads)
 
 

@@ -27,6 +27,7 @@ class CostConstants:
     wgmma_epilogue: float = 11.3  # it stores 64 results of one token
     wgmma_work_tile: float = 2950.0  # the pipeline fills and drains, for each work tile
     wgmma_launch: float = 3730.0
+    wgmma_halved_wave: float = 0.35  # the share of a wave that is saved if its tiles are halved
     wgmma_fill: float = 136.0  # a team of producers starts the loads of one stage
     wgmma_gather: float = 1.04  # the same for each token, if its row comes by cp.async and not by TMA
     wgmma_gather_slowdown: float = 1.06  # the factor by which those copies slow the MMAs
@@ -52,7 +53,7 @@ class CostConstants:
     quant_value: float = 0.253  # an SM quantizes one activation
     reduce_launch: float = 2280.0  # after split-K
     sort_launches: float = 4160.0  # the sort and the reduction of a sorted MoE call
-    sort_and_quant: float = 17700.0  # what FP8 activations add to those
+    sort_and_quant: float = 17700.0  # what FP8 activations with block scales add to those
 
     # Memory.
     card_bandwidth: float = 24.4  # bytes a cycle for each SM, when all of them read

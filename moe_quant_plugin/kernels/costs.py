@@ -4,7 +4,9 @@ Each main loop estimates how long the busiest SM issues instructions and loads o
 the whole card needs to read the weights, lets the three overlap, and adds the launches around the GEMM.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from moe_quant_plugin.formats.layout import PANEL_ROWS, Layout, ceil_div
@@ -25,6 +27,14 @@ class GemmChoice(NamedTuple):
     spec: GemmSpec
     tile: TensorCoreTile
     part_chunks: int = 0  # of each part of K with split-K
+
+
+class MoeChoice(NamedTuple):
+    """One way to run an MoE call."""
+
+    first: GemmChoice
+    second: GemmChoice
+    sorts: bool
 
 
 def dense(m: int, matrices: int = 1) -> Load:
@@ -63,12 +73,24 @@ def gemm_cycles(layout: Layout, choice: GemmChoice, card: Card, load: Load, cons
     return constants.reduce_launch + _cycles(part, choice, card, part_load, constants)
 
 
-def moe_cycles(first: float, second: float, sorts: bool, is_fp8: bool, constants: CostConstants = FITTED) -> float:
-    """For a whole MoE call, given the `gemm_cycles` of its two GEMMs."""
-    return first + second + sorts * constants.sort_launches + is_fp8 * constants.sort_and_quant
+def moe_cost(
+    w13: Layout, w2: Layout, card: Card, load: Load, top_k: int, constants: CostConstants = FITTED
+) -> Callable[[MoeChoice], float]:
+    """A function that gives the cycles of a whole MoE call. It caches each GEMM's, which is part of many choices."""
+    first = functools.cache(lambda choice: _cycles(w13, choice, card, load, constants, slots_per_row=top_k))
+    second = functools.cache(lambda choice: _cycles(w2, choice, card, load, constants))
+
+    def cycles(choice: MoeChoice) -> float:
+        launches = choice.sorts * constants.sort_launches
+        launches += choice.first.spec.activations.has_block_scales * constants.sort_and_quant
+        return first(choice.first) + second(choice.second) + launches
+
+    return cycles
 
 
-def _cycles(layout: Layout, choice: GemmChoice, card: Card, load: Load, constants: CostConstants) -> float:
+def _cycles(
+    layout: Layout, choice: GemmChoice, card: Card, load: Load, constants: CostConstants, slots_per_row: int = 1
+) -> float:
     spec, tile = choice.spec, choice.tile
     m_blocks = sum(matrices * ceil_div(m, tile.block_m) for matrices, m in load)
     block_tokens = sum(matrices * m for matrices, m in load) / m_blocks
@@ -87,21 +109,21 @@ def _cycles(layout: Layout, choice: GemmChoice, card: Card, load: Load, constant
     overlapped = sum(limit**constants.overlap for limit in (issuing, loading, reading)) ** (1 / constants.overlap)
     partial_bytes = spec.partials_dtype.itemsize if spec.partials_dtype else 0
     partials = constants.partial_byte * partial_bytes * m_blocks * block_tokens * layout.rows / card.sms
-    return float(fixed + overlapped + partials + _quant_cycles(work, constants))
+    return float(fixed + overlapped + partials + _quant_cycles(work, slots_per_row, constants))
 
 
-def _quant_cycles(work: Work, constants: CostConstants) -> float:
-    """For the launch that quantizes the activations. With FP8, only a linear call has one of its own."""
+def _quant_cycles(work: Work, slots_per_row: int, constants: CostConstants) -> float:
+    """For the launch that quantizes the activations. With block scales, they have none of their own."""
     activations, weights = work.spec.activations, work.layout.format.weight_type
     if not activations.is_quantized:
         return 0.0
-    has_launch = not activations.is_fp8 or work.spec.scheduler is Scheduler.DENSE
+    is_linear = work.spec.scheduler is Scheduler.DENSE
     # With so few tokens, reading the weights is the limit, so 8-bit MMAs would lose precision for nothing. FP8 and
     # MXFP4 weights gain sooner, since they then need little or no dequantization.
-    few = (8 if has_launch else 0) if weights in (WeightType.FP8, WeightType.MXFP4) else 16
+    few = (8 if is_linear else 0) if weights in (WeightType.FP8, WeightType.MXFP4) else 16
     if max(m for _, m in work.load) <= few:
         return math.inf
-    if not has_launch:
+    if activations.has_block_scales:
         return 0.0
-    tokens = sum(matrices * m for matrices, m in work.load)
+    tokens = sum(matrices * m for matrices, m in work.load) / slots_per_row
     return constants.quant_launch + constants.quant_value * tokens * work.layout.padded_k / work.card.sms

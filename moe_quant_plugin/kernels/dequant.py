@@ -39,10 +39,11 @@ def format_type(form: Format, spec: GemmSpec, has_spare_registers: bool = True) 
     if spec.activations.is_fp8 and form.weight_type.is_e4m3:
         return f"Fp8AsFp8<{dtype}, {codes}, {scales}, {per_block}>"
     if spec.activations.is_fp8 and form.weight_type is WeightType.INT4:
-        return f"Int4AsFp8<{dtype}, {scales}, {zeros}, {per_block}>"
+        return f"Int4AsFp8<{dtype}, {scales}, {zeros}>"
     if spec.activations.is_fp8:
         # formats/fp8_fp4.py always packs the grouped GEMMs' weights in the signs order, though `order` does not say so.
-        return f"Fp4AsFp8<{dtype}, {scales}, {cpp_bool(form.order == 'signs' or not spec.is_indexed)}>"
+        signs_placed = cpp_bool(form.order == "signs" or not spec.is_indexed)
+        return f"Fp4AsFp8<{dtype}, {scales}, {signs_placed}, {per_block}>"
     if spec.activations is ActivationFormat.INT8:
         return f"{codes}AsInt8<{dtype}, {scales}, {zeros}>"
     if form.scale_type is ScaleType.BOUNDED and has_spare_registers:

@@ -5,9 +5,9 @@ can compile them. Plans are cached by the matrix's key, since a string hashes fa
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Layout, ceil_div, round_up
@@ -16,11 +16,11 @@ from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import auxiliary, costs, specs
 from moe_quant_plugin.kernels.cards import Card, multiplies_fp8
-from moe_quant_plugin.kernels.costs import GemmChoice
+from moe_quant_plugin.kernels.costs import GemmChoice, MoeChoice
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.mainloops import cuda_cores, tiles_for, wgmma
 from moe_quant_plugin.kernels.mainloops.tile import Tile
-from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, must_sort, plan_gemm, spread_over_sms
+from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, moe_specs_for_tile, must_sort, plan_gemm, spread_over_sms
 from moe_quant_plugin.kernels.specs import GemmSpec
 
 _MAX_K_PARTS = 8  # as many partials as csrc/epilogue/partials.cuh loads at once
@@ -69,7 +69,7 @@ def _linear_specs(matrix: MatrixSpec, card: Card) -> list[GemmSpec]:
     if _takes_int8(matrix):
         found.append(specs.LINEAR_INT8)
     if _takes_fp8(matrix, card) and matrix.format.weight_type is not WeightType.MXFP4:
-        found.append(specs.linear_fp8(matrix.format))
+        found.append(specs.LINEAR_FP8)
     if not matrix.policy.batch_invariant:
         found.append(specs.SPLIT_K)
     return found
@@ -139,14 +139,6 @@ def batched_kernels(w13: MatrixSpec, w2: MatrixSpec, function: str, card: Card) 
 # --- Routed experts
 
 
-class MoeChoice(NamedTuple):
-    """One way to run an MoE call."""
-
-    first: GemmChoice
-    second: GemmChoice
-    sorts: bool
-
-
 def moe_plan(
     w13_key: str,
     w2_key: str,
@@ -176,26 +168,28 @@ def _moe_plan(
 ) -> MoePlan:
     w13, w2 = MatrixSpec.from_key(w13_key), MatrixSpec.from_key(w2_key)
     load = costs.routed(tokens, top_k, experts, all_experts)
-    # Each GEMM's choice is part of many pairs.
-    first_cycles = functools.cache(lambda choice: costs.gemm_cycles(w13, choice, card, load))
-    second_cycles = functools.cache(lambda choice: costs.gemm_cycles(w2, choice, card, load))
-
-    def cycles(choice: MoeChoice) -> float:
-        first, second, sorts = choice
-        return costs.moe_cycles(first_cycles(first), second_cycles(second), sorts, first.spec.activations.is_fp8)
-
-    best = min(moe_choices(w13, w2, function, card, tokens * top_k, adapted), key=cycles)
+    choices = moe_choices(w13, w2, function, card, tokens * top_k, adapted)
+    best = min(choices, key=costs.moe_cost(w13, w2, card, load, top_k))
     return plan_moe(w13, w2, best, card, used_experts=min(experts, tokens * top_k))
 
 
 def _moe_specs(w13: MatrixSpec, w2: MatrixSpec, function: str, card: Card) -> list[tuple[GemmSpec, GemmSpec]]:
     formats = [ActivationFormat.A16]
-    # The first GEMM quantizes its results in the column order of its own weight type, so the second must share that.
+    # The first GEMM may quantize its results in the column order of its own weight type, so the second must share that.
     if _takes_fp8(w13, card) and _takes_fp8(w2, card) and w13.format.weight_type is w2.format.weight_type:
-        formats.append(ActivationFormat.FP8)
+        formats.append(specs.experts_fp8(w13.format))
     if _takes_int8(w13) and _takes_int8(w2):
         formats.append(ActivationFormat.INT8)
     return [specs.moe_specs(function, w13.gated, activations) for activations in formats]
+
+
+def _moe_gemms(
+    w13: MatrixSpec, w2: MatrixSpec, up: GemmSpec, down: GemmSpec, card: Card
+) -> tuple[list[GemmChoice], list[GemmChoice]]:
+    """The choices for the first GEMM, and those for the second."""
+    firsts = [GemmChoice(moe_specs_for_tile(up, down, tile, w2)[0], tile) for _, tile, _ in _choices(w13, up, card)]
+    seconds = [GemmChoice(moe_specs_for_tile(up, down, tile, w2)[1], tile) for _, tile, _ in _choices(w2, down, card)]
+    return firsts, seconds
 
 
 def moe_choices(
@@ -203,12 +197,14 @@ def moe_choices(
 ) -> Iterator[MoeChoice]:
     """Every way to serve an MoE call of so many slots."""
     for up, down in [specs.adapted_specs(function, w13.gated)] if adapted else _moe_specs(w13, w2, function, card):
-        seconds = _choices(w2, down, card)
-        for first in _choices(w13, up, card):
-            for second in seconds:
-                sorts = must_sort(slots, max(first.tile.block_m, second.tile.block_m))
-                if not sorts or first.tile.block_m == second.tile.block_m:  # both GEMMs read the sort's M blocks
-                    yield MoeChoice(first, second, sorts)
+        for first, second in itertools.product(*_moe_gemms(w13, w2, up, down, card)):
+            sorts = must_sort(slots, max(first.tile.block_m, second.tile.block_m))
+            # Both GEMMs read the sort's M blocks, and the kind of tile decides the order of the hidden activations.
+            is_alike = (
+                first.tile.block_m == second.tile.block_m and first.tile.is_persistent == second.tile.is_persistent
+            )
+            if is_alike or not sorts:
+                yield MoeChoice(first, second, sorts)
 
 
 def plan_moe(w13: Layout, w2: Layout, choice: MoeChoice, card: Card, used_experts: int) -> MoePlan:
@@ -221,8 +217,11 @@ def plan_moe(w13: Layout, w2: Layout, choice: MoeChoice, card: Card, used_expert
 def _routed_kernels(
     w13: MatrixSpec, w2: MatrixSpec, pairs: list[tuple[GemmSpec, GemmSpec]], card: Card
 ) -> list[Kernel]:
-    gemms = [kernel for up, down in pairs for kernel in _kernels(w13, up, card) + _kernels(w2, down, card)]
-    return [auxiliary.SORT, *gemms]
+    found = [auxiliary.SORT]
+    for up, down in pairs:
+        for matrix, choices in zip((w13, w2), _moe_gemms(w13, w2, up, down, card), strict=True):
+            found += [kernel for spec, tile, _ in choices for kernel in plan_gemm(matrix, tile, spec, card).kernels]
+    return list(dict.fromkeys(found))
 
 
 def moe_kernels(w13: MatrixSpec, w2: MatrixSpec, function: str, card: Card) -> list[Kernel]:

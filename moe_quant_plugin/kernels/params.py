@@ -233,6 +233,7 @@ class QuantParams:
     quantized: Pointer
     scales: Pointer
     static_scale: Pointer
+    rows_in_use: Pointer
     rows: U32
     segments: U32
 
@@ -249,7 +250,7 @@ class SortParams:
 
 @dataclass(slots=True, kw_only=True)
 class SortAndQuantParams:
-    """SortAndQuant::Params in csrc/kernels/quant_per_block.cuh."""
+    """SortAndQuant::Params in csrc/kernels/sort_and_quant.cuh."""
 
     sort: SortParams
     quant: QuantParams

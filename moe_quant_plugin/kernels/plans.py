@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 
 from moe_quant_plugin.formats.layout import TILE_ROWS, Layout, ceil_div, round_up
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.kernels.cards import RESERVED_SHARED_BYTES, Card
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.mainloops.tile import Tile
-from moe_quant_plugin.kernels.specs import MAX_UNSORTED_BLOCK_M, MAX_UNSORTED_SLOTS, GemmSpec, Scheduler
+from moe_quant_plugin.kernels.specs import MAX_UNSORTED_BLOCK_M, MAX_UNSORTED_SLOTS, Epilogue, GemmSpec, Scheduler
 
 _MAX_GRID_X = 2**31 - 1
 _MAX_PREFETCHED_ROW_CHUNKS = 1024  # rows times chunks; a block that prefetches more delays its own first loads
@@ -25,7 +26,7 @@ class GemmPlan(NamedTuple):
     n_blocks: int
     max_grid: int  # the number of SMs, if the kernel is persistent
     prefetch_chunks: int  # of weights, which each block asks L2 for before its PDL wait
-    uses_tma: bool
+    tma_box_m: int  # 0 unless the activations come by TMA
     part_chunks: int  # of each part of K with split-K, and else 0
     partials_dtype: torch.dtype | None  # the spec's
     quant_kernel: Kernel | None  # which comes first, if the op must quantize the activations
@@ -44,7 +45,7 @@ class MoePlan(NamedTuple):
 def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunks: int = 0) -> GemmPlan:
     kernel = tile.kernel(layout.format, spec, card)
     # The grouped GEMMs' activations arrive in FP8.
-    quantizes = spec.activations.is_quantized and spec.scheduler in (Scheduler.DENSE, Scheduler.INDEXED)
+    quantizes = spec.activations.is_quantized and (spec.scheduler is Scheduler.DENSE or spec.is_indexed)
     quant = auxiliary.quant(layout.format, spec) if quantizes else None
     reduce = auxiliary.reduce(layout.format, spec) if spec.partials_dtype else None
     gather = auxiliary.GATHER if layout.gathered else None
@@ -55,7 +56,7 @@ def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunk
         n_blocks=ceil_div(round_up(layout.rows, 2 * TILE_ROWS), tile.block_n),  # rows interleave over pairs of tiles
         max_grid=card.sms if tile.is_persistent else _MAX_GRID_X,
         prefetch_chunks=_prefetch_chunks(layout, tile, spec) if card.architecture.has_pdl else 0,
-        uses_tma=tile.uses_tma(spec),
+        tma_box_m=tile.tma_box_m(spec),
         part_chunks=part_chunks,
         partials_dtype=spec.partials_dtype,
         quant_kernel=quant,
@@ -65,8 +66,23 @@ def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunk
 
 
 def _prefetch_chunks(layout: Layout, tile: Tile, spec: GemmSpec) -> int:
-    wanted = {Scheduler.DENSE: 8 if tile.is_persistent else 16, Scheduler.SPLIT_K: 8, Scheduler.INDEXED: 4}
-    return min(layout.chunks, wanted.get(spec.scheduler, 0), _MAX_PREFETCHED_ROW_CHUNKS // tile.block_n)
+    of_linear = {Scheduler.DENSE: 8 if tile.is_persistent else 16, Scheduler.SPLIT_K: 8}
+    wanted = 4 if spec.is_indexed else of_linear.get(spec.scheduler, 0)
+    return min(layout.chunks, wanted, _MAX_PREFETCHED_ROW_CHUNKS // tile.block_n)
+
+
+def moe_specs_for_tile(up: GemmSpec, down: GemmSpec, tile: Tile, w2: MatrixSpec) -> tuple[GemmSpec, GemmSpec]:
+    """The two GEMMs of routed experts, in the fastest form that a tile of this kind allows."""
+    # A LoRA adapter and the gather of w2's columns both look up the hidden activations by slot.
+    if tile.is_persistent and up.epilogue is not Epilogue.ADD_ACTIVATE and not w2.gathered:
+        up = up._replace(name=f"{up.name}_to_sorted", scheduler=Scheduler.TO_SORTED)
+        down = down._replace(name=f"{down.name}_from_sorted", scheduler=Scheduler.FROM_SORTED)
+    # BF16 partials halve the traffic of the top-k sum. They are allowed where the activations are no more precise,
+    # and need the reduce kernel, which a small tile's call may not have.
+    is_coarse = down.activations.is_quantized or w2.dtype is torch.bfloat16
+    if is_coarse and tile.block_m > MAX_UNSORTED_BLOCK_M and not w2.policy.fp32_accumulation:
+        down = down._replace(name=f"{down.name}_bf16_partials", has_bf16_partials=True)
+    return up, down
 
 
 def must_sort(slots: int, block_m: int) -> bool:

@@ -25,6 +25,8 @@ class Scheduler(enum.StrEnum):
     DENSE = "DenseScheduler"
     SPLIT_K = "SplitKScheduler"
     INDEXED = "IndexedScheduler"
+    TO_SORTED = "ToSortedScheduler"
+    FROM_SORTED = "FromSortedScheduler"
     CONTIGUOUS = "ContiguousScheduler"
     MASKED = "MaskedScheduler"
 
@@ -43,6 +45,8 @@ _TWINS: dict[Scheduler | Epilogue, type] = {
     Scheduler.DENSE: params.DenseParams,
     Scheduler.SPLIT_K: params.SplitKParams,
     Scheduler.INDEXED: params.IndexedParams,
+    Scheduler.TO_SORTED: params.IndexedParams,
+    Scheduler.FROM_SORTED: params.IndexedParams,
     Scheduler.CONTIGUOUS: params.ContiguousParams,
     Scheduler.MASKED: params.MaskedParams,
     Epilogue.STORE: params.StoreParams,
@@ -61,6 +65,7 @@ class GemmSpec(NamedTuple):
         function: The activation function of an epilogue that has one, and `gated` whether it takes gate and up rows.
         routing_is_settled: An earlier kernel of the same call has already waited for the routing, so the scheduler
             may read it before the PDL wait. See csrc/scheduler/work_tile.cuh.
+        has_bf16_partials: Set only by `moe_specs_for_tile` in plans.py.
     """
 
     name: str
@@ -70,10 +75,16 @@ class GemmSpec(NamedTuple):
     function: str | None = None
     gated: bool = False
     routing_is_settled: bool = False
+    has_bf16_partials: bool = False
 
     @property
     def is_indexed(self) -> bool:
-        return self.scheduler is Scheduler.INDEXED
+        return _TWINS[self.scheduler] is params.IndexedParams
+
+    @property
+    def gathers_rows(self) -> bool:
+        """Whether an M block's activations may lie anywhere. Otherwise they are consecutive rows."""
+        return self.scheduler in (Scheduler.INDEXED, Scheduler.TO_SORTED)
 
     @property
     def splits_k(self) -> bool:
@@ -83,12 +94,11 @@ class GemmSpec(NamedTuple):
     def partials_dtype(self) -> torch.dtype | None:
         """The type in which partial results pass through global memory, if the epilogue writes any.
 
-        Only this decides it: the epilogue, the reduce kernel, the workspace and the cost model all ask here. BF16
-        halves the traffic of the top-k sum, and is allowed only where FP8 activations have already cost more precision.
+        The epilogue, the reduce kernel, the workspace and the cost model all ask here, so they cannot disagree.
         """
         if self.epilogue is not Epilogue.COMBINE:
             return None
-        return torch.bfloat16 if self.activations.is_fp8 else torch.float32
+        return torch.bfloat16 if self.has_bf16_partials else torch.float32
 
     def with_activations(self, activations: ActivationFormat) -> "GemmSpec":
         return self._replace(activations=activations)
@@ -113,6 +123,7 @@ def cpp_bool(value: bool) -> str:
 
 LINEAR = GemmSpec("linear", Scheduler.DENSE, Epilogue.STORE)
 LINEAR_INT8 = LINEAR.with_activations(ActivationFormat.INT8)
+LINEAR_FP8 = LINEAR.with_activations(ActivationFormat.FP8_PER_TOKEN)
 SPLIT_K = GemmSpec("linear_split_k", Scheduler.SPLIT_K, Epilogue.COMBINE)
 CONTIGUOUS = GemmSpec("contiguous", Scheduler.CONTIGUOUS, Epilogue.STORE, ActivationFormat.FP8)
 MASKED = GemmSpec("masked", Scheduler.MASKED, Epilogue.STORE, ActivationFormat.FP8)
@@ -121,9 +132,13 @@ _MOE_DOWN = GemmSpec("moe_down", Scheduler.INDEXED, Epilogue.COMBINE, routing_is
 _BATCHED_DOWN = GemmSpec("batched_down", Scheduler.MASKED, Epilogue.STORE, routing_is_settled=True)
 
 
-def linear_fp8(form: Format) -> GemmSpec:
-    """Beside FP32 group scales, FP8 activations have block scales. Otherwise a token has one, which costs less."""
-    return LINEAR.with_activations(ActivationFormat.FP8 if form.has_fp32_scales else ActivationFormat.FP8_PER_TOKEN)
+def experts_fp8(form: Format) -> ActivationFormat:
+    """What FP8 activations are for routed experts with these weights.
+
+    Block scales save two launches, since the first GEMM can quantize its own results. But they add to every promotion,
+    which a main loop that must also convert 4-bit codes has no time for.
+    """
+    return ActivationFormat.FP8 if form.weight_type.is_e4m3 else ActivationFormat.FP8_PER_TOKEN
 
 
 def _up(op: str, scheduler: Scheduler, epilogue: Epilogue, function: str, gated: bool) -> GemmSpec:
@@ -133,8 +148,8 @@ def _up(op: str, scheduler: Scheduler, epilogue: Epilogue, function: str, gated:
 def moe_specs(
     function: str, gated: bool, activations: ActivationFormat = ActivationFormat.A16
 ) -> tuple[GemmSpec, GemmSpec]:
-    """The two GEMMs of routed experts."""
-    epilogue = Epilogue.ACTIVATE_QUANT if activations.is_fp8 else Epilogue.ACTIVATE
+    """The two GEMMs of routed experts, as any tile can run them. plans.py has the faster forms of some tiles."""
+    epilogue = Epilogue.ACTIVATE_QUANT if activations.has_block_scales else Epilogue.ACTIVATE
     up = _up("moe", Scheduler.INDEXED, epilogue, function, gated)
     return up.with_activations(activations), _MOE_DOWN.with_activations(activations)
 

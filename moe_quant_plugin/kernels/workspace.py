@@ -25,8 +25,8 @@ class MoeWorkspace:
     |----------|-----------|-------------------------|--------------------------------------------------|
     | any      | partials  | [slots][stride]         | the second GEMM, in its spec's `partials_dtype`  |
     | sorted   | slots     | [max_m_blocks][block_m] | the sort                                         |
-    | sorted   | m_blocks  | [max_m_blocks][2]       | the sort                                         |
-    | sorted   | counters  | [2]                     | the sort; the GEMMs' tile scheduler counts there |
+    | sorted   | m_blocks  | [max_m_blocks][3]       | the sort                                         |
+    | sorted   | counters  | [3]                     | the sort; the GEMMs' tile scheduler counts there |
     | unsorted | arrivals  | [tokens][n_blocks]      | the first GEMM zeroes them, the second counts    |
 
     Get one from `moe_workspace`. Its methods take the allocation, and give the parameter structs that point into it.
@@ -55,8 +55,8 @@ class MoeWorkspace:
         self._after_partials = slots * self._stride * partials_dtype.itemsize // _WORD_BYTES
         if sorts:
             self._m_blocks = self._after_partials + self.max_m_blocks * block_m
-            self._counters = self._m_blocks + 2 * self.max_m_blocks
-            self.words = self._counters + 2
+            self._counters = self._m_blocks + 3 * self.max_m_blocks
+            self.words = self._counters + 3
         else:
             self.words = self._after_partials + tokens * n_blocks
 
@@ -72,6 +72,10 @@ class MoeWorkspace:
             m_blocks=start + _WORD_BYTES * self._m_blocks,
             counters=start + _WORD_BYTES * self._counters,
         )
+
+    def served_slots(self, memory: Tensor) -> int:
+        """The address of SortCounters::slots, in a sorted call."""
+        return memory.data_ptr() + _WORD_BYTES * (self._counters + 2)
 
     def zero_fill(self, memory: Tensor, out: Tensor) -> ZeroFillParams:
         """What the first GEMM of an unsorted call clears. Its `counters` are the arrivals, or null if sorted."""

@@ -62,10 +62,12 @@ def prepare_input(
     routing: RoutingParams | None = None,
     slots_per_row: int = 1,
     sort: SortParams | None = None,
+    rows_in_use: int = 0,
 ) -> GemmInput:
     """Gathers and quantizes 16-bit activations, as far as this GEMM needs that.
 
     `routing` says which matrix each slot uses, if there are several. With `sort`, the quantizing launch also sorts.
+    `rows_in_use` may be the address of a count on the device; later rows are then not quantized.
     """
     layout = packed.layout
     if layout.gathered:
@@ -96,6 +98,7 @@ def prepare_input(
         quantized=quantized.data_ptr(),
         scales=scales.data_ptr(),
         static_scale=address(packed.input_scale),
+        rows_in_use=rows_in_use,
         rows=rows,
         segments=quantized.shape[1] // auxiliary.QUANT_SEGMENT,
     )

@@ -76,8 +76,8 @@ def _launch_gemm(
         chunks=layout.chunks,
         records_per_row=layout.records,
     )
-    if plan.uses_tma:
-        box_rows = min(input.rows, plan.tile.block_m)
+    if plan.tma_box_m:
+        box_rows = min(input.rows, plan.tma_box_m)
         params: GemmParams = TmaGemmParams(
             weights=weights,
             input=input,
@@ -195,7 +195,7 @@ def moe(device: Device, x: Tensor, experts: Experts, routing: Routing, plan: Moe
     if not slots:
         return device.empty((0, experts.w2.layout.rows), x.dtype)
     plan = plan or _plan_moe(device, experts, routing, adapted=False)
-    if not plan.first.spec.activations.is_fp8:
+    if not plan.first.spec.activations.has_block_scales:
         return _launch_moe(device, x, experts, routing, plan, device.empty((slots, width), x.dtype))
     hidden, scales = empty_fp8(device, slots, width)
     return _launch_moe(device, x, experts, routing, plan, hidden, hidden_scales=scales)
@@ -236,7 +236,7 @@ def _launch_moe(
     hidden_scales: Tensor | None = None,
     addend: Tensor | None = None,
 ) -> Tensor:
-    """The launches that docs/architecture.md draws. `hidden_scales` is given if `hidden` is FP8."""
+    """The launches that docs/architecture.md draws. `hidden_scales` is given if `hidden` has block scales."""
     w13, w2, (first, second, sorts) = experts.w13, experts.w2, plan
     (tokens, top_k), local, n = routing.ids.shape, w13.codes.shape[0], w2.layout.rows
     out = device.empty((tokens, n), x.dtype)
@@ -254,7 +254,7 @@ def _launch_moe(
     indexed = IndexedParams(routing=route, sorted=workspace.sorted_slots(memory))
     routing_weights = routing.weights.data_ptr()
 
-    # 1. Prepare the tokens, and sort the slots by expert. With FP8 activations, one launch does both.
+    # 1. Prepare the tokens, and sort the slots by expert. With block scales, one launch does both.
     sort = None
     if sorts:
         sort = SortParams(routing=route, sorted=indexed.sorted, block_m=first.tile.block_m, max_m_blocks=m_blocks)
@@ -281,7 +281,9 @@ def _launch_moe(
 
     # 3. Multiply by w2, into a weighted partial for each slot.
     if hidden_scales is None:
-        middle = prepare_input(device, second, w2, hidden, routing=route)
+        # In sorted order, the slots that other ranks serve are the last rows.
+        served = workspace.served_slots(memory) if second.spec.scheduler is specs.Scheduler.FROM_SORTED else 0
+        middle = prepare_input(device, second, w2, hidden, routing=route, rows_in_use=served)
     else:
         middle = quantized_input(hidden, hidden_scales)
     combine = CombineParams(

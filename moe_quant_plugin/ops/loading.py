@@ -41,12 +41,11 @@ def pack(
     `activations` allows quantizing them where that is faster: "int8" for INT4 and INT8 weights, or "fp8" for FP8
     weights on sm89, sm90 and sm12x, and on Hopper also for MXFP8 and INT4 weights and MXFP4 experts. `moe` needs it on
     both matrices. If this one cannot have it, `layout.notes` says why. With `input_scale`, FP8 activations have that
-    static scale, and not a dynamic one. A `moe` call that quantizes to FP8 also rounds each expert's result to BF16
-    before it adds them.
+    static scale, and not a dynamic one.
 
-    `accumulation="fp32"` rules out Turing's FP16 accumulators. `cuda_core_gemm`, "on" or "off", forces the choice of
-    kernel for FP8 linear calls of up to four rows. With `batch_invariant`, a token's result has the same bits in any
-    batch.
+    `accumulation="fp32"` rules out Turing's FP16 accumulators and, for `w2` of `moe`, rounding each expert's result to
+    BF16 before they are added. `cuda_core_gemm`, "on" or "off", forces the choice of kernel for FP8 linear calls of up
+    to four rows. With `batch_invariant`, a token's result has the same bits in any batch.
     """
     options = Options(activations, accumulation, cuda_core_gemm, batch_invariant, input_scale)
     return pack_experts(matrix.select, matrix.experts, dtype, gated=gated, **vars(options))

@@ -34,7 +34,7 @@ def _tiles(form, spec, *cards):
 LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100)
 SPLIT_TILES = _tiles(_INT4, specs.SPLIT_K, H100)
 MOE_TILES = _tiles(_INT4, specs.moe_specs("silu", True)[0], A100, H100)
-FP8_MOE_TILES = _tiles(_MXFP4, specs.moe_specs("silu", True, ActivationFormat.FP8)[0], H100)
+FP8_MOE_TILES = _tiles(_MXFP4, specs.moe_specs("silu", True, specs.experts_fp8(_MXFP4))[0], H100)
 INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), specs.LINEAR_INT8, A100, H100)
 GROUPED_TILES = _tiles(_MXFP4, specs.MASKED, H100)
 SMALL, WGMMA = (
@@ -124,10 +124,13 @@ def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR, underflow=0.0):
     return x @ weights.T, bound
 
 
-def multiply_fp8(x, weights):
-    """The same on FP8 tensor cores. They cut products at 14 bits of the largest, so one that dominates costs more."""
+def multiply_fp8(x, weights, span=1):
+    """The same on FP8 tensor cores. They cut products at 14 bits of the largest, so one that dominates costs more.
+
+    The accumulator counts among those, and grows with the `span` of stages from one promotion to the next.
+    """
     expected, bound = multiply(x, weights, 0, torch.float64, FP8_SUM_ERROR)
-    return expected, bound + 2.0**-9 * (x.double().square() @ weights.square().T).sqrt()
+    return expected, span * (bound + 2.0**-9 * (x.double().square() @ weights.square().T).sqrt())
 
 
 def run_linear(device, x, packed, bias=None, tile=None, part_chunks=0):
@@ -137,7 +140,7 @@ def run_linear(device, x, packed, bias=None, tile=None, part_chunks=0):
     require(device, layout)
     if tile:
         spec = specs.LINEAR_INT8 if layout.policy.activations is ActivationFormat.INT8 else specs.LINEAR
-        spec = specs.linear_fp8(layout.format) if layout.policy.activations.is_fp8 else spec
+        spec = specs.LINEAR_FP8 if layout.policy.activations.is_fp8 else spec
         plan = plan_gemm(device, layout, tile, spec, part_chunks)
     else:
         plan = dispatch.linear_plan(layout.key, device.card, max(1, x.numel() // layout.columns))
@@ -190,6 +193,8 @@ class Layer:
     activations: str = "16bit"
     input_scales: tuple = (None, None)
     batch_invariant: bool = False
+    accumulation: str = "auto"
+    plan: plans.MoePlan | None = None  # of the latest run
 
     @staticmethod
     def random(scheme, experts, hidden, width, *, gated=True, has_bias=False, seed=0, **options):
@@ -201,7 +206,7 @@ class Layer:
         return Layer(w13, w2, scheme.dtype, scheme.roundings, gated, **options)
 
     def pack(self):
-        options = {"activations": self.activations, "batch_invariant": self.batch_invariant}
+        options = {name: getattr(self, name) for name in ("activations", "batch_invariant", "accumulation")}
         w13 = ops.pack(self.w13[0], self.dtype, gated=self.gated, input_scale=self.input_scales[0], **options)
         return w13, ops.pack(self.w2[0], self.dtype, input_scale=self.input_scales[1], **options)
 
@@ -218,8 +223,11 @@ class Layer:
         require(device, w13.layout)
         function = self.activation.function
         if tile:
-            pair = specs.moe_specs(function, self.gated, ActivationFormat(self.activations))
+            activations = ActivationFormat(self.activations)
+            activations = specs.experts_fp8(w13.layout.format) if activations.is_fp8 else activations
+            pair = specs.moe_specs(function, self.gated, activations)
             pair = specs.adapted_specs(function, self.gated) if adapted else pair
+            pair = plans.moe_specs_for_tile(*pair, tile, w2.layout)
             gemm_plans = [plan_gemm(device, w.layout, tile, spec) for w, spec in zip((w13, w2), pair, strict=True)]
             plan = plans.MoePlan(*gemm_plans, sorts or plans.must_sort(ids.numel(), tile.block_m))
         else:
@@ -229,6 +237,7 @@ class Layer:
             )
             ready = dispatch.adapted_kernels if adapted else dispatch.moe_kernels
             assert {*plan.first.kernels, *plan.second.kernels} <= set(ready(w13.layout, w2.layout, function, card))
+        self.plan = plan
         device.load([*plan.first.kernels, *plan.second.kernels, auxiliary.SORT])
         if adapted:
             return launches.adapted_moe(device, x, experts, routing, device.copy(addend), plan if tile else None)
@@ -265,8 +274,14 @@ class Layer:
             partials, slack = multiply(hidden, w2[expert], *errors)
             partials += 0 if self.w2_bias is None else self.w2_bias[expert].double()
             out.index_add_(0, tokens, partials * after)
-            bound.index_add_(0, tokens, (slack + drift @ w2[expert].abs().T + SUM_ERROR * partials.abs()) * after.abs())
+            bound.index_add_(0, tokens, self.weighted_slack(partials, slack + drift @ w2[expert].abs().T, after))
         return out, bound
+
+    def weighted_slack(self, partials, slack, weight):
+        """The bound of an expert's weighted result, which the latest run may have rounded to BF16."""
+        slack = (slack + SUM_ERROR * partials.abs()) * weight.abs()
+        is_rounded = self.plan and self.plan.second.partials_dtype is torch.bfloat16
+        return slack + rounding((partials * weight).abs() + slack, torch.bfloat16) if is_rounded else slack
 
     def check(self, device, weights, ids, *, x=None, **plan):
         x = randn(len(ids), self.w13[1].shape[2], dtype=self.dtype) if x is None else x

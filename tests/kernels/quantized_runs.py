@@ -15,6 +15,9 @@ from kernel_runs import (
     run_linear,
     sum_error,
 )
+from moe_quant_plugin.formats.quantized import WeightType
+from moe_quant_plugin.kernels import specs
+from moe_quant_plugin.kernels.workspace import moe_workspace
 
 
 def _errors_of_16_bits(card, columns=1):
@@ -42,7 +45,7 @@ def int8_rows(recording, kind):
 def fp8_rows(recording, kind):
     """The same for FP8."""
     found = []
-    for codes, scales in reversed(recording.with_next(torch.uint8)):  # the hidden rows are allocated first
+    for codes, scales in recording.with_next(torch.uint8):
         values = codes.view(torch.float8_e4m3fn).double()
         values = _for_8_bit_codes(values) if kind.bits == 8 else values.unflatten(1, (-1, 2, 4, 4)).transpose(2, 4)
         scales = scales.double().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
@@ -92,8 +95,8 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
         expected, bound = multiply(rounded, weights, 0, x.dtype)
     elif found := fp8_rows(recording, form.weight_type):
         ((rounded, scales),) = found
-        rounded, block = in_plain_order(rounded, packed), 128 if form.has_fp32_scales else scales.shape[1]
-        assert_fp8(rounded, scales, x.double(), block=block, fixed=packed.input_scale)
+        rounded = in_plain_order(rounded, packed)
+        assert_fp8(rounded, scales, x.double(), block=scales.shape[1], fixed=packed.input_scale)
         expected, bound = multiply_fp8(rounded, weights)
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
@@ -105,19 +108,44 @@ def check_moe(device, layer, x, weights, ids, tile=None):
     recording, kind = Recording(device), layer.w13[0].weight_type
     actual = layer.run(recording, x, weights, ids, tile=tile)
     if found := int8_rows(recording, kind) or fp8_rows(recording, kind):
-        assert_within(actual, *_expect_rounded(layer, x, weights, ids, *found))
+        if layer.plan.first.spec.activations.has_block_scales:
+            found.reverse()  # the hidden rows are allocated first
+        assert_within(actual, *_expect_rounded(layer, x, weights, ids, *found, _hidden_rows(recording, layer, ids)))
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
         layer.assert_right(actual, x, weights, ids, *_errors_of_16_bits(device.card))
     return actual
 
 
-def _expect_rounded(layer, x, weights, ids, inputs, hidden):
+def _hidden_rows(recording, layer, ids):
+    """For each slot, its row of the hidden activations. If those are in sorted order, the sort's list says which."""
+    rows = torch.arange(ids.numel())
+    if layer.plan.second.spec.scheduler is not specs.Scheduler.FROM_SORTED:
+        return rows
+    (tokens, top_k), (experts, n, _) = ids.shape, layer.w2[1].shape
+    workspace = moe_workspace(layer.plan, tokens=tokens, top_k=top_k, experts=experts, n=n)
+    (memory,) = (tensor for tensor in recording.tensors if tensor.shape == (workspace.words,))
+    listed = memory.cpu().view(torch.int32)[(workspace.sorted_slots(memory).slots - memory.data_ptr()) // 4 :]
+    served = sum(len(chosen) for _, chosen, _ in layer.choices(ids))
+    rows[listed[listed >= 0][:served]] = torch.arange(served)
+    return rows
+
+
+def _expect_rounded(layer, x, weights, ids, inputs, hidden, hidden_rows):
     is_fp8, (w13, w2) = layer.activations == "fp8", layer.pack()
+    has_block_scales = is_fp8 and w13.layout.format.weight_type.bits == 8
     assert_input, assert_hidden = (
-        partial(assert_fp8, fixed=w.input_scale) if is_fp8 else assert_int8 for w in (w13, w2)
+        partial(assert_fp8, block=128 if has_block_scales else w.layout.padded_k, fixed=w.input_scale)
+        if is_fp8
+        else assert_int8
+        for w in (w13, w2)
     )
-    product = multiply_fp8 if is_fp8 else partial(multiply, roundings=0, dtype=x.dtype)
+    promotes_rarely = w13.layout.format.weight_type is WeightType.MXFP4 and layer.plan.first.tile.block_m > 64
+    product = (
+        partial(multiply_fp8, span=4 if promotes_rarely else 1)
+        if is_fp8
+        else partial(multiply, roundings=0, dtype=x.dtype)
+    )
     expected = torch.zeros(len(x), w2.layout.rows, dtype=torch.float64)
     bound = torch.zeros_like(expected)
     for expert, tokens, ranks in layer.choices(ids):
@@ -128,15 +156,12 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden):
         assert_input(rows, inputs[1][at], x[tokens].double())
         sums, slack = product(rows * before, layer.w13[1][expert])
         exact, drift = layer.activate(sums + (0 if layer.w13_bias is None else layer.w13_bias[expert].double()), slack)
-        if not is_fp8:  # INT8 values are made from 16-bit ones
+        if not has_block_scales:  # the hidden activations are then rounded to 16 bits first
             drift += rounding(exact.abs() + drift, x.dtype)
-        rows = in_plain_order(hidden[0][slots], w2, expert)
-        assert_hidden(rows, hidden[1][slots], exact, drift)
+        rows = in_plain_order(hidden[0][hidden_rows[slots]], w2, expert)
+        assert_hidden(rows, hidden[1][hidden_rows[slots]], exact, drift)
         partials, slack = product(rows, layer.w2[1][expert])
         partials += 0 if layer.w2_bias is None else layer.w2_bias[expert].double()
         expected.index_add_(0, tokens, partials * after)
-        slack = (slack + SUM_ERROR * partials.abs()) * after.abs()
-        if is_fp8:  # an expert's weighted result is rounded to BF16
-            slack += rounding((partials * after).abs() + slack, torch.bfloat16)
-        bound.index_add_(0, tokens, slack)
+        bound.index_add_(0, tokens, layer.weighted_slack(partials, slack, after))
     return expected, bound

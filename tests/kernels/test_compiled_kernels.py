@@ -10,10 +10,12 @@ import torch
 from host import H100
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Format, ScaleType
+from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import auxiliary, cards, router_gemm, routers, specs
 from moe_quant_plugin.kernels.mainloops import cuda_cores, tiles_for
 from moe_quant_plugin.kernels.mainloops.wgmma import RsTile
+from moe_quant_plugin.kernels.plans import moe_specs_for_tile
 from moe_quant_plugin.runtime import compiler
 from moe_quant_plugin.runtime.compiler import compile_all
 from moe_quant_plugin.runtime.headers import included_headers
@@ -46,6 +48,18 @@ FP8_FORMATS = [replace(form, order="direct") for form in FORMATS[3:5]]
 SPECS = (specs.LINEAR, *specs.moe_specs("silu", True))
 
 
+def fp8_experts(form):
+    return specs.moe_specs("silu", True, specs.experts_fp8(form))
+
+
+def kernel_of(tile, form, spec, card):
+    """With the form of an experts' GEMM that the dispatcher gives this tile."""
+    if spec.is_indexed:
+        w2 = MatrixSpec(form, 128, 128, False, chunks=2, records=2, lead=0, gathered=False)
+        spec = moe_specs_for_tile(spec, spec, tile, w2)[spec.epilogue is specs.Epilogue.COMBINE]
+    return tile.kernel(form, spec, card)
+
+
 def assert_clean(found, card):
     assert 0 < max(kernel.shared_bytes for kernel in found) <= card.shared_per_block
     for name, compiled in compile_all(found, card.arch).items():
@@ -61,7 +75,7 @@ def with_formats_in_turn(card, spec, formats, turn):
     for form in formats:
         for tile in tiles_for(form, spec, card):
             users.setdefault(tile, []).append(form)
-    return [tile.kernel(forms[n % len(forms)], spec, card) for n, (tile, forms) in enumerate(users.items(), turn)]
+    return [kernel_of(tile, forms[n % len(forms)], spec, card) for n, (tile, forms) in enumerate(users.items(), turn)]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
@@ -87,26 +101,26 @@ def test_each_tile_that_splits_the_columns():
     ("form", "spec"),
     [
         (MXFP4, specs.CONTIGUOUS),
-        *((form, spec) for form in (MXFP4, SIGNS) for spec in specs.moe_specs("silu", True, ActivationFormat.FP8)),
+        *((form, spec) for form in (MXFP4, SIGNS) for spec in fp8_experts(form)),
         (Format(WeightType.MXFP4, BF16, ScaleType.FLOAT, 128, False), specs.MASKED),
-        *((form, specs.linear_fp8(form)) for form in (FORMATS[0], MXFP8)),
-        *zip((FORMATS[0], MXFP8), specs.moe_specs("silu", True, ActivationFormat.FP8), strict=True),
+        *((form, specs.LINEAR_FP8) for form in (FORMATS[0], MXFP8)),
+        (FORMATS[0], fp8_experts(FORMATS[0])[0]),
+        (MXFP8, fp8_experts(MXFP8)[1]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_each_tile_with_fp8_activations(form, spec):
-    assert_clean([tile.kernel(form, spec, H100) for tile in tiles_for(form, spec, H100)], H100)
+    assert_clean([kernel_of(tile, form, spec, H100) for tile in tiles_for(form, spec, H100)], H100)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm{card.arch}")
 def test_the_small_kernels(card):
     dtypes = cards.architecture(card.arch).dtypes
     rounded = [(INT8_FORMATS[0], specs.LINEAR_INT8)]
-    summed = [(INT8_FORMATS[0], specs.SPLIT_K)]
+    summed = [(INT8_FORMATS[0], spec) for spec in (specs.SPLIT_K, SPECS[2]._replace(has_bf16_partials=True))]
     if card.architecture.has_fp8:
-        summed += [(MXFP4, specs.moe_specs("silu", True, ActivationFormat.FP8)[1])]
-        rounded += [(form, specs.linear_fp8(form)) for form in FP8_FORMATS]
-        rounded += [(form, specs.moe_specs("silu", True, ActivationFormat.FP8)[0]) for form in (FP8_FORMATS[0], MXFP4)]
+        rounded += [(form, specs.LINEAR_FP8) for form in FP8_FORMATS]
+        rounded += [(form, fp8_experts(form)[0]) for form in (FP8_FORMATS[0], MXFP4)]
     found = [auxiliary.quant(replace(form, dtype=dtype), spec) for form, spec in rounded for dtype in dtypes]
     found += [auxiliary.reduce(replace(form, dtype=dtype), spec) for form, spec in summed for dtype in dtypes]
     found += router_gemm.kernels(*dtypes, torch.float32)
@@ -120,7 +134,7 @@ def test_the_small_kernels(card):
 )
 def test_each_tile_with_fp8_weights_and_activations(card):
     for form in FP8_FORMATS:
-        assert_clean(with_formats_in_turn(card, specs.linear_fp8(form), [form], 0), card)
+        assert_clean(with_formats_in_turn(card, specs.LINEAR_FP8, [form], 0), card)
     for turn, spec in enumerate(specs.moe_specs("silu", True, ActivationFormat.FP8)):
         assert_clean(with_formats_in_turn(card, spec, FP8_FORMATS, turn), card)
 
@@ -135,6 +149,7 @@ def test_the_cuda_core_kernels(card):
 
 
 BELOW, AT_MOST = (f"current {relation} opaque_bound<Tile::kStages>(left)" for relation in ("<", "<="))
+BY_PASS, BY_BATCH = (BELOW.replace("(left)", f"(left + {name})") for name in ("kPass", "kIndex"))
 
 
 def opcodes(kernel, headers):
@@ -148,21 +163,24 @@ def opcodes(kernel, headers):
 
 
 @pytest.mark.parametrize(
-    ("form", "spec", "condition", "replacements"),
+    ("form", "spec", "m", "condition", "replacements"),
     [
-        (FORMATS[0], specs.LINEAR, BELOW, ["true"]),
-        (SIGNS, specs.MASKED, BELOW, ["true"]),
-        (SIGNS, specs.MASKED, AT_MOST, ["true", BELOW]),
+        (FORMATS[0], specs.LINEAR, 64, BELOW, ["true"]),
+        (SIGNS, specs.MASKED, 64, BELOW, ["true"]),
+        (SIGNS, specs.MASKED, 64, AT_MOST, ["true", BELOW]),
+        (SIGNS, specs.MASKED, 128, BY_PASS, ["true"]),
+        (SIGNS, fp8_experts(SIGNS)[1], 128, BY_BATCH, ["true"]),
     ],
-    ids=["the usual loop", "overlapping promotion, first", "overlapping promotion, second"],
+    ids=["the usual loop", "overlapping promotion, first", "overlapping promotion, second", "by chunks", "in spans"],
 )
-def test_the_compiler_does_not_see_through_the_conditions_that_are_always_true(form, spec, condition, replacements):
+def test_the_compiler_does_not_see_through_the_conditions_that_are_always_true(form, spec, m, condition, replacements):
     """See `opaque_bound`. If this fails, this NVRTC is free to move dequantization across a wgmma wait, which is slow.
 
     A condition that the compiler had proved true, or equal to the other, could be replaced without any effect.
     """
-    kernel = RsTile(block_m=64, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=64).kernel(form, spec, H100)
-    headers, name = included_headers(kernel.source()), "mainloop/sm90/rs_mainloop.cuh"
+    kernel = RsTile(block_m=m, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=m).kernel(form, spec, H100)
+    headers = included_headers(kernel.source())
+    name = f"mainloop/sm90/{'rs_8_bit_loops' if spec.activations.is_quantized else 'rs_mainloop'}.cuh"
 
     def compiled_with(replacement):
         assert condition in headers[name]

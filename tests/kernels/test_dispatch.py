@@ -84,7 +84,9 @@ def test_decode_keeps_16_bits_in_linear_layers_and_experts(form, arch, many):
     card, w13, w2 = cards.ARCHITECTURES[arch].card, layout(form, 4096, 4096, gated=True), layout(form, 4096, 2048)
     for tokens, wanted in ((1, "16bit"), (16, "16bit"), (8192, many)):
         assert dispatch.linear_plan(w2.key, card, tokens).spec.activations.startswith(wanted)
-        assert dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, 4, 32, 32).first.spec.activations == wanted
+        assert dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, 4, 32, 32).first.spec.activations.startswith(
+            wanted
+        )
 
 
 def test_mxfp8_experts_quantize_neither_for_decode_nor_for_the_largest_calls():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernel_runs import FP8_MOE_TILES, Layer, randn, route, route_to_each_m_step
+from kernel_runs import FP8_MOE_TILES, Layer, Recording, randn, route, route_to_each_m_step
 from matrices import BF16, FP16, Scheme
 from moe_quant_plugin.formats import marlin
 from moe_quant_plugin.ops import Activation
@@ -39,6 +39,25 @@ def test_each_m_step_of_a_tile(device, tile):
 def test_work_tiles_of_one_stage_and_of_more_than_the_pipeline_holds_follow_each_other(device, tile):
     device.card = replace(device.card, sms=2)
     check(device, Layer.random(MXFP4, 4, 1664, 128, activations="fp8"), *route(12, 4, 2), tile)
+
+
+@pytest.mark.parametrize("stages", [3, 4, 9])
+def test_many_tokens_in_whole_spans_of_stages_and_in_the_rest(device, stages):
+    device.card = replace(device.card, sms=2)
+    layer = Layer.random(MXFP4, 2, 128 * stages, 128, activations="fp8")
+    check(device, layer, *route(100, 2, 2), FP8_MOE_TILES[-1])
+
+
+def test_slots_that_other_ranks_serve_are_not_quantized(device):
+    expert_map = torch.tensor([-1, 1, -1, 0], dtype=torch.int32)
+    layer, (weights, ids) = Layer.random(MXFP4, 2, 256, 128, activations="fp8", expert_map=expert_map), route(40, 4, 2)
+    check(device, layer, weights, ids)
+    recording = Recording(device)
+    layer.run(recording, randn(40, 256, dtype=BF16), weights, ids, tile=NARROW)
+    (_, (_, scales)), served = recording.with_next(torch.uint8), int((expert_map[ids] >= 0).sum())
+    assert 0 < served < len(scales)
+    assert scales[:served].isfinite().all()
+    assert (scales[served:].view(torch.int32) == -1).all()  # still poison
 
 
 @pytest.mark.parametrize(

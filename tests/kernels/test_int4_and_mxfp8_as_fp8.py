@@ -16,12 +16,12 @@ from moe_quant_plugin.kernels.mainloops import tiles_for
 
 GPTQ, AWQ, MXFP8 = Scheme("int4", BF16, 128), Scheme("int4", FP16, 128, zeros=True), Scheme("mxfp8", BF16, 32)
 CHANNEL = Scheme("int4", FP16)
-UP = specs.moe_specs("silu", True, ActivationFormat.FP8)[0]
 
 
-def tiles(scheme, spec=None):
+def tiles(scheme, of_experts=False):
     form = ops.pack(scheme.random(1, 8, 256)[0], scheme.dtype, activations="fp8").layout.format
-    return tiles_for(form, spec or specs.linear_fp8(form), H100)
+    up = specs.moe_specs("silu", True, specs.experts_fp8(form))[0]
+    return tiles_for(form, up if of_experts else specs.LINEAR_FP8, H100)
 
 
 def check_linear(device, matrix, weights, x, tile=WGMMA):
@@ -76,9 +76,10 @@ def test_mxfp8_scales_as_far_apart_as_they_may_be_are_exact(device):
 @pytest.mark.parametrize(
     ("scheme", "tile"),
     [
-        *((one, tile) for one in (GPTQ, MXFP8) for tile in tiles(one, UP)),
+        *((one, tile) for one in (GPTQ, MXFP8) for tile in tiles(one, of_experts=True)),
         (AWQ, WGMMA),
-        (CHANNEL, tiles(CHANNEL, UP)[1]),
+        (AWQ, tiles(AWQ, of_experts=True)[-1]),
+        *((CHANNEL, tile) for tile in tiles(CHANNEL, of_experts=True)[1::2]),
     ],
     ids=str,
 )

@@ -39,6 +39,7 @@ from moe_quant_plugin.ops import launches
 from test_router_gemm_kernel import check_router_gemm
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
+FP8_BLOCKS = Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128)
 SS = SsTile(block_n=256)
 GPTQ = Scheme("int4", FP16, 128)
 CASES = f"{__file__}::test_small_case"
@@ -64,10 +65,15 @@ def cuda_cores(device):
     assert run_linear(device, device.copy(randn(3, 2600, dtype=FP16)), packed).isfinite().all()
 
 
-def fp8_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0]):
-    layer = Layer.random(scheme, 3, 320, 160, activations="fp8")
-    x = layer.w13[1].new_ones(9, 320, dtype=BF16)
-    assert layer.run(device, x, *route(9, 3, 2), tile=tile).isfinite().all()
+def fp8_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0], tokens=9):
+    layer = Layer.random(scheme, 3, 640, 160, activations="fp8")
+    x = layer.w13[1].new_ones(tokens, 640, dtype=BF16)
+    assert layer.run(device, x, *route(tokens, 3, 2), tile=tile).isfinite().all()
+
+
+def fp8_linear(device, scheme, tile):
+    packed = ops.pack(scheme.random(1, 300, 384)[0], scheme.dtype, activations="fp8")
+    assert run_linear(device, device.copy(randn(150, 384, dtype=scheme.dtype)), packed, tile=tile).isfinite().all()
 
 
 def int8_moe(device):
@@ -107,7 +113,12 @@ SMALL_CASES = {
     "wgmma moe": moe(GPTQ, tile=WGMMA),
     "dynamic moe": dynamic_moe,
     "mxfp4 moe": fp8_moe,
-    "fp8 moe": partial(fp8_moe, scheme=Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128), tile=SS),
+    "mxfp4 moe in spans": partial(fp8_moe, tile=FP8_MOE_TILES[-1], tokens=110),
+    "fp8 moe": partial(fp8_moe, scheme=FP8_BLOCKS, tile=SS),
+    "fp8 linear": partial(fp8_linear, scheme=FP8_BLOCKS, tile=SS),
+    "int4 by chunks": partial(
+        fp8_linear, scheme=GPTQ, tile=RsTile(block_m=256, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128)
+    ),
     "cuda cores": cuda_cores,
     "contiguous": lambda device: check_contiguous(device, route(40, 3, 1)[1][:, 0], "e8m0", 70, 256, GROUPED_TILES[0]),
     "masked": lambda device: check_masked(device, "fp32", GROUPED_TILES[0]),

@@ -41,7 +41,7 @@ MARLIN, SS = (
 
 def tiles(scheme, spec=None, cards=(RTX_4090, H100)):
     form = FORMS[scheme]
-    return [tile for card in cards for tile in tiles_for(form, spec or specs.linear_fp8(form), card)]
+    return [tile for card in cards for tile in tiles_for(form, spec or specs.LINEAR_FP8, card)]
 
 
 both_loops = pytest.mark.parametrize("tile", [MARLIN, WGMMA], ids=["marlin", "wgmma"])
@@ -58,6 +58,12 @@ def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, scheme, ti
     for columns in (136, 1416):
         x = randn(tile.block_m + 3, columns, dtype=BF16)
         check_linear(device, *scheme.random(1, tile.block_n + 20, columns), x, tile)
+
+
+@pytest.mark.parametrize("tokens", [65, 128, 200, 300])
+def test_the_ss_loop_halves_the_tiles_of_a_last_wave_that_is_nearly_empty(device, tokens):
+    device.card = replace(device.card, sms=4)  # so the last wave has one or two tiles, or is not halved
+    check_linear(device, *BLOCKS.random(1, 5 * 256, 256), randn(tokens, 256, dtype=BF16), SS)
 
 
 def test_the_ss_loop_with_two_scales_a_stage(device):

@@ -148,7 +148,7 @@ def test_a_linear_layer_matches_a_reference_that_rounds_alike(tmp_path, always_f
     form, fixed = DECLARING[name], 0.009 if name in ("fp8-tensor", "modelopt-fp8") else None
     (tensors, weights), x = form.random(*SHAPE), tokens_without_ties(tokens, SHAPE[1])
     layer = whole_linear(tmp_path, form, with_input_scales(tensors, lambda _: fixed), SHAPE, activations="auto")
-    wanted = rounded(x.double(), 128 if name == "fp8-block" else None, fixed) @ weights.T
+    wanted = rounded(x.double(), None, fixed) @ weights.T
     assert_rounded_alike(layer(x.to(DEVICE)), wanted, x.double() @ weights.T)
 
 

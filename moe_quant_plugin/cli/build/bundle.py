@@ -42,7 +42,7 @@ def bundled_kernels(card: Card) -> set[Kernel]:
         # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without. Few INT4 ones have them.
         can_use_fp8 = not form.weight_type.is_integer and cards.multiplies_fp8(card.arch, form.weight_type)
         for takes_fp8 in {can_use_fp8, can_use_fp8 and form.weight_type is WeightType.FP8}:
-            # Kernels do not depend on a matrix's size, so any will do. `gathered` adds the gather kernel.
+            # Kernels do not depend on a matrix's size, so any will do.
             plain = MatrixSpec(
                 format=replace(form, order=choose_order(form, takes_fp8, panels_share_scales=True)),
                 rows=128,
@@ -51,11 +51,12 @@ def bundled_kernels(card: Card) -> set[Kernel]:
                 chunks=2,
                 records=1,
                 lead=0,
-                gathered=True,
+                gathered=False,
                 policy=KernelPolicy(activations=ActivationFormat.FP8 if takes_fp8 else ActivationFormat.A16),
             )
-            gated = replace(plain, gated=True)
-            found.update(dispatch.linear_kernels(plain, card), dispatch.moe_kernels(gated, plain, "silu", card))
+            found.update(dispatch.linear_kernels(plain, card))
+            for w2 in (plain, replace(plain, gathered=True)):  # the second for activation order, or an odd width
+                found.update(dispatch.moe_kernels(replace(plain, gated=True), w2, "silu", card))
     return found
 
 

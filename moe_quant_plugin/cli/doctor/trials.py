@@ -20,7 +20,7 @@ from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.mainloops import tiles_for
 from moe_quant_plugin.kernels.mainloops.cuda_cores import CudaCoreTile
 from moe_quant_plugin.kernels.mainloops.tile import Tile
-from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, must_sort, plan_gemm
+from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, moe_specs_for_tile, must_sort, plan_gemm
 from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
 from moe_quant_plugin.kernels.specs import GemmSpec
 from moe_quant_plugin.ops import launches, reference
@@ -121,8 +121,12 @@ def _put_packed(device: Device, packed: PackedMatrix) -> PackedMatrix:
     return PackedMatrix(packed.layout, **{name: _put(device, tensor) for name, tensor in packed.tensors().items()})
 
 
+def _tile(device: Device, layout: Layout, spec: GemmSpec, tokens: int) -> Tile:
+    return tiles_for(layout.format, spec, device.card)[0 if tokens == _FEW else -1]
+
+
 def _plan(device: Device, layout: Layout, spec: GemmSpec, tokens: int, tile: Tile | None = None) -> GemmPlan:
-    tile = tile or tiles_for(layout.format, spec, device.card)[0 if tokens == _FEW else -1]
+    tile = tile or _tile(device, layout, spec, tokens)
     plan = plan_gemm(layout, tile, spec, device.card, part_chunks=2 * spec.splits_k)
     device.load(plan.kernels)
     return plan
@@ -171,7 +175,8 @@ def _linear(
     if shuffled:
         matrix = replace(matrix, group_index=(_uniform(1, _COLUMNS).argsort() // 128).int())
     packed = ops.pack(matrix, dtype, activations=activations)
-    plan = _plan(device, packed.layout, spec.with_activations(activations), tokens, tile)
+    spec = specs.LINEAR_FP8 if activations.is_fp8 else spec.with_activations(activations)
+    plan = _plan(device, packed.layout, spec, tokens, tile)
     actual = launches.linear(device, _put(device, x), _put_packed(device, packed), None, plan)
     return _distance(actual, reference.linear(x, packed, None))
 
@@ -182,7 +187,9 @@ def _moe(kind: WeightType, dtype: torch.dtype, tokens: int, activations: Activat
     x, (weights, ids) = _tokens(tokens, dtype), _uniform(tokens, _EXPERTS).topk(_TOP_K)
     expected = reference.moe(x, Experts(w13, w2, None, None, SWIGLU), Routing(weights, ids, None, False))
 
+    activations = specs.experts_fp8(w13.layout.format) if activations.is_fp8 else activations
     up, down = specs.moe_specs(SWIGLU.function, True, activations)
+    up, down = moe_specs_for_tile(up, down, _tile(device, w13.layout, up, tokens), w2.layout)
     first, second = _plan(device, w13.layout, up, tokens), _plan(device, w2.layout, down, tokens)
     device.load([auxiliary.SORT])
     plan = MoePlan(first, second, must_sort(ids.numel(), first.tile.block_m))

@@ -32,7 +32,7 @@ def default_batch(memory: int, arch: int) -> Batch:
 
 
 def activation_peak(model: Model, batch: Batch) -> int:
-    """The larger of a full batch in one block, and the sampler. docs/ops.md gives the experts' work memory."""
+    """The larger of a full batch in one block, and the sampler. The experts count with FP32 partials, their most."""
     hidden, top_k = model.hidden or 0, model.number("num_experts_per_tok") or 0
     dense_width = (model.number("intermediate_size") or 0) // model.ranks
     experts = top_k * (4 * hidden + 2 * (model.number("moe_intermediate_size", "intermediate_size") or 0))

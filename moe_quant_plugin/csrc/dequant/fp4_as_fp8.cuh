@@ -12,14 +12,14 @@
 
 namespace mq {
 
-template <class T, template <class> class ScaleOf, int kGroupColumns, bool kSignsPlaced>
+template <class T, template <class> class ScaleOf, int kGroupColumns, bool kSignsPlaced, bool kPerBlock>
 struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
   using Base = Format<T, E2m1, ScaleOf, kGroupColumns, false>;
   using Operands = E5m2ByE4m3;
   using Order = LookupOrder;
 
   static constexpr int kMmaK = 32, kGroupSteps = Base::kGroupSteps / 2;
-  static constexpr bool kIsFp8 = true, kHasBlockScales = true;
+  static constexpr bool kIsFp8 = true, kHasBlockScales = kPerBlock, kHasTokenScales = !kPerBlock;
   static constexpr int kLift = Base::kScalesAccum ? 0 : 13;  // 6 * 2^13 is just below E5M2's largest value
   static constexpr float kResultScale = 1.0f / (1 << kLift);
   static_assert(kGroupColumns >= kMmaK, "a scale covers whole MMA steps");
@@ -53,6 +53,7 @@ struct Fp4AsFp8 : Format<T, E2m1, ScaleOf, kGroupColumns, false> {
           low = multiply_add(exponent, 0x04040400, low - kOne * 0x04040400);
           high = multiply_add(exponent, 0x04040404, high - kOne * 0x04040404);
         }
+        if constexpr (Base::kScalesAccum) low = constant_in_register<0x3e3c3800>(words[0]);
         const u32 word = words[2 * step + r], magnitudes = word & 0x77777777;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {

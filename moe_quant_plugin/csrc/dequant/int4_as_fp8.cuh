@@ -1,21 +1,21 @@
 // INT4 weights as the E4M3 operands of an 8-bit MMA, with the interface of dequant/format.cuh.
 //
 // E4M3 holds every integer from -16 to 16, so a code less its zero point is exact. Group scales multiply the
-// accumulators. The activations have block scales if kPerBlock, and else token scales.
+// accumulators. The activations have token scales.
 #pragma once
 #include "dequant/format.cuh"
 #include "dequant/orders.cuh"
 
 namespace mq {
 
-template <class T, template <class> class ScaleOf, int kGroupColumns, bool kHasZeros, bool kPerBlock>
+template <class T, template <class> class ScaleOf, int kGroupColumns, bool kHasZeros>
 struct Int4AsFp8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
   using Base = Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros>;
   using Operands = E4m3ByE4m3;
   using Order = LookupOrder;
 
   static constexpr int kMmaK = 32, kGroupSteps = Base::kGroupSteps / 2;
-  static constexpr bool kIsFp8 = true, kHasBlockScales = kPerBlock, kHasTokenScales = !kPerBlock;
+  static constexpr bool kIsFp8 = true, kHasTokenScales = true;
   static constexpr bool kScalesAccum = UnscaledFragment<Base>::kHasScales;
   static constexpr float kResultScale = kHasZeros ? 0x1p9f : 1.0f;  // see `subtract`
   static_assert(kGroupColumns >= kMmaK, "a scale covers whole MMA steps");
@@ -30,7 +30,7 @@ struct Int4AsFp8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
           const u32 codes = permute_bytes(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, half ? 0x7362 : 0x5140);
           quads[j] = subtract(codes, this->zero_bytes(step / kGroupSteps, r));
         } else {
-          quads[j] = look_up(word >> 16 * half);
+          quads[j] = look_up(word >> 16 * half, this->stored.words[0]);
         }
       }
     }
@@ -40,9 +40,11 @@ struct Int4AsFp8 : Format<T, Int4, ScaleOf, kGroupColumns, kHasZeros> {
   // The low four codes of a word, less 8. prmt's table has eight bytes, so there is one for each sign. A selector of 8
   // or more gives copies of an entry's top bit, which is zero if that bit is clear: so each lookup yields zeros for the
   // other's codes. The negative entries are even, and are halved to clear that bit.
-  static MQ_DEVICE u32 look_up(u32 codes) {
-    const u32 negative_halves = permute_bytes_or_signs(0x65666768, 0x5c606264, codes);  // -8 to -1
-    const u32 others = permute_bytes_or_signs(0x44403800, 0x4e4c4a48, codes ^ 0x8888);  // 0 to 7
+  static MQ_DEVICE u32 look_up(u32 codes, u32 anything) {
+    const u32 minus_8_on = constant_in_register<0x65666768>(anything);
+    const u32 zero_on = constant_in_register<0x44403800>(anything);
+    const u32 negative_halves = permute_bytes_or_signs(minus_8_on, 0x5c606264, codes);  // -8 to -1
+    const u32 others = permute_bytes_or_signs(zero_on, 0x4e4c4a48, codes ^ 0x8888);     // 0 to 7
     return multiply_add(negative_halves, 2, others);
   }
 

@@ -19,14 +19,21 @@ struct CombineEpilogue : EpilogueBase {
 
   template <class, class Results>
   static MQ_DEVICE void finish(const Params& params, Results& results, int n) {
-    results.for_each_fragment(n, [&](const auto& fragment) {
+    const Partials<Partial>& partials = params.partials;
+    const auto partial_of = [](const auto& fragment) {
       auto partial = fragment.accum;
 #pragma unroll
       for (int i = 0; i < sizeof partial / sizeof(float); ++i) {
         partial.at[i] = (fragment.scaled(i) + fragment.biases.at[i]) * fragment.routing_weight;
       }
-      params.partials.store(fragment.slot, fragment.n_idx, partial);
-    });
+      return partial;
+    };
+    if constexpr (Results::kIsSs && Partials<Partial>::kIsBf16) {
+      const OutputRows rows = {static_cast<u16*>(partials.values), partials.stride};
+      if (results.template try_wide_stores<BF16>(rows, partial_of)) return;
+    }
+    results.for_each_fragment(
+        n, [&](const auto& fragment) { partials.store(fragment.slot, fragment.n_idx, partial_of(fragment)); });
   }
 
   template <class Results, class Scheduler>

@@ -29,13 +29,25 @@ MQ_DEVICE Value* element_at(Value* matrix, u32 width, u32 row, u32 column) {
   return reinterpret_cast<Value*>(reinterpret_cast<u8*>(matrix + column) + u64{row} * row_bytes);
 }
 
+// A matrix of 16-bit results, with a row for each slot.
+struct OutputRows {
+  u16* matrix;
+  int width;
+};
+
+template <class T, int N>
+MQ_DEVICE Vector<u32, (N + 1) / 2> round_to_pairs(const Vector<float, N>& values) {
+  Vector<u32, (N + 1) / 2> pairs;
+#pragma unroll
+  for (int i = 0; i < N; i += 2) pairs.at[i / 2] = round_to_pair<T>(values.at[i], values.at[(i + 1) % N]);
+  return pairs;
+}
+
 // Rounds to T and stores from matrix[row][column] on, unless the row is -1. kIsAligned says that the width is a
 // multiple of N, so that one vector store will do. Otherwise each value is checked against the width.
 template <class T, bool kIsAligned, int N>
 MQ_DEVICE void store_values(u16* matrix, int width, int row, int column, const Vector<float, N>& values) {
-  Vector<u32, (N + 1) / 2> pairs;
-#pragma unroll
-  for (int i = 0; i < N; i += 2) pairs.at[i / 2] = round_to_pair<T>(values.at[i], values.at[(i + 1) % N]);
+  const auto pairs = round_to_pairs<T>(values);
   u16* to = element_at(matrix, width, row, column);
   if constexpr (kIsAligned && N > 1) {
     store_if(row >= 0, to, pairs);

@@ -14,6 +14,7 @@ struct QuantParams {
   Vector<u32, 8>* quantized;  // [row][segment]
   float* scales;              // [row], or [row][block of four segments]
   const float* static_scale;  // null for dynamic scales
+  const int* rows_in_use;     // if not null, QuantPerToken skips the rows from there on
   u32 rows;
   u32 segments;  // of 32 columns, in a row
 };

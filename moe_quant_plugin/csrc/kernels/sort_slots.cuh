@@ -66,20 +66,20 @@ struct SortSlots {
   static MQ_DEVICE int list_m_blocks(const Params& params, const int* counts, u32 expert) {
     const auto m_blocks_of = [&](int count) -> int { return (count + params.block_m - 1) / params.block_m; };
     const u32 lane = thread_index() % 32;
-    int begin = 0;
+    int begin = 0, first_row = 0;
 #pragma unroll 1
-    for (u32 i = lane; i < expert; i += 32) begin += m_blocks_of(counts[i]);
+    for (u32 i = lane; i < expert; i += 32) begin += m_blocks_of(counts[i]), first_row += counts[i];
 #pragma unroll
-    for (u32 bit = 1; bit < 32; bit *= 2) begin += shfl_xor(begin, bit);
+    for (u32 bit = 1; bit < 32; bit *= 2) begin += shfl_xor(begin, bit), first_row += shfl_xor(first_row, bit);
 
     // The last expert's warp also writes the counters, and marks the unused M blocks as empty.
     const bool is_last = expert == params.routing.experts - 1;
     const int count = counts[expert], end = begin + m_blocks_of(count), block_m = params.block_m;
-    if (is_last && lane == 0) *params.sorted.counters = {static_cast<u32>(end), 0};
+    if (is_last && lane == 0) *params.sorted.counters = {static_cast<u32>(end), 0, first_row + count};
 #pragma unroll 1
     for (int i = begin + lane; i < (is_last ? params.max_m_blocks : end); i += 32) {
       const int left = i < end ? count - (i - begin) * block_m : 0;
-      params.sorted.m_blocks[i] = {static_cast<int>(expert), left < block_m ? left : block_m};
+      params.sorted.m_blocks[i] = {static_cast<int>(expert), left < block_m ? left : block_m, first_row + count - left};
     }
 #pragma unroll 1
     for (int i = begin * block_m + count + lane; i < end * block_m; i += 32) params.sorted.slots[i] = -1;

@@ -43,14 +43,14 @@ struct WithTensorMap<Base, false> : Base {
   MQ_DEVICE TmaInput tma_input() const { return {}; }
 };
 
-template <template <class, class> class MainloopOf, class Format, class Tile, template <int, int> class SchedulerOf,
-          class Epilogue, RoutingState kRouting>
+template <template <class, class, bool> class MainloopOf, class Format, class Tile,
+          template <int, int> class SchedulerOf, class Epilogue, RoutingState kRouting>
 struct WgmmaGemm {
   using Scheduler = SchedulerOf<Tile::kBlockM, Tile::kProducers>;
   static constexpr bool kUsesTma = Scheduler::kRowsAreConsecutive;  // for the activations; the weights always do
   using Smem = SharedStorage<Format, Tile>;
-  using Mainloop = MainloopOf<Format, Tile>;
-  using Loader = Producer<Format, Tile, kUsesTma>;
+  using Mainloop = MainloopOf<Format, Tile, /*kIsGathered=*/!kUsesTma>;
+  using Loader = Producer<Format, Tile, Scheduler>;
   using Params = WithTensorMap<GemmParams<Scheduler, Epilogue>, kUsesTma>;
   static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSmemBytes = sizeof(Smem);
   static constexpr bool kSchedulesEarly = kMayScheduleBeforePdlWait<Scheduler, kRouting>;

@@ -88,9 +88,9 @@ struct Input {
     return reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(x + column) + static_cast<u64>(row) * row_bytes);
   }
 
-  MQ_DEVICE const float* first_scale(u32 slot) const {
-    const u64 group = row_of(slot) / group_rows, row = row_of(slot) % group_rows;
-    return scales + group * scale_group_stride + row * scale_row_stride;
+  MQ_DEVICE const float* first_scale(u32 slot) const { return first_scale_of_row(row_of(slot)); }
+  MQ_DEVICE const float* first_scale_of_row(u32 row) const {
+    return scales + u64{row / group_rows} * scale_group_stride + u64{row % group_rows} * scale_row_stride;
   }
 };
 

@@ -163,4 +163,11 @@ MQ_DEVICE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 MQ_DEVICE float hyperbolic_tangent(float x) { return tanhf(x); }
 MQ_DEVICE float error_function(float x) { return erff(x); }
 
+// kValue, in a register that stays live for as long as it is used. ptxas gives a prmt's second constant a mov of its
+// own at every use, and does not see that this one ignores `anything`.
+template <u32 kValue>
+MQ_DEVICE u32 constant_in_register(u32 anything) {
+  return permute_bytes_or_signs(anything, kValue, 0x7654);
+}
+
 }  // namespace mq

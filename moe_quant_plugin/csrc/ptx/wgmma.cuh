@@ -40,6 +40,10 @@ MQ_DEVICE void setmaxnreg_inc() {
 #define MQ_ACCUM_96 MQ_ACCUM_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define MQ_ACCUM_112 MQ_ACCUM_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define MQ_ACCUM_128 MQ_ACCUM_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define MQ_ACCUM_192 \
+  MQ_ACCUM_128       \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define MQ_BIND_16(as) MQ_BIND_EIGHT(as, 0)
 #define MQ_BIND_32(as) MQ_BIND_16(as), MQ_BIND_EIGHT(as, 8)
 #define MQ_BIND_48(as) MQ_BIND_32(as), MQ_BIND_EIGHT(as, 16)
@@ -48,6 +52,8 @@ MQ_DEVICE void setmaxnreg_inc() {
 #define MQ_BIND_96(as) MQ_BIND_80(as), MQ_BIND_EIGHT(as, 40)
 #define MQ_BIND_112(as) MQ_BIND_96(as), MQ_BIND_EIGHT(as, 48)
 #define MQ_BIND_128(as) MQ_BIND_112(as), MQ_BIND_EIGHT(as, 56)
+#define MQ_BIND_192(as) \
+  MQ_BIND_128(as), MQ_BIND_EIGHT(as, 64), MQ_BIND_EIGHT(as, 72), MQ_BIND_EIGHT(as, 80), MQ_BIND_EIGHT(as, 88)
 
 #define MQ_WGMMA(width, types, as, inputs, options)                                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types " {" MQ_ACCUM_##width "}, " inputs options ";" \
@@ -84,16 +90,22 @@ MQ_DEVICE void wgmma_rs(typename AccumOf<Operands>::Type (&accum)[kAccums], cons
   MQ_WGMMA_OF_WIDTH(128, "{%64, %65, %66, %67}, %68, %69")
 }
 
-// SS: both E4M3 operands from shared memory. A is 64 tokens, of which each warp takes 16, and B is 128 rows of weights.
+#define MQ_WGMMA_SS(width, inputs)                                                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" MQ_ACCUM_##width "}, " inputs ";" \
+               : MQ_BIND_##width("+f")                                                                            \
+               : "l"(1ull << 62 | 64ull << 32 | tokens), "l"(2ull << 62 | 32ull << 32 | rows),                    \
+                 "n"(kAccumulates ? 1 : 0))
+
+// SS: both E4M3 operands from shared memory. A is 64 tokens, of which each warp takes 16, and B is 128 or 192 rows of
+// weights.
 //   tokens:   with the 128-byte swizzle, as above
 //   rows:     with the 64-byte swizzle: 64 bytes apart from a multiple of 512, and vector indices XOR row / 2 % 4
 //   accum[i]: token g + 8 (i / 2 % 2), row 8 (i / 4) + 2t + i % 2
-template <bool kAccumulates>
-MQ_DEVICE void wgmma_ss(float (&accum)[64], u32 tokens, u32 rows) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MQ_ACCUM_128 "}, %64, %65, %66, 1, 1;"
-               : MQ_BIND_128("+f")
-               : "l"(1ull << 62 | 64ull << 32 | tokens), "l"(2ull << 62 | 32ull << 32 | rows),
-                 "n"(kAccumulates ? 1 : 0));
+template <bool kAccumulates, int kAccums>
+MQ_DEVICE void wgmma_ss(float (&accum)[kAccums], u32 tokens, u32 rows) {
+  static_assert(kAccums == 64 || kAccums == 96, "the macros above spell out only these shapes");
+  if constexpr (kAccums == 64) MQ_WGMMA_SS(128, "%64, %65, %66, 1, 1");
+  if constexpr (kAccums == 96) MQ_WGMMA_SS(192, "%96, %97, %98, 1, 1");
 }
 
 }  // namespace mq

@@ -9,7 +9,7 @@ struct DenseScheduler : SchedulerTraits {
   struct Params {
     int m;
   };
-  static constexpr bool kReadsRouting = false;
+  static constexpr bool kReadsRouting = false, kMayHalveTiles = true;
 
   static constexpr int expert = 0;
   int count;

@@ -70,7 +70,7 @@ struct IndexedScheduler : SchedulerTraits {
   static MQ_DEVICE void for_each_tile(const Params& params, u32 m_block, Visit visit) {
     const MBlock block = params.sorted.m_blocks[m_block];
     const auto slot_of = [&](int token) { return params.sorted.slots[m_block * kBlockM + token]; };
-    visit(WorkTile{block.expert, block.count}, slot_of);
+    visit(WorkTile{block.expert, block.count, block.first_row}, slot_of);
   }
 
  private:
@@ -116,6 +116,18 @@ struct IndexedScheduler : SchedulerTraits {
   }
 
   Smem& smem_;
+};
+
+// A pair for WgmmaGemm, which keeps the hidden activations in sorted order. An M block's rows are then consecutive, so
+// the second GEMM loads them by TMA.
+template <int kBlockM, int kThreads>
+struct ToSortedScheduler : IndexedScheduler<kBlockM, kThreads> {
+  static constexpr bool kStoresSorted = true;
+};
+
+template <int kBlockM, int kThreads>
+struct FromSortedScheduler : IndexedScheduler<kBlockM, kThreads> {
+  static constexpr bool kRowsAreConsecutive = true;
 };
 
 }  // namespace mq

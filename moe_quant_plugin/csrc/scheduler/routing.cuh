@@ -25,11 +25,13 @@ struct Routing {
 struct MBlock {
   int expert;
   int count;
+  int first_row;  // how many slots the M blocks before it have
 };
 
 struct SortCounters {
   u32 m_blocks;   // in use
   u32 next_tile;  // starts at zero, for scheduler/tile_scheduler.cuh
+  int slots;      // that an expert on this device serves
 };
 
 // What kernels/sort_slots.cuh writes. kernels/workspace.py places the three arrays.

@@ -24,7 +24,7 @@ struct ChunkRange {
 struct WorkTile {
   int expert;
   int valid_m;        // how many of the tile's tokens exist
-  int first_row = 0;  // of the activations, if the scheduler has kRowsAreConsecutive
+  int first_row = 0;  // of the activations with kRowsAreConsecutive, and of the results with kStoresSorted
   ChunkRange chunks = {};
 };
 
@@ -34,7 +34,9 @@ struct SchedulerTraits {
   static constexpr bool kMayExceedBlockM = false;    // `count` can be above kBlockM, so MarlinGemm loops over it
   static constexpr bool kReadsRouting = true;        // it loads ids or counts from global memory
   static constexpr bool kRowsAreConsecutive = true;  // so WgmmaGemm can load activations by TMA
+  static constexpr bool kStoresSorted = false;       // results go to consecutive rows, and not to their slots' rows
   static constexpr bool kIsDynamic = false;          // it has a `tile_counter`; see scheduler/tile_scheduler.cuh
+  static constexpr bool kMayHalveTiles = false;      // an index has one tile, of known length, so waves are regular
   static constexpr bool kHasCheapFirstTile = true;   // cheap enough for WgmmaGemm to find it twice, for a prefetch
 };
 

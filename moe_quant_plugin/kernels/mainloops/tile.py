@@ -47,9 +47,9 @@ class Tile(ABC):
     @abstractmethod
     def kernel(self, form: Format, spec: GemmSpec, card: Card) -> Kernel: ...
 
-    def uses_tma(self, spec: GemmSpec) -> bool:
-        """Whether the activations come through a tensor map, which the launch must then provide."""
-        return False
+    def tma_box_m(self, spec: GemmSpec) -> int:
+        """The rows of a box, if the activations come through a tensor map that the launch must provide. Else 0."""
+        return 0
 
     def kernel_name(self, form: Format, spec: GemmSpec) -> str:
         activations = [f"x_{spec.activations}"] * spec.activations.is_quantized

@@ -31,7 +31,6 @@ class _PanelCost(NamedTuple):
 
     dequant: float  # cycles
     mma: float  # relative to 16-bit MMAs that need no promotion
-    m_step: int  # a work tile's tokens are padded to a multiple of this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +39,12 @@ class WgmmaTile(TensorCoreTile):
 
     Attributes:
         warpgroups_n, warpgroups_k: How many consumer warpgroups share the block along each axis.
+        m_step: The loop is compiled for each multiple of this up to `block_m`, so that fewer tokens cost less.
     """
 
     warpgroups_n: int
     warpgroups_k: int
+    m_step: int
     is_persistent: ClassVar[bool] = True
 
     @property
@@ -57,10 +58,14 @@ class WgmmaTile(TensorCoreTile):
 
     @property
     def producer_teams(self) -> int:
-        return min(max(self.warpgroups_k, self.warpgroups // 2), _WARPGROUP_THREADS // self.block_m)
+        return min(max(self.warpgroups_k, self.warpgroups // 2), max(_WARPGROUP_THREADS // self.block_m, 1))
 
-    def uses_tma(self, spec: GemmSpec) -> bool:
-        return not spec.is_indexed  # routed tokens are not consecutive rows
+    def tma_box_m(self, spec: GemmSpec) -> int:
+        """WgmmaTile::kBoxM."""
+        if spec.gathers_rows:
+            return 0
+        small, panels = max(self.m_step, 32), self.block_n // PANEL_ROWS
+        return small if self.producer_teams == 1 and self.block_m <= small * panels else self.block_m
 
     def kernel(self, form: Format, spec: GemmSpec, card: Card) -> Kernel:
         stages = self.stages(form, spec, card)
@@ -70,7 +75,7 @@ class WgmmaTile(TensorCoreTile):
             header="kernels/wgmma_gemm.cuh",
             body=f"WgmmaGemm<{mainloop}, {dequant.format_type(form, spec)}, {tile}, {spec.template_arguments()}>",
             threads=_WARPGROUP_THREADS * (1 + self.warpgroups),
-            params=spec.params(self.uses_tma(spec)),
+            params=spec.params(uses_tma=not spec.gathers_rows),
             shared_bytes=self.shared_bytes(form, spec, stages),
         )
 
@@ -107,24 +112,30 @@ class WgmmaTile(TensorCoreTile):
     # --- Cost
 
     def cycles(self, work: Work, constants: CostConstants) -> MainloopCycles:
-        blocks = math.ceil(work.blocks_per_sm - 1e-6)
+        blocks: float = math.ceil(work.blocks_per_sm - 1e-6)
+        if self._may_halve_last_wave(work.spec) and blocks - work.blocks_per_sm >= 0.5:
+            blocks -= constants.wgmma_halved_wave
         return MainloopCycles(
             fixed=constants.wgmma_launch,
             issuing=blocks * self._n_block_cycles(work, constants) / work.m_blocks,
             loading=blocks * work.block_bytes / constants.sm_bandwidth,
         )
 
+    def _may_halve_last_wave(self, spec: GemmSpec) -> bool:
+        """TileScheduler::kHalvesLastWave."""
+        return spec.scheduler is Scheduler.DENSE and (self.block_m, self.m_step) == (128, 64)
+
     def _n_block_cycles(self, work: Work, constants: CostConstants) -> float:
         """For all the work tiles of one block along N, over every matrix."""
-        dequantizing, mma, m_step = self._panel_cost(work, constants)
+        dequantizing, mma = self._panel_cost(work, constants)
         panels, stages = self.block_n // PANEL_ROWS, ceil_div(work.layout.chunks, STAGE_CHUNKS)
         producing = constants.wgmma_fill / self.producer_teams
-        if work.spec.is_indexed:
+        if work.spec.gathers_rows:
             producing += constants.wgmma_gather * self.block_m
             mma *= constants.wgmma_gather_slowdown
 
         def work_tile(tokens: int) -> float:
-            m = round_up(tokens, m_step)
+            m = round_up(tokens, self.m_step)
             stage = max(panels * (dequantizing + constants.wgmma_mma * m * mma), producing)
             return constants.wgmma_work_tile + stages * stage + constants.wgmma_epilogue * panels * m
 
@@ -137,13 +148,7 @@ class WgmmaTile(TensorCoreTile):
 
 @dataclass(frozen=True, kw_only=True)
 class RsTile(WgmmaTile):
-    """A tile of the RS main loop.
-
-    Attributes:
-        m_step: The loop is compiled for each multiple of this up to `block_m`, so that fewer tokens cost less.
-    """
-
-    m_step: int
+    """A tile of the RS main loop."""
 
     def __str__(self) -> str:
         return f"wgmma_rs_m{self.block_m}n{self.block_n}_wg{self.warpgroups_n}x{self.warpgroups_k}_step{self.m_step}"
@@ -153,14 +158,19 @@ class RsTile(WgmmaTile):
         return "RsMainloop", f"WgmmaTile<{', '.join(map(str, sizes))}>"
 
     def _suits(self, form: Format, spec: GemmSpec) -> bool:
-        if _can_use_ss(form, spec) and self.block_m > 64:
-            return False  # SS is faster from there on
-        if form.weight_type is WeightType.MXFP8 and spec.activations.has_block_scales and self.block_m > 64:
+        is_quantized, is_large = spec.activations.is_quantized, min(self.block_m, self.block_n) > 64
+        if is_large and _can_use_ss(form, spec):
+            return False  # SS is faster
+        if is_large and is_quantized and form.weight_type is WeightType.MXFP8:
             return False  # and here 16-bit MMAs are, which need no promotion after every step
+        has_scales = dequant.scales_accumulators(form, spec.activations)
+        if has_scales and is_quantized and form.weight_type.bits == 4 and form.group == STAGE_CHUNKS * CHUNK_COLUMNS:
+            return True  # Rs8BitLoops::multiply_by_chunks has registers for any tile
+        if self.block_m > 128:
+            return False  # which no other loop has
         # Promotion needs a second set of accumulators. The largest tiles have no registers for that beside 16-bit
         # operands, nor beside the weights' scales if the loop is compiled for several M.
-        is_tight = dequant.scales_accumulators(form, spec.activations)
-        is_tight &= self.m_step < self.block_m or not spec.activations.is_quantized
+        is_tight = has_scales and (self.m_step < self.block_m or not is_quantized)
         accumulators, operands_and_addresses = (self.warp_tiles_n + 1) * self.block_m // 2, 56
         return not is_tight or accumulators + operands_and_addresses <= _CONSUMER_REGISTERS[self.warpgroups]
 
@@ -177,24 +187,24 @@ class RsTile(WgmmaTile):
                 mma += 3 * (mma - 0.5)
         else:
             mma = constants.promoted_16_bits if form.has_fp32_scales else 1.0
-        return _PanelCost(dequant=dequantizing * stalls, mma=mma, m_step=self.m_step)
+        return _PanelCost(dequant=dequantizing * stalls, mma=mma)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SsTile(WgmmaTile):
-    """A tile of the SS main loop: SsTile in csrc/mainloop/sm90/ss_mainloop.cuh. `block_n` is 128 or 256."""
+    """A tile of the SS main loop: SsTile in csrc/mainloop/sm90/ss_mainloop.cuh. `block_n` is 128, 192 or 256."""
 
     block_m: int = field(default=128, init=False)
     warpgroups_n: int = field(default=2, init=False)
     warpgroups_k: int = field(default=1, init=False)
+    m_step: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Below 256 rows the warpgroups share M, and so always multiply all of it.
+        object.__setattr__(self, "m_step", 64 if self.block_n == 256 else self.block_m)
 
     def __str__(self) -> str:
         return f"wgmma_ss_m{self.block_m}n{self.block_n}"
-
-    @property
-    def m_step(self) -> int:
-        """With 128 rows the warpgroups share M, and so always multiply all of it."""
-        return self.block_m // self.warp_tiles_n
 
     def _cpp_types(self, stages: int) -> tuple[str, str]:
         return "SsMainloop", f"SsTile<{self.block_n}, {stages}>"
@@ -203,7 +213,7 @@ class SsTile(WgmmaTile):
         return _can_use_ss(form, spec)
 
     def _panel_cost(self, work: Work, constants: CostConstants) -> _PanelCost:
-        return _PanelCost(dequant=0, mma=constants.promoted_ss, m_step=self.m_step)
+        return _PanelCost(dequant=0, mma=constants.promoted_ss)
 
 
 def _can_use_ss(form: Format, spec: GemmSpec) -> bool:
@@ -214,7 +224,7 @@ def _can_use_ss(form: Format, spec: GemmSpec) -> bool:
 _LINEAR_TILES = (
     RsTile(block_m=32, block_n=64, warpgroups_n=1, warpgroups_k=4, m_step=16),
     RsTile(block_m=32, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=16),
-    RsTile(block_m=64, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=64),
+    RsTile(block_m=64, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=16),
     RsTile(block_m=64, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=64),
     RsTile(block_m=128, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
     RsTile(block_m=96, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=96),
@@ -234,11 +244,14 @@ _MOE_TILES = (
 _8_BIT_LINEAR_TILES = (
     RsTile(block_m=32, block_n=64, warpgroups_n=1, warpgroups_k=4, m_step=16),
     RsTile(block_m=32, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=16),
-    RsTile(block_m=64, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=64),
+    RsTile(block_m=64, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=16),
     RsTile(block_m=64, block_n=128, warpgroups_n=2, warpgroups_k=2, m_step=64),
+    RsTile(block_m=128, block_n=64, warpgroups_n=1, warpgroups_k=2, m_step=16),
     RsTile(block_m=128, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
     RsTile(block_m=128, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=128),
+    RsTile(block_m=256, block_n=128, warpgroups_n=2, warpgroups_k=1, m_step=128),
     SsTile(block_n=128),
+    SsTile(block_n=192),
     SsTile(block_n=256),
 )
 # A block of 256 gate and up rows has all 128 results that share a scale, so its epilogue can quantize them.

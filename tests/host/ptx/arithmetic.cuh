@@ -82,4 +82,9 @@ MQ_DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __builtin_expf(-x)); }
 MQ_DEVICE float hyperbolic_tangent(float x) { return __builtin_tanhf(x); }
 MQ_DEVICE float error_function(float x) { return __builtin_erff(x); }
 
+template <u32 kValue>
+MQ_DEVICE u32 constant_in_register(u32) {
+  return kValue;
+}
+
 }  // namespace mq

@@ -30,10 +30,10 @@ MQ_DEVICE void wgmma_rs(typename AccumOf<Operands>::Type (&accum)[kAccums], cons
   host::start_wgmma({kA, kA == Type::kE5m2 ? Type::kE4m3 : kA, kMmaN, kAccumulates, accum, a, 16 * b});
 }
 
-template <bool kAccumulates>
-MQ_DEVICE void wgmma_ss(float (&accum)[64], u32 tokens, u32 rows) {
+template <bool kAccumulates, int kAccums>
+MQ_DEVICE void wgmma_ss(float (&accum)[kAccums], u32 tokens, u32 rows) {
   using Type = host::Wgmma::Type;
-  host::start_wgmma({Type::kE4m3, Type::kE4m3, 128, kAccumulates, accum, nullptr, 16 * rows, 16 * tokens});
+  host::start_wgmma({Type::kE4m3, Type::kE4m3, 2 * kAccums, kAccumulates, accum, nullptr, 16 * rows, 16 * tokens});
 }
 
 }  // namespace mq

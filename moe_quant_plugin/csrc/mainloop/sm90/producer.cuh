@@ -9,24 +9,26 @@
 
 namespace mq {
 
-// The activations as TMA sees them. The map's box has kBlockM rows, or `rows` if that is less.
+// The activations as TMA sees them. The map's box has Tile::kBoxM rows, or `rows` if that is less.
 struct TmaInput {
   const TensorMap* map;
   int rows;
 };
 
-template <class Format, class Tile, bool kUsesTma>
+template <class Format, class Tile, class Scheduler>
 class Producer {
+  static constexpr bool kUsesTma = Scheduler::kRowsAreConsecutive;
   using Smem = SharedStorage<Format, Tile>;
   static constexpr int kTeams = Tile::kTeams;
   static constexpr int kTokensAtOnce = Tile::kTeamThreads / 8;  // eight threads gather a token's 128 bytes
   static constexpr int kPasses = Tile::kBlockM / kTokensAtOnce;
+  static constexpr int kOwnTokens = kMax<Tile::kBlockM / Tile::kTeamThreads, 1>;
   static constexpr int kWarpPanels = kMax<Tile::kPanels / (Tile::kTeamThreads / 32), 1>;
   static constexpr u32 kNoRow = ~0u;
   static constexpr bool kUsesCpAsync = !kUsesTma || Format::kHasBlockScales;
 
   static_assert(Tile::kTeamThreads % 32 == 0, "a team has whole warps");
-  static_assert(Tile::kBlockM <= Tile::kTeamThreads, "each token has a thread of the team that looks after it");
+  static_assert(kUsesTma || kOwnTokens == 1, "a thread has registers for the rows of only 128 gathered tokens");
   static_assert(kUsesTma || (Tile::kBlockM % kTokensAtOnce == 0 && kPasses % 2 == 0), "a tile is gathered in halves");
   static_assert(Tile::kPanels % kWarpPanels == 0, "the warps that load weights get equal shares");
 
@@ -40,20 +42,23 @@ class Producer {
   // Publishes a work tile, then loads all its stages. `slot_of` gives a slot, or -1, for any token below kBlockM.
   template <bool kGated, class SlotOf>
   MQ_DEVICE void load_tile(WorkTile tile, int n_block, SlotOf slot_of, const float* routing_weights) {
-    // TMA is several times slower on a box that reaches past the last row. So the last tile's box is moved back to end
-    // there, and the rows that it gains at the front get no slot.
-    const int beyond = kUsesTma ? tile.first_row + box_rows() - tma_.rows : 0, unused = beyond > 0 ? beyond : 0;
-    tile.first_row -= unused, tile.valid_m += unused;
-    const int slot = own_token() < Tile::kBlockM && own_token() >= unused ? slot_of(own_token() - unused) : -1;
+    const Boxes boxes = place_boxes(tile);
+    tile.valid_m += boxes.moved;
+    Token tokens[kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      const int place = own_place(i), token = boxes.token_at(place);
+      const int slot = place < Tile::kBlockM && !boxes.is_gained(place) ? slot_of(token) : -1;
+      tokens[i] = {slot, slot < 0 ? kNoRow : kUsesTma ? tile.first_row + token : input_.row_of(slot)};
+    }
     u32 rows[kPasses];
     if constexpr (!kUsesTma) {
-      const u32 row = slot < 0 ? kNoRow : input_.row_of(slot);
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) rows[pass] = shfl(row, thread_index() / 8 * 8 + pass);
+      for (int pass = 0; pass < kPasses; ++pass) rows[pass] = shfl(tokens[0].row, thread_index() / 8 * 8 + pass);
     }
-    publish_tile<kGated>(tile, n_block * Tile::kBlockN, slot, routing_weights);
+    publish_tile<kGated>(tile, n_block * Tile::kBlockN, tokens, routing_weights);
 
-    // Find this team's first stage, and this warp's panels.
+    // Find this team's first stage, and this warp's panels and box.
     const u32 warp = shfl(thread_index() / 32, 0), panel = warp % (Tile::kTeamThreads / 32) * kWarpPanels;
     if (!kUsesCpAsync && panel >= Tile::kPanels) return;  // this warp loads nothing, and is not among kArrivals
     const u32 first = stage_state_.template distance_to<kTeams>(warp / (Tile::kTeamThreads / 32));
@@ -64,10 +69,14 @@ class Producer {
       records[i] = weights_.first_record<Format>(tile.expert, 4 * (n_block * Tile::kPanels + panel + i));
     }
     int chunk = tile.chunks.first + 2 * first;
-    const float* block_scale = nullptr;
-    if (Format::kHasBlockScales && slot >= 0) {
-      block_scale = input_.first_scale(slot) + static_cast<u64>(chunk / 2) * input_.scale_block_stride;
+    const float* block_scales[kOwnTokens] = {};
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      if (!Format::kHasBlockScales || tokens[i].slot < 0) continue;
+      block_scales[i] = input_.first_scale_of_row(tokens[i].row) + u64{chunk / 2u} * input_.scale_block_stride;
     }
+    const int box = panel / kWarpPanels * Tile::kBoxM, box_row = tile.first_row + boxes.token_at(box);
+    const u32 box_bytes = kUsesTma && box <= boxes.last ? Smem::kSlabs * 128 * box_rows() : 0;
     auto state = stage_state_;
     state.advance(first);
 
@@ -76,21 +85,22 @@ class Producer {
       auto& stage = smem_.stages[state.index];
       Mbarrier* full = smem_.stage_pipeline.full + state.index;
       if (panel < Tile::kPanels && elect_one()) {
-        const u32 box_bytes = kUsesTma && panel == 0 ? Smem::kSlabs * 128 * box_rows() : 0;
         mbarrier_arrive_expect_tx(full, kWarpPanels * (Smem::kCodeBytes + Smem::kRecordBytes) + box_bytes);
 #pragma unroll
         for (int i = 0; i < kWarpPanels; ++i) {
           load_panel<decltype(chunks)::kValue>(stage, panel + i, codes[i], records[i], chunk, full);
         }
-        if (box_bytes) load_boxes(stage, tile.first_row, chunk, full);
+        if (box_bytes) load_box(stage, box, box_row, chunk, full);
       }
       if constexpr (!kUsesTma) {
         gather_activations<0>(stage, rows, chunk);
         if (tile.valid_m > Tile::kBlockM / 2) gather_activations<1>(stage, rows, chunk);
       }
-      if (block_scale) {
-        cp_async_float(stage.block_scales + Smem::scale_index(own_token()), block_scale);
-        block_scale += u64{kTeams} * input_.scale_block_stride;
+#pragma unroll
+      for (int i = 0; i < kOwnTokens; ++i) {
+        if (!block_scales[i]) continue;
+        cp_async_float(stage.block_scales + Smem::scale_index(own_place(i)), block_scales[i]);
+        block_scales[i] += u64{kTeams} * input_.scale_block_stride;
       }
       if constexpr (kUsesCpAsync) cp_async_mbarrier_arrive(full);
       state.advance(kTeams);
@@ -115,11 +125,37 @@ class Producer {
   }
 
  private:
-  // Eight neighbouring threads gather the same tokens, one in each pass. Each of the eight looks after one of those
-  // tokens: it finds the slot, and loads the scales and the routing weight.
-  static MQ_DEVICE u32 own_token() { return thread_index() % 8 * kTokensAtOnce + thread_index() / 8 % kTokensAtOnce; }
+  // A token that this thread looks after: it finds the slot, and loads the scales and the routing weight.
+  struct Token {
+    int slot;  // -1 if there is none
+    u32 row;   // of the activations
+  };
 
-  MQ_DEVICE int box_rows() const { return tma_.rows < Tile::kBlockM ? tma_.rows : Tile::kBlockM; }
+  // The place of such a token in a stage. Eight neighbouring threads gather the same tokens, one in each pass, and each
+  // of the eight looks after one of those.
+  static MQ_DEVICE u32 own_place(int own) {
+    if constexpr (kUsesTma) return thread_index() % Tile::kTeamThreads + own * Tile::kTeamThreads;
+    return thread_index() % 8 * kTokensAtOnce + thread_index() / 8 % kTokensAtOnce;
+  }
+
+  // TMA is several times slower on a box that reaches past the last row. So a work tile's last box is then moved back
+  // to end there, and the rows that it gains at the front get no slot.
+  struct Boxes {
+    int last;   // the place where the last box begins
+    int moved;  // by so many rows
+
+    MQ_DEVICE int token_at(int place) const { return place < last ? place : place - moved; }
+    MQ_DEVICE bool is_gained(int place) const { return place >= last && place < last + moved; }
+  };
+
+  MQ_DEVICE Boxes place_boxes(const WorkTile& tile) const {
+    if constexpr (!kUsesTma) return {};
+    const int last = Tile::kBoxM == Tile::kBlockM ? 0 : (tile.valid_m - 1) / Tile::kBoxM * Tile::kBoxM;
+    const int beyond = tile.first_row + last + box_rows() - tma_.rows;
+    return {last, beyond > 0 ? beyond : 0};
+  }
+
+  MQ_DEVICE int box_rows() const { return tma_.rows < Tile::kBoxM ? tma_.rows : Tile::kBoxM; }
 
   // Fills the next TileInfo by `write`, which may use both stores and cp.async.
   template <class Write>
@@ -132,13 +168,14 @@ class Producer {
   }
 
   template <bool kGated>
-  MQ_DEVICE void publish_tile(const WorkTile& tile, int first_n_idx, int slot, const float* routing_weights) {
+  MQ_DEVICE void publish_tile(const WorkTile& tile, int first_n_idx, const Token (&tokens)[kOwnTokens],
+                              const float* routing_weights) {
     const auto copy_or_one = [](float* to, const float* from, i64 index) {
       if (from && index >= 0) return cp_async_float(to, from + index);
       *to = 1.0f;
     };
     publish([&](auto& info) {
-      const u32 thread = thread_index(), token = own_token();
+      const u32 thread = thread_index();
 #pragma unroll 1
       for (u32 i = thread; i < Tile::kBlockN; i += Tile::kProducers) {
         const i64 channel = weights_.channel<kGated>(tile.expert, first_n_idx + i);
@@ -146,14 +183,18 @@ class Producer {
         // With split-K, only the first part adds the bias.
         info.biases[i] = tile.chunks.first == 0 ? weights_.bias_of<typename Format::Activation>(channel) : 0.0f;
       }
-      if (thread < Tile::kTeamThreads && token < Tile::kBlockM) {
-        info.slots[token] = slot;
+#pragma unroll
+      for (int i = 0; i < kOwnTokens; ++i) {
+        const u32 place = own_place(i);
+        if (thread >= Tile::kTeamThreads || place >= Tile::kBlockM) continue;
+        const auto [slot, row] = tokens[i];
+        info.slots[place] = Scheduler::kStoresSorted && slot >= 0 ? tile.first_row + place : slot;
         if constexpr (Format::kHasTokenScales) {
-          copy_or_one(info.token_scales + token, input_.scales, slot < 0 ? -1 : i64{input_.row_of(slot)});
+          copy_or_one(info.token_scales + place, input_.scales, slot < 0 ? -1 : i64{row});
         } else {
-          info.amax[0][token] = info.amax[1][token] = 0;
+          info.amax[0][place] = info.amax[1][place] = 0;
         }
-        copy_or_one(info.routing_weights + token, routing_weights, slot);
+        copy_or_one(info.routing_weights + place, routing_weights, slot);
       }
       if (thread == 0) info.valid_m = tile.valid_m, info.first_n_idx = first_n_idx, info.stages = tile.chunks.stages();
     });
@@ -184,10 +225,10 @@ class Producer {
 
   MQ_DEVICE int first_column(u32 chunk, int slab) const { return (chunk / 2 * Smem::kSlabs + slab) * 64 - input_.lead; }
 
-  MQ_DEVICE void load_boxes(typename Smem::Stage& stage, int first_row, u32 chunk, Mbarrier* full) const {
+  MQ_DEVICE void load_box(typename Smem::Stage& stage, int place, int first_row, u32 chunk, Mbarrier* full) const {
 #pragma unroll
     for (int slab = 0; slab < Smem::kSlabs; ++slab) {
-      tma_load_2d(stage.activations[slab], *tma_.map, first_row, first_column(chunk, slab), full);
+      tma_load_2d(stage.activations[slab] + 128 * place, *tma_.map, first_row, first_column(chunk, slab), full);
     }
   }
 

@@ -8,6 +8,18 @@
 
 namespace mq {
 
+// HAZARD: a bound that every stage index is below, since left > 0, but that ptxas cannot prove to be one. The RS
+// loops branch on `index < opaque_bound(left)`, which is thus always true.
+//
+// ptxas moves register-only work across a wgmma wait as it likes. A branch ends the basic block, and so keeps the work
+// behind it, where it overlaps the wgmma in flight. The branches of one loop differ, or ptxas would merge them.
+// A compiler that sees through this would cost speed and change no result. So tests/kernels/test_compiled_kernels.py
+// checks that each of the branches still changes the machine code.
+template <int kStages>
+MQ_DEVICE int opaque_bound(int left) {
+  return kStages + left;
+}
+
 template <class Format, class Tile>
 class RsBatch {
   using Smem = SharedStorage<Format, Tile>;
@@ -17,6 +29,8 @@ class RsBatch {
  public:
   // FP8 always promotes, since wgmma keeps only about 14 bits of an FP8 accumulation.
   static constexpr bool kPromotes = Format::kScalesAccum || Format::kIsFp8;
+  // MXFP4 folds its E8M0 scales into the dequantization table, so it needs no registers for scales.
+  static constexpr bool kFoldsScales = Format::kIsFp8 && Format::Codes::kBits == 4 && !Format::kScalesAccum;
   static constexpr int kStageSteps = 128 / Format::kMmaK, kChunkSteps = kStageSteps / 2;
   // With four warpgroups, none dequantizes ahead. They wait less often with a whole stage as one batch, if there are
   // registers for the accumulators, the operands, two fragments and 24 more for addresses.
@@ -57,7 +71,8 @@ class RsBatch {
     }
   }
 
-  template <int kBatch, int kAccums>
+  // With kContinues, the temporaries still hold earlier batches that have not been promoted.
+  template <bool kContinues = false, int kBatch, int kAccums>
   static MQ_DEVICE void issue(Constant<kBatch>, Accum (&accum)[kAccums], const Operands& operands, const Stage& stage) {
     constexpr int kM = 2 * kAccums, kFirstStep = kBatch * kBatchSteps % kStageSteps;
     const u32 tokens = smem_descriptor(stage.activations);
@@ -65,9 +80,42 @@ class RsBatch {
     static_for<kBatchSteps>([&](auto index) {
       constexpr int kStep = kFirstStep + decltype(index)::kValue;
       constexpr int kBytes = kStep / 4 * Tile::kBlockM * 128 + kStep % 4 * 32;  // a slab has four steps
-      constexpr bool kAccumulates = !kPromotes || kStep > kFirstStep;
+      constexpr bool kAccumulates = !kPromotes || kContinues || kStep > kFirstStep;
       wgmma_rs<typename Format::Operands, kM, kAccumulates>(accum, operands[decltype(index)::kValue],
                                                             tokens + kBytes / 16);
+    });
+    wgmma_commit();
+  }
+
+  // The same three for one chunk of a batch that is a tile's whole stage.
+  using ChunkOperands = u32[kChunkSteps][4];
+
+  MQ_DEVICE typename Format::Stored load_chunk(const Stage& stage, int tile, int chunk) const {
+    return weights_.read(stage.codes, 4 * chunk + tile, chunk / Format::kChunksPerRecord * 4 + tile);
+  }
+
+  // Returns the chunk's group scales, as `group_scales_of` does.
+  static MQ_DEVICE Vector<float, 2> dequant_chunk(const typename Format::Stored& stored, ChunkOperands& operands) {
+    Fragments fragments;
+    fragments[0].prepare(stored);
+#pragma unroll
+    for (int s = 0; s < kChunkSteps; ++s) {
+      fragments[0].dequant(s, operands[s]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fence_operand(operands[s][i]);
+    }
+    return group_scales_of(Constant<0>{}, fragments);
+  }
+
+  // `tokens` is the descriptor of the stage's activations.
+  template <int kChunk, int kAccums>
+  static MQ_DEVICE void issue_chunk(Constant<kChunk>, Accum (&temp)[kAccums], const ChunkOperands& operands,
+                                    u32 tokens) {
+    wgmma_fence();
+    static_for<kChunkSteps>([&](auto index) {
+      constexpr int kStep = kChunk * kChunkSteps + decltype(index)::kValue;
+      wgmma_rs<typename Format::Operands, 2 * kAccums, (kStep > 0)>(temp, operands[decltype(index)::kValue],
+                                                                    tokens + 32 * kStep / 16);
     });
     wgmma_commit();
   }
@@ -90,7 +138,7 @@ class RsBatch {
   }
 
   template <int kAccums, class BlockScalesOf>
-  static MQ_DEVICE void promote(float (&accum)[kAccums], Accum (&temp)[kAccums], const Vector<float, 2>& group_scales,
+  static MQ_DEVICE void promote(float* accum, Accum (&temp)[kAccums], const Vector<float, 2>& group_scales,
                                 BlockScalesOf block_scales_of) {
 #pragma unroll
     for (int first = 0; first < kAccums; first += 8) {

@@ -3,36 +3,27 @@
 //
 // A stage is multiplied in the batches of mainloop/sm90/rs_batch.cuh. While the tensor cores work on one batch, a
 // warpgroup dequantizes the next if it has the registers for both. If not, the other warpgroups fill the gap.
+// mainloop/sm90/rs_8_bit_loops.cuh has faster orders for some tiles with 8-bit activations.
 #pragma once
+#include "mainloop/sm90/rs_8_bit_loops.cuh"
 #include "mainloop/sm90/rs_batch.cuh"
 
 namespace mq {
 
-// HAZARD: a bound that every stage index is below, since left > 0, but that ptxas cannot prove to be one. The loops
-// below branch on `index < opaque_bound(left)`, which is thus always true.
-//
-// ptxas moves register-only work across a wgmma wait as it likes. A branch ends the basic block, and so keeps the work
-// behind it, where it overlaps the wgmma in flight. A second branch in one loop uses <=, or ptxas would merge the two.
-// A compiler that sees through this would cost speed and change no result. So tests/kernels/test_compiled_kernels.py
-// checks that each of the branches still changes the machine code.
-template <int kStages>
-MQ_DEVICE int opaque_bound(int left) {
-  return kStages + left;
-}
-
-template <class Format, class Tile>
+template <class Format, class Tile, bool kIsGathered>
 class RsMainloop {
   using Smem = SharedStorage<Format, Tile>;
   using Stage = typename Smem::Stage;
   using State = PipelineState<Tile::kStages>;
   using Batch = RsBatch<Format, Tile>;
+  using EightBitLoops = Rs8BitLoops<Format, Tile, kIsGathered>;
   using Operands = typename Batch::Operands;
   using Fragments = typename Batch::Fragments;
   using First = Constant<0>;
-  using Second = Constant<1>;
   static constexpr int kTilesN = Tile::kWarpTilesN, kWarpgroupsK = Tile::kWarpgroupsK, kBatches = Batch::kBatches;
   static constexpr bool kPromotes = Batch::kPromotes;
   static_assert(!Tile::kIsSs, "an SsTile orders a stage's codes differently");
+  static_assert(Tile::kPanels % Tile::kWarpgroupsN == 0 && kTilesN <= 2, "a warpgroup takes one panel or two");
 
   // Whether the registers hold the accumulators, the temporaries, two batches of operands, the fragments and 32 more
   // for addresses. The two sets of operands alternate, so a stage needs an even number of batches.
@@ -41,12 +32,8 @@ class RsMainloop {
       Tile::kWarpgroups == 2 && kBatches % 2 == 0 &&
       (kTilesN + kPromotes) * kM / 2 + (2 * sizeof(Operands) + sizeof(Fragments)) / 4 + 32 <= Tile::kConsumerRegisters;
 
-  // MXFP4 folds its E8M0 scales into the dequantization table, so it needs no registers for scales. That leaves some
-  // tiles room to load the next fragment before the wait, or to keep temporaries for both tiles along N.
-  static constexpr bool kFoldsScales = Format::kIsFp8 && Format::Codes::kBits == 4 && !Format::kScalesAccum;
-  static constexpr bool kLoadsBeforeWait = !kPromotes || (kFoldsScales && Tile::kStepM == Tile::kBlockM);
-  static constexpr bool kOverlapsPromotion =
-      kFoldsScales && Tile::kWarpgroups == 2 && kTilesN == 2 && Tile::kBlockM <= 64;
+  // Whether there are registers to load the next fragment before the wait.
+  static constexpr bool kLoadsBeforeWait = !kPromotes || (Batch::kFoldsScales && Tile::kStepM == Tile::kBlockM);
 
  public:
   MQ_DEVICE explicit RsMainloop(Smem& smem) : smem_(smem) {}
@@ -66,8 +53,8 @@ class RsMainloop {
     const int own_stages = (stages - k_part + kWarpgroupsK - 1) / kWarpgroupsK;
     float accum[kTilesN][kM / 2] = {};
     if (kWarpgroupsK == 1 || k_part < stages) {
-      if constexpr (kOverlapsPromotion) {
-        multiply_overlapping_promotion<kM>(accum, first, own_stages);
+      if constexpr (EightBitLoops::template kServes<kM>) {
+        EightBitLoops(smem_, batch_).template multiply<kM>(accum, first, own_stages);
       } else if constexpr (kPromotes || !Format::kIsInt8) {
         multiply<kM>(accum, first, own_stages);
       } else {  // INT8 with no group scales accumulates exactly, in integers, over all of K
@@ -81,6 +68,8 @@ class RsMainloop {
   }
 
  private:
+  MQ_DEVICE const Stage& wait_for_stage(const State& at) { return smem_.template wait_for_stage<kIsGathered>(at); }
+
   // The order of the work for one batch. `load` and `dequant` are those of the next batch.
   //
   //   kAhead  kPromotes
@@ -93,11 +82,17 @@ class RsMainloop {
     constexpr bool kAhead = kDequantsAhead<kM>;
     Fragments fragments;
     Operands operands[1 + kAhead];
+    // Uninitialized, the second set would count as live from the kernel's start, and make the loops for other M spill.
+    // Without promotion there are registers to spare, and there the zeros make ptxas serialize the wgmmas.
+    if constexpr (kAhead && kPromotes) {
+#pragma unroll
+      for (int i = 0; i < 4 * Batch::kBatchSteps; ++i) operands[1][i / 4][i % 4] = 0;
+    }
     typename Batch::Accum temp[kM / 2] = {};
     // In the first row above, a stage's last wgmma is still in flight when the next stage begins.
     constexpr bool kReleasesLate = kAhead && !kPromotes;
     u32 previous = 0;
-    batch_.load(First{}, smem_.wait_for_stage(state), fragments);
+    batch_.load(First{}, wait_for_stage(state), fragments);
     batch_.dequant(First{}, fragments, operands[0]);
 #pragma unroll 1
     for (int left = stages; left > 0; --left) {
@@ -112,7 +107,7 @@ class RsMainloop {
         const auto block_scales = [&](int sixteen) { return batch_.block_scales_of(stage, sixteen); };
         // The stage of the next batch. After the very last batch, this one is read again and the result unused.
         const auto wait_for_next = [&]() -> auto& {
-          return kNext > 0 || left == 1 ? stage : smem_.wait_for_stage(state);
+          return kNext > 0 || left == 1 ? stage : wait_for_stage(state);
         };
 
         if constexpr (kAhead) batch_.load(next_index, wait_for_next(), fragments);
@@ -146,47 +141,6 @@ class RsMainloop {
     }
 #pragma unroll
     for (int i = 0; i < kTilesN * kM / 2; ++i) fence_operand(accum[i % kTilesN][i / kTilesN]);  // not before the wait
-  }
-
-  // Here a batch is one tile's whole stage, and each of the two tiles has its own temporaries. So each is dequantized
-  // while the other is multiplied, and the first is also promoted while the second is.
-  template <int kM>
-  MQ_DEVICE void multiply_overlapping_promotion(float (&accum)[2][kM / 2], State state, int stages) {
-    static_assert(kBatches == 2, "one batch for each tile");
-    Fragments fragments[2];
-    Operands operands[2];
-    float temp[2][kM / 2] = {};
-    Quad scales[kM / 16];
-    const auto block_scales = [&](int sixteen) { return scales[sixteen]; };
-    batch_.load(First{}, smem_.wait_for_stage(state), fragments[0]);
-    batch_.load(Second{}, smem_.stages[state.index], fragments[1]);
-    batch_.dequant(First{}, fragments[0], operands[0]);
-#pragma unroll 1
-    for (int left = stages; left > 0; --left) {
-      const u32 current = state.index;
-      const Stage& stage = smem_.stages[current];
-      if (left > 1) state.advance(kWarpgroupsK);  // the last stage is read again, and the result unused
-      batch_.issue(First{}, temp[0], operands[0], stage);
-      wgmma_wait<1>();  // returns at once; with the branch, it keeps the work below after the issue
-      if (current < opaque_bound<Tile::kStages>(left)) {
-        smem_.stage_pipeline.consumer_wait(state);
-        batch_.load(First{}, smem_.stages[state.index], fragments[0]);
-#pragma unroll
-        for (int i = 0; i < kM / 16; ++i) scales[i] = batch_.block_scales_of(stage, i);
-        batch_.dequant(Second{}, fragments[1], operands[1]);
-        batch_.load(Second{}, smem_.stages[state.index], fragments[1]);
-      }
-      batch_.issue(Second{}, temp[1], operands[1], stage);
-      wgmma_wait<1>();
-      if (current <= opaque_bound<Tile::kStages>(left)) {
-        batch_.dequant(First{}, fragments[0], operands[0]);
-        batch_.promote(accum[0], temp[0], {}, block_scales);
-      }
-      fence_proxy_async();  // the fence of wait_for_stage, for the next stage; here the warp would only be waiting
-      wgmma_wait<0>();
-      smem_.stage_pipeline.consumer_release(current);
-      batch_.promote(accum[1], temp[1], {}, block_scales);
-    }
   }
 
   Smem& smem_;

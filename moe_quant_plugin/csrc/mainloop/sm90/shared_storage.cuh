@@ -49,13 +49,18 @@ struct SharedStorage {
     return (Tile::kIsSs ? chunk * Tile::kPanels + panel : 2 * panel + chunk) * kCodeBytes / 2;
   }
 
-  // Of every 16 tokens, an RS thread has accumulators for four. This makes their block scales one 16-byte load.
-  static MQ_DEVICE u32 scale_index(u32 token) { return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2; }
+  // An RS thread has accumulators for four of every 16 tokens, and an SS thread for tokens 8 and 64 apart. This makes
+  // the block scales of four such tokens one 16-byte load.
+  static MQ_DEVICE u32 scale_index(u32 token) {
+    if constexpr (Tile::kIsSs) return (token & 48) << 1 | (token & 7) << 2 | (token & 64) >> 5 | (token & 8) >> 3;
+    return (token & ~14u) | (token & 6) << 1 | (token & 8) >> 2;
+  }
 
-  // Waits until wgmma may read this stage.
+  // Waits until wgmma may read this stage. Gathered activations were written by cp.async, through the generic proxy.
+  template <bool kIsGathered>
   MQ_DEVICE const Stage& wait_for_stage(const PipelineState<Tile::kStages>& state) {
     stage_pipeline.consumer_wait(state);
-    fence_proxy_async();  // activations that came by cp.async were written through the generic proxy
+    if constexpr (kIsGathered) fence_proxy_async();
     return stages[state.index];
   }
 

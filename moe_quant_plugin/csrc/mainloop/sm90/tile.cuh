@@ -26,8 +26,13 @@ struct WgmmaTile {
 
   // Small stages are consumed faster than one team of producers can issue them, so several teams take them in turn.
   // A team needs a thread for each token.
-  static constexpr int kTeams = kMin<kMax<kWarpgroupsK, kWarpgroups / 2>, kProducers / kBlockM>;
+  static constexpr int kTeams = kMin<kMax<kWarpgroupsK, kWarpgroups / 2>, kMax<kProducers / kBlockM, 1>>;
   static constexpr int kTeamThreads = kProducers / kTeams;
+
+  // TMA loads the activations in boxes of this many tokens, so that a partial tile can leave some out. Each box needs a
+  // warp of its own among those that load the panels.
+  static constexpr int kSmallBoxM = kMax<kStepM, 32>;
+  static constexpr int kBoxM = kTeams == 1 && kBlockM <= kSmallBoxM * kPanels ? kSmallBoxM : kBlockM;
 
   // Registers of a thread, for setmaxnreg. An SM has 512 for each thread of one warpgroup, and the launch shares them
   // equally in units of 8. The producers then keep at least 40, and give the rest to the consumers.
@@ -36,8 +41,8 @@ struct WgmmaTile {
   static constexpr int kProducerRegisters = kAllRegisters - kWarpgroups * kConsumerRegisters;
 
   static_assert(kWarpgroups == 2 || kWarpgroups == 4, "one would leave the tensor cores idle while it dequantizes");
-  static_assert(kBlockN % (64 * kWarpgroupsN) == 0 && kWarpTilesN <= 2, "a warpgroup takes one panel or two");
-  static_assert(kStepM % 16 == 0 && kBlockM % kStepM == 0 && kBlockM <= 128, "the shapes that ptx/wgmma.cuh has");
+  static_assert(kBlockN % 64 == 0 && kBlockM % kBoxM == 0, "whole panels, and whole boxes");
+  static_assert(kStepM % 16 == 0 && kBlockM % kStepM == 0 && kBlockM <= 256, "the shapes that ptx/wgmma.cuh has");
   static_assert(kStages % kWarpgroupsK == 0 && kStages % kTeams == 0, "a stage keeps its consumers and its team");
   static_assert(kStages >= 2 * kWarpgroupsK, "a consumer waits for its next stage before it releases the last");
 
