@@ -77,9 +77,9 @@ def moe_specs_for_tile(up: GemmSpec, down: GemmSpec, tile: Tile, w2: MatrixSpec)
     if tile.is_persistent and up.epilogue is not Epilogue.ADD_ACTIVATE and not w2.gathered:
         up = up._replace(name=f"{up.name}_to_sorted", scheduler=Scheduler.TO_SORTED)
         down = down._replace(name=f"{down.name}_from_sorted", scheduler=Scheduler.FROM_SORTED)
-    # BF16 partials halve the traffic of the top-k sum. They are allowed where the activations are no more precise,
-    # and need the reduce kernel, which a small tile's call may not have.
-    is_coarse = down.activations.is_quantized or w2.dtype is torch.bfloat16
+    # BF16 partials halve the traffic of the top-k sum. They are allowed beside BF16 and FP8 activations, which are no
+    # more precise, and which Turing lacks too. They need the reduce kernel, which a small tile's call may not have.
+    is_coarse = down.activations.is_fp8 or w2.dtype is torch.bfloat16
     if is_coarse and tile.block_m > MAX_UNSORTED_BLOCK_M and not w2.policy.fp32_accumulation:
         down = down._replace(name=f"{down.name}_bf16_partials", has_bf16_partials=True)
     return up, down

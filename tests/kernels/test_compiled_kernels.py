@@ -117,7 +117,7 @@ def test_each_tile_with_fp8_activations(form, spec):
 def test_the_small_kernels(card):
     dtypes = cards.architecture(card.arch).dtypes
     rounded = [(INT8_FORMATS[0], specs.LINEAR_INT8)]
-    summed = [(INT8_FORMATS[0], spec) for spec in (specs.SPLIT_K, SPECS[2]._replace(has_bf16_partials=True))]
+    summed = [(INT8_FORMATS[0], SPECS[2]._replace(has_bf16_partials=dtype is BF16)) for dtype in dtypes]
     if card.architecture.has_fp8:
         rounded += [(form, specs.LINEAR_FP8) for form in FP8_FORMATS]
         rounded += [(form, fp8_experts(form)[0]) for form in (FP8_FORMATS[0], MXFP4)]

@@ -103,6 +103,13 @@ def test_only_turing_has_fp16_accumulators_and_only_if_allowed():
             assert any("fp16acc" in kernel.name for kernel in found) == (arch == 75 and not fp32)
 
 
+@pytest.mark.parametrize("form", [AWQ, W8A8, BULKIEST])
+def test_no_kernel_for_turing_has_bf16(form):
+    w13, w2, card = layout(form, 512, 256, gated=True), layout(form, 256, 256), cards.ARCHITECTURES[75].card
+    found = dispatch.linear_kernels(w2, card) + dispatch.moe_kernels(w13, w2, "silu", card)
+    assert not [kernel.name for kernel in found if "BF16" in kernel.body]
+
+
 def test_hopper_decodes_in_two_launches_and_prefills_on_wgmma_with_fp8():
     keys = layout(MXFP4, 3072, 3072, gated=True).key, layout(MXFP4, 3072, 1536).key
     assert not dispatch.moe_plan(*keys, "silu", H100, 2, 8, 64, 64).sorts

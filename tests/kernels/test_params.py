@@ -18,7 +18,7 @@ from moe_quant_plugin.kernels.structs import F32, I32, U32, Pointer, layout_of
 from moe_quant_plugin.kernels.workspace import moe_workspace
 from moe_quant_plugin.runtime.headers import CSRC
 
-MXFP4 = Format(WeightType.MXFP4, torch.bfloat16, ScaleType.EXPONENT, 32, False, "signs")
+INT4 = Format(WeightType.INT4, torch.bfloat16, ScaleType.HALF, 128, False)
 
 
 @dataclasses.dataclass
@@ -54,7 +54,7 @@ def test_each_twin_names_a_struct_that_exists():
 
 
 def moe_plan(tile, sorts=True, *, activations="16bit", dtype=torch.bfloat16, gathered=False, **policy):
-    form = dataclasses.replace(MXFP4, dtype=dtype)
+    form = dataclasses.replace(INT4, dtype=dtype)
     layout = MatrixSpec(form, 258, 128, False, chunks=2, records=2, lead=0, gathered=gathered).with_policy(**policy)
     pair = plans.moe_specs_for_tile(*specs.moe_specs("silu", False, ActivationFormat(activations)), tile, layout)
     return plans.MoePlan(*(plans.plan_gemm(layout, tile, spec, H100) for spec in pair), sorts)
@@ -76,6 +76,7 @@ def test_the_writer_the_reader_and_the_workspace_agree_on_the_partials(fp32, par
         (WGMMA, {}, torch.bfloat16),
         (SMALL, {}, torch.float32),
         (WGMMA, {"dtype": torch.float16}, torch.float32),
+        (WGMMA, {"dtype": torch.float16, "activations": "int8"}, torch.float32),
         (WGMMA, {"dtype": torch.float16, "activations": "fp8_per_token"}, torch.bfloat16),
         (WGMMA, {"activations": "fp8_per_token", "fp32_accumulation": True}, torch.float32),
     ],
@@ -87,14 +88,14 @@ def test_partials_are_bf16_only_in_large_tiles_whose_activations_are_no_finer(ti
 def test_a_linear_layer_has_fp32_partials_or_none():
     assert specs.SPLIT_K.partials_dtype is torch.float32
     with pytest.raises(AssertionError, match="linear writes no partials"):
-        auxiliary.reduce(MXFP4, specs.LINEAR)
+        auxiliary.reduce(INT4, specs.LINEAR)
 
 
 def test_the_hidden_activations_are_sorted_only_if_nothing_looks_them_up_by_slot():
     assert moe_plan(WGMMA).second.tma_box_m
     assert not moe_plan(SMALL).second.tma_box_m
     assert not moe_plan(WGMMA, gathered=True).second.tma_box_m
-    w2 = MatrixSpec(MXFP4, 128, 128, False, chunks=2, records=2, lead=0, gathered=False)
+    w2 = MatrixSpec(INT4, 128, 128, False, chunks=2, records=2, lead=0, gathered=False)
     adapted = plans.moe_specs_for_tile(*specs.adapted_specs("silu", True), WGMMA, w2)
     assert [spec.scheduler for spec in adapted] == [specs.Scheduler.INDEXED] * 2
 
