@@ -17,6 +17,7 @@ from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
+from moe_quant_plugin.kernels.routers import RoutingRule
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.device import Device
@@ -123,11 +124,15 @@ def make_layers(suite: Suite, bench: Bench) -> Iterator[Layer]:
             yield Layer(name, shape, (random_matrix(weights, shape.n, shape.k, False, bench),))
 
 
+def routing_rule(shape: Shape) -> RoutingRule:
+    return RoutingRule(experts=shape.experts, top_k=shape.top_k, renormalizes=True)
+
+
 def needed_kernels(case: Case, card: Card) -> Iterator[Kernel]:
     for choice in case.candidates(card):
         plan = case.plan(choice, card)
         if isinstance(plan, MoePlan):
-            yield from (auxiliary.SORT, *plan.first.kernels, *plan.second.kernels)
+            yield from (routing_rule(case.shape).kernel, auxiliary.SORT, *plan.first.kernels, *plan.second.kernels)
         else:
             yield from plan.kernels
 
@@ -137,10 +142,15 @@ def time_layer(layer: Layer, tokens: Sequence[int], bench: Bench) -> Iterator[Ti
     copies = shape.experts or min(MAX_CALLS, math.ceil(ROTATED_BYTES / first.codes.nbytes))
     matrices = [repeated(matrix, copies) for matrix in layer.matrices]
 
-    def calls_of(plan: GemmPlan | MoePlan, x: Tensor, routings: Sequence[Routing], count: int) -> list[Call]:
+    def route_and_multiply(plan: MoePlan, x: Tensor, logits: Tensor) -> Tensor:
+        """With no router between two calls, PDL would crowd the next one's blocks on the SMs that are free first."""
+        weights, ids = launches.top_k(device, logits, routing_rule(shape))
+        experts = Experts(matrices[0], matrices[1], None, None, SWIGLU)
+        return launches.moe(device, x, experts, Routing(weights, ids, None, False), plan)
+
+    def calls_of(plan: GemmPlan | MoePlan, x: Tensor, logits: Tensor, count: int) -> list[Call]:
         if isinstance(plan, MoePlan):
-            experts = Experts(matrices[0], matrices[1], None, None, SWIGLU)
-            return [functools.partial(launches.moe, device, x, experts, routing, plan) for routing in routings]
+            return [functools.partial(route_and_multiply, plan, x, own) for own in logits]
         turns = (matrices[0].select(slice(i % copies, i % copies + 1)) for i in range(count))
         return [functools.partial(launches.linear, device, x, weights, None, plan) for weights in turns]
 
@@ -149,13 +159,9 @@ def time_layer(layer: Layer, tokens: Sequence[int], bench: Bench) -> Iterator[Ti
         candidates = case.candidates(device.card)
         count = max(MIN_CALLS, min(MAX_CALLS, round(GRAPH_CYCLES / min(candidates.values()))))
         x = torch.randn(m, shape.k, dtype=first.layout.dtype, device=bench.place)
-        routings = []
-        if shape.experts:  # even, as the model assumes, and another for each call, so that its experts are not in L2
-            weights, ids = torch.rand(count, m, shape.experts, device=bench.place).topk(shape.top_k)
-            routings = [
-                Routing(w.contiguous(), i.int().contiguous(), None, False) for w, i in zip(weights, ids, strict=True)
-            ]
-        sequences = [calls_of(case.plan(choice, device.card), x, routings, count) for choice in candidates]
+        # Routing is even, as the model assumes, and differs from call to call, so that its experts are not in L2.
+        logits = torch.rand(count, m, shape.experts, device=bench.place)
+        sequences = [calls_of(case.plan(choice, device.card), x, logits, count) for choice in candidates]
         yield Timed(case, dict(zip(candidates, bench.microseconds(sequences), strict=True)))
 
 

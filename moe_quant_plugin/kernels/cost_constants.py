@@ -26,8 +26,9 @@ class CostConstants:
     wgmma_stalls: float = 0.409  # the share of dequantization that one panel in flight cannot hide
     wgmma_epilogue: float = 11.3  # it stores 64 results of one token
     wgmma_work_tile: float = 2950.0  # the pipeline fills and drains, for each work tile
+    wgmma_k_reduction: float = 300.0  # what each further warpgroup along K adds to that
     wgmma_launch: float = 3730.0
-    wgmma_halved_wave: float = 0.35  # the share of a wave that is saved if its tiles are halved
+    wgmma_halved_wave: float = 0.2  # the share of a wave that is saved if its tiles are halved
     wgmma_fill: float = 136.0  # a team of producers starts the loads of one stage
     wgmma_gather: float = 1.04  # the same for each token, if its row comes by cp.async and not by TMA
     wgmma_gather_slowdown: float = 1.06  # the factor by which those copies slow the MMAs
@@ -37,6 +38,7 @@ class CostConstants:
     promoted_int8: float = 0.45  # for each promotion in 128 columns, on top of 0.5 for the MMAs
     promoted_fp8: float = 0.634
     promoted_block_scales: float = 0.193  # what block scales of the activations add to that
+    promoted_mxfp8: float = 1.0  # what three more promotions in 128 columns add
     promoted_ss: float = 0.486  # FP8 in the SS main loop, whatever its scales
 
     # Dequantization, relative to that of INT4 to a 16-bit float: see dequant.py.
@@ -46,6 +48,7 @@ class CostConstants:
     dequant_group: float = 0.0537  # for each further group of a chunk
     dequant_int4_as_int8: float = 0.3  # twice that with zero points; INT8 codes take about as long
     dequant_fp4_as_fp8: float = 0.5
+    dequant_int4_as_fp8: float = 1.0  # twice that with zero points
     dequant_fp8_as_fp8: float = 0.089
 
     # The launches around a GEMM: see costs.py.

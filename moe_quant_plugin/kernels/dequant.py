@@ -55,8 +55,10 @@ def relative_cost(form: Format, spec: GemmSpec, constants: CostConstants) -> flo
     """The time of dequantization, as a multiple of that of INT4 to a 16-bit float."""
     if spec.activations.is_fp8 and form.weight_type.is_e4m3:
         return constants.dequant_fp8_as_fp8
-    if spec.activations.is_fp8:  # INT4 takes about as many instructions as FP4, and zero points as many again
-        return constants.dequant_fp4_as_fp8 * (1 + form.has_zeros)
+    if spec.activations.is_fp8 and form.weight_type is WeightType.INT4:
+        return constants.dequant_int4_as_fp8 * (1 + form.has_zeros)
+    if spec.activations.is_fp8:
+        return constants.dequant_fp4_as_fp8
     if spec.activations is ActivationFormat.INT8:
         return constants.dequant_int4_as_int8 * (1 + form.has_zeros)
     if form.scale_type is ScaleType.BOUNDED and not form.has_zeros:

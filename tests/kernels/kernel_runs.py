@@ -124,12 +124,12 @@ def multiply(x, weights, roundings, dtype, sum_error=SUM_ERROR, underflow=0.0):
     return x @ weights.T, bound
 
 
-def multiply_fp8(x, weights, span=1):
+def multiply_fp8(x, weights, roundings=0, span=1):
     """The same on FP8 tensor cores. They cut products at 14 bits of the largest, so one that dominates costs more.
 
     The accumulator counts among those, and grows with the `span` of stages from one promotion to the next.
     """
-    expected, bound = multiply(x, weights, 0, torch.float64, FP8_SUM_ERROR)
+    expected, bound = multiply(x, weights, roundings, torch.bfloat16, FP8_SUM_ERROR)
     return expected, span * (bound + 2.0**-9 * (x.double().square() @ weights.square().T).sqrt())
 
 

@@ -84,20 +84,24 @@ def assert_fp8(rounded, scales, exact, slack=0.0, *, block=128, fixed=None):
     assert ((rounded - exact).abs() <= spacing / 2 + slack).all()
 
 
+def _of_scales(roundings):
+    """A scheme's roundings that remain with 8-bit activations: not the scaled weight's, but an FP16 scale's to BF16."""
+    return max(0, roundings - 1)
+
+
 def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=None):
-    """`roundings` counts only if the call keeps 16-bit activations."""
     recording, form = Recording(device), packed.layout.format
     actual = run_linear(recording, put(device, x), packed, bias, tile)
     if found := int8_rows(recording, form.weight_type):
         ((rounded, scales),) = found
         rounded = in_plain_order(rounded, packed)
         assert_int8(rounded, scales, x.double())
-        expected, bound = multiply(rounded, weights, 0, x.dtype)
+        expected, bound = multiply(rounded, weights, _of_scales(roundings), x.dtype)
     elif found := fp8_rows(recording, form.weight_type):
         ((rounded, scales),) = found
         rounded = in_plain_order(rounded, packed)
         assert_fp8(rounded, scales, x.double(), block=scales.shape[1], fixed=packed.input_scale)
-        expected, bound = multiply_fp8(rounded, weights)
+        expected, bound = multiply_fp8(rounded, weights, _of_scales(roundings))
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
         expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card, x.shape[1]))
@@ -141,11 +145,8 @@ def _expect_rounded(layer, x, weights, ids, inputs, hidden, hidden_rows):
         for w in (w13, w2)
     )
     promotes_rarely = w13.layout.format.weight_type is WeightType.MXFP4 and layer.plan.first.tile.block_m > 64
-    product = (
-        partial(multiply_fp8, span=4 if promotes_rarely else 1)
-        if is_fp8
-        else partial(multiply, roundings=0, dtype=x.dtype)
-    )
+    product = partial(multiply_fp8, span=4 if promotes_rarely else 1) if is_fp8 else partial(multiply, dtype=x.dtype)
+    product = partial(product, roundings=_of_scales(layer.roundings))
     expected = torch.zeros(len(x), w2.layout.rows, dtype=torch.float64)
     bound = torch.zeros_like(expected)
     for expert, tokens, ranks in layer.choices(ids):

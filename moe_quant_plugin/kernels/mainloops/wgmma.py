@@ -113,7 +113,7 @@ class WgmmaTile(TensorCoreTile):
 
     def cycles(self, work: Work, constants: CostConstants) -> MainloopCycles:
         blocks: float = math.ceil(work.blocks_per_sm - 1e-6)
-        if self._may_halve_last_wave(work.spec) and blocks - work.blocks_per_sm >= 0.5:
+        if self._may_halve_last_wave(work) and blocks - work.blocks_per_sm >= 0.5:
             blocks -= constants.wgmma_halved_wave
         return MainloopCycles(
             fixed=constants.wgmma_launch,
@@ -121,14 +121,16 @@ class WgmmaTile(TensorCoreTile):
             loading=blocks * work.block_bytes / constants.sm_bandwidth,
         )
 
-    def _may_halve_last_wave(self, spec: GemmSpec) -> bool:
-        """TileScheduler::kHalvesLastWave."""
-        return spec.scheduler is Scheduler.DENSE and (self.block_m, self.m_step) == (128, 64)
+    def _may_halve_last_wave(self, work: Work) -> bool:
+        """TileScheduler::kHalvesLastWave, and whether a tile has tokens for a second half."""
+        is_able = work.spec.scheduler is Scheduler.DENSE and (self.block_m, self.m_step) == (128, 64)
+        return is_able and any(tokens > self.m_step for _, tokens in work.load)
 
     def _n_block_cycles(self, work: Work, constants: CostConstants) -> float:
         """For all the work tiles of one block along N, over every matrix."""
         dequantizing, mma = self._panel_cost(work, constants)
         panels, stages = self.block_n // PANEL_ROWS, ceil_div(work.layout.chunks, STAGE_CHUNKS)
+        fixed = constants.wgmma_work_tile + constants.wgmma_k_reduction * (self.warpgroups_k - 1)
         producing = constants.wgmma_fill / self.producer_teams
         if work.spec.gathers_rows:
             producing += constants.wgmma_gather * self.block_m
@@ -137,7 +139,7 @@ class WgmmaTile(TensorCoreTile):
         def work_tile(tokens: int) -> float:
             m = round_up(tokens, self.m_step)
             stage = max(panels * (dequantizing + constants.wgmma_mma * m * mma), producing)
-            return constants.wgmma_work_tile + stages * stage + constants.wgmma_epilogue * panels * m
+            return fixed + stages * stage + constants.wgmma_epilogue * panels * m
 
         cuts = ((matrices, *divmod(tokens, self.block_m)) for matrices, tokens in work.load)
         return sum(n * (full * work_tile(self.block_m) + (rest > 0) * work_tile(rest)) for n, full, rest in cuts)
@@ -183,8 +185,8 @@ class RsTile(WgmmaTile):
         elif activations.is_fp8:
             block_scales = constants.promoted_block_scales * activations.has_block_scales
             mma = constants.promoted_fp8 + block_scales * (1 + dequant.scales_accumulators(form, activations))
-            if form.weight_type is WeightType.MXFP8:  # it promotes four times in a stage; the MMAs alone take 0.5
-                mma += 3 * (mma - 0.5)
+            if form.weight_type is WeightType.MXFP8:  # it promotes after each of a stage's four steps
+                mma += constants.promoted_mxfp8 + 3 * block_scales
         else:
             mma = constants.promoted_16_bits if form.has_fp32_scales else 1.0
         return _PanelCost(dequant=dequantizing * stalls, mma=mma)
