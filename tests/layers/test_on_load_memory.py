@@ -102,10 +102,11 @@ def test_a_reload_quantizes_new_weights_into_the_same_storage(folder, form, star
         return qkv(config, bias=True) | only_experts(config, has_bias=True)
 
     def new_tensors():
-        (tensors, weights), (bias_tensors, biases) = plain_experts(*SIZES), random_biases(*SIZES)
-        own = tensors_of_qkv()
-        own = {name.replace("weight", "bias"): torch.randn(len(part)).bfloat16() for name, part in own.items()} | own
-        return own | bias_tensors | tensors, weights, biases
+        with torch.device("cpu"):  # as a checkpoint's are
+            (tensors, weights), (bias_tensors, biases) = plain_experts(*SIZES), random_biases(*SIZES)
+            own = tensors_of_qkv()
+            own_biases = {name.replace("weight", "bias"): torch.randn(len(one)).bfloat16() for name, one in own.items()}
+        return own_biases | own | bias_tensors | tensors, weights, biases
 
     config = engine({"linear": form, "moe": form}, load_format=start)
     with as_rank(0, 2, expert_parallel=True, config=config), quantizers():
