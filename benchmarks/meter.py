@@ -19,6 +19,20 @@ HOST_SAMPLES = 15
 HOST_CALLS = 32  # so few that the launch queue never fills, and the host never waits for the GPU
 
 
+def replay_in_turn(graphs: Sequence[torch.cuda.CUDAGraph], samples: int) -> list[float]:
+    """The median microseconds of each graph. They take turns, so that all meet the same clock rate."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples * len(graphs) + 1)]
+    for graph in graphs:  # uploads them, and puts the host ahead of the GPU
+        graph.replay()
+    events[0].record()
+    for graph, end in zip(samples * list(graphs), events[1:], strict=True):
+        graph.replay()
+        end.record()
+    events[-1].synchronize()
+    times = [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return [statistics.median(times[i :: len(graphs)]) for i in range(len(graphs))]
+
+
 class Meter(meter.Meter):
     def runtime(self, emulate: int | None = None) -> Device:
         return gpu(0, emulate)
@@ -53,18 +67,9 @@ class Meter(meter.Meter):
         return statistics.median(self.graph_samples(calls))
 
     def interleaved_microseconds(self, sequences: Sequence[Sequence[Call]]) -> list[float]:
-        """`graph_microseconds` for each sequence. Their graphs take turns, so that all meet the same clock rate."""
-        graphs = [capture(calls) for calls in sequences]
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(INTERLEAVED_SAMPLES * len(graphs) + 1)]
-        for graph in graphs:  # uploads them, and puts the host ahead of the GPU
-            graph.replay()
-        events[0].record()
-        for graph, end in zip(INTERLEAVED_SAMPLES * graphs, events[1:], strict=True):
-            graph.replay()
-            end.record()
-        events[-1].synchronize()
-        samples = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-        return [statistics.median(samples[i :: len(graphs)]) * 1e3 / len(calls) for i, calls in enumerate(sequences)]
+        """`graph_microseconds` for each sequence, with their graphs taking turns."""
+        times = replay_in_turn([capture(calls) for calls in sequences], INTERLEAVED_SAMPLES)
+        return [us / len(calls) for us, calls in zip(times, sequences, strict=True)]
 
     def host_microseconds(self, call: Call) -> float:
         """The median time that an eager call takes to return."""

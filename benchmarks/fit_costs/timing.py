@@ -3,16 +3,17 @@
 import functools
 import itertools
 import math
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from benchmarks.fit_costs.cases import FORMATS, SWIGLU, Case, Shape, Suite, Timed, Weights
+from benchmarks.meter import replay_in_turn
 from moe_quant_plugin import ops
+from moe_quant_plugin.cli.compare.meter import Call
 from moe_quant_plugin.kernels import auxiliary
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.kernel import Kernel
@@ -22,8 +23,6 @@ from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing
 from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
-
-Call = Callable[[], object]
 
 ROTATED_BYTES = 150e6  # of weights that a linear case goes through, so that no call finds its own in L2
 MAX_CALLS, MIN_CALLS, GRAPH_CYCLES = 48, 2, 2e6  # a graph has as many calls as take about so many cycles
@@ -62,16 +61,8 @@ class GpuBench:
                     call()
                 graph.capture_end()
                 graphs.append(graph)
-            events = [torch.cuda.Event(enable_timing=True) for _ in range(SAMPLES * len(graphs) + 1)]
-            for graph in graphs:  # uploads them, and puts the host ahead of the GPU
-                graph.replay()
-            events[0].record()
-            for graph, end in zip(SAMPLES * graphs, events[1:], strict=True):
-                graph.replay()
-                end.record()
-        events[-1].synchronize()
-        samples = [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-        return [statistics.median(samples[i :: len(graphs)]) / len(calls) for i, calls in enumerate(sequences)]
+            times = replay_in_turn(graphs, SAMPLES)
+        return [us / len(calls) for us, calls in zip(times, sequences, strict=True)]
 
 
 def random_matrix(weights: Weights, n: int, k: int, gated: bool, bench: Bench) -> ops.PackedMatrix:

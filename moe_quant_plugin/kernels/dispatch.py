@@ -187,8 +187,9 @@ def _moe_gemms(
     w13: MatrixSpec, w2: MatrixSpec, up: GemmSpec, down: GemmSpec, card: Card
 ) -> tuple[list[GemmChoice], list[GemmChoice]]:
     """The choices for the first GEMM, and those for the second."""
-    firsts = [GemmChoice(moe_specs_for_tile(up, down, tile, w2)[0], tile) for _, tile, _ in _choices(w13, up, card)]
-    seconds = [GemmChoice(moe_specs_for_tile(up, down, tile, w2)[1], tile) for _, tile, _ in _choices(w2, down, card)]
+    first_tiles, second_tiles = tiles_for(w13.format, up, card, w13.policy), tiles_for(w2.format, down, card, w2.policy)
+    firsts = [GemmChoice(moe_specs_for_tile(up, down, tile, w2)[0], tile) for tile in first_tiles]
+    seconds = [GemmChoice(moe_specs_for_tile(up, down, tile, w2)[1], tile) for tile in second_tiles]
     return firsts, seconds
 
 
@@ -220,7 +221,8 @@ def _routed_kernels(
     found = [auxiliary.SORT]
     for up, down in pairs:
         for matrix, choices in zip((w13, w2), _moe_gemms(w13, w2, up, down, card), strict=True):
-            found += [kernel for spec, tile, _ in choices for kernel in plan_gemm(matrix, tile, spec, card).kernels]
+            for choice in choices:
+                found += plan_gemm(matrix, choice.tile, choice.spec, card).kernels
     return list(dict.fromkeys(found))
 
 

@@ -79,7 +79,7 @@ class GemmSpec(NamedTuple):
 
     @property
     def is_indexed(self) -> bool:
-        return _TWINS[self.scheduler] is params.IndexedParams
+        return self.scheduler in (Scheduler.INDEXED, Scheduler.TO_SORTED, Scheduler.FROM_SORTED)
 
     @property
     def gathers_rows(self) -> bool:

@@ -193,7 +193,6 @@ class Layer:
     activations: str = "16bit"
     input_scales: tuple = (None, None)
     batch_invariant: bool = False
-    accumulation: str = "auto"
     plan: plans.MoePlan | None = None  # of the latest run
 
     @staticmethod
@@ -206,7 +205,7 @@ class Layer:
         return Layer(w13, w2, scheme.dtype, scheme.roundings, gated, **options)
 
     def pack(self):
-        options = {name: getattr(self, name) for name in ("activations", "batch_invariant", "accumulation")}
+        options = {"activations": self.activations, "batch_invariant": self.batch_invariant}
         w13 = ops.pack(self.w13[0], self.dtype, gated=self.gated, input_scale=self.input_scales[0], **options)
         return w13, ops.pack(self.w2[0], self.dtype, input_scale=self.input_scales[1], **options)
 

@@ -65,9 +65,9 @@ def cuda_cores(device):
     assert run_linear(device, device.copy(randn(3, 2600, dtype=FP16)), packed).isfinite().all()
 
 
-def fp8_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0], tokens=9):
-    layer = Layer.random(scheme, 3, 640, 160, activations="fp8")
-    x = layer.w13[1].new_ones(tokens, 640, dtype=BF16)
+def fp8_moe(device, scheme=MXFP4, tile=FP8_MOE_TILES[0], tokens=9, columns=320):
+    layer = Layer.random(scheme, 3, columns, 160, activations="fp8")
+    x = layer.w13[1].new_ones(tokens, columns, dtype=BF16)
     assert layer.run(device, x, *route(tokens, 3, 2), tile=tile).isfinite().all()
 
 
@@ -113,7 +113,7 @@ SMALL_CASES = {
     "wgmma moe": moe(GPTQ, tile=WGMMA),
     "dynamic moe": dynamic_moe,
     "mxfp4 moe": fp8_moe,
-    "mxfp4 moe in spans": partial(fp8_moe, tile=FP8_MOE_TILES[-1], tokens=110),
+    "mxfp4 moe in spans": partial(fp8_moe, tile=FP8_MOE_TILES[-1], tokens=110, columns=640),
     "fp8 moe": partial(fp8_moe, scheme=FP8_BLOCKS, tile=SS),
     "fp8 linear": partial(fp8_linear, scheme=FP8_BLOCKS, tile=SS),
     "int4 by chunks": partial(
