@@ -12,6 +12,7 @@ from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import cards, specs
 from moe_quant_plugin.kernels.mainloops import tiles_for
+from moe_quant_plugin.kernels.mainloops.skinny import SkinnyTile
 from moe_quant_plugin.kernels.mainloops.wgmma import SsTile
 from moe_quant_plugin.kernels.plans import moe_specs_for_tile
 
@@ -33,6 +34,7 @@ _CALLS = {
     "Linear, FP8 block weights, FP8 activations": (_FP8, specs.LINEAR_FP8),
     "Linear, INT4 weights, FP8 activations": (_INT4, specs.LINEAR_FP8),
     "Routed experts, INT4 weights, 16-bit activations": (_INT4, _moe_up(ActivationFormat.A16)),
+    "The same, second GEMM": (_INT4, specs.moe_specs("silu", gated=True)[1]),
     "Routed experts, INT4 weights, INT8 activations": (_INT4, _moe_up(ActivationFormat.INT8)),
     "Routed experts, FP8 block weights, FP8 activations": (_FP8, _moe_up(ActivationFormat.FP8)),
     "Routed experts, INT4 weights, FP8 activations": (_INT4, _moe_up(specs.experts_fp8(_INT4))),
@@ -67,6 +69,7 @@ def _gemms() -> str:
         specs.LINEAR,
         specs.SPLIT_K,
         *specs.moe_specs("silu", True),
+        moe_specs_for_tile(*specs.moe_specs("silu", True), SkinnyTile(block_m=1, block_n=32, warps=8, stages=2), w2)[1],
         *moe_specs_for_tile(*specs.moe_specs("silu", True, ActivationFormat.FP8), SsTile(block_n=256), w2),
         specs.adapted_specs("silu", True)[0],
         *specs.batched_specs("silu", True),

@@ -77,20 +77,24 @@ class Case(NamedTuple):
     shape: Shape
     tokens: int
 
+    @property
+    def call(self) -> costs.MoeCall:
+        experts = self.shape.experts
+        return costs.MoeCall(tokens=self.tokens, top_k=self.shape.top_k, experts=experts, all_experts=experts)
+
     def choices(self, card: Card) -> list[Choice]:
         if not self.shape.experts:
             return list(dispatch.linear_choices(self.matrices[0], card, self.tokens))
         w13, w2 = self.matrices
-        return list(dispatch.moe_choices(w13, w2, SWIGLU.function, card, self.tokens * self.shape.top_k))
+        return list(dispatch.moe_choices(w13, w2, SWIGLU.function, card, self.call))
 
     def predict(self, choices: Sequence[Choice], card: Card, constants: CostConstants) -> list[float]:
         """The model's cycles for each choice."""
-        experts, top_k = self.shape.experts, self.shape.top_k
-        if not experts:
+        if not self.shape.experts:
             load, gemms = costs.dense(self.tokens), cast(Sequence[GemmChoice], choices)
             return [costs.gemm_cycles(self.matrices[0], choice, card, load, constants) for choice in gemms]
         w13, w2 = self.matrices
-        cycles = costs.moe_cost(w13, w2, card, costs.routed(self.tokens, top_k, experts, experts), top_k, constants)
+        cycles = costs.moe_cost(w13, w2, card, self.call, constants)
         return [cycles(choice) for choice in cast(Sequence[MoeChoice], choices)]
 
     def candidates(self, card: Card) -> dict[Choice, float]:
@@ -103,7 +107,7 @@ class Case(NamedTuple):
         if isinstance(choice, GemmChoice):
             return dispatch.plan_linear(self.matrices[0], choice, card, self.tokens)
         w13, w2 = self.matrices
-        return dispatch.plan_moe(w13, w2, choice, card, min(self.shape.experts, self.tokens * self.shape.top_k))
+        return dispatch.plan_moe(w13, w2, choice, card, self.call)
 
 
 class Timed(NamedTuple):
@@ -113,5 +117,5 @@ class Timed(NamedTuple):
 
 def describe(choice: Choice) -> str:
     if isinstance(choice, MoeChoice):
-        return f"{describe(choice.first)} + {choice.second.tile}"
+        return f"{describe(choice.first)} + {choice.second.tile}" + " sorted" * choice.sorts
     return f"{choice.tile} {choice.spec.activations}" + f" split by {choice.part_chunks}" * bool(choice.part_chunks)

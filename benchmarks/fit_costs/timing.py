@@ -21,6 +21,7 @@ from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
 from moe_quant_plugin.kernels.routers import RoutingRule
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing
+from moe_quant_plugin.ops.routing import top_k
 from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
 
@@ -135,7 +136,7 @@ def time_layer(layer: Layer, tokens: Sequence[int], bench: Bench) -> Iterator[Ti
 
     def route_and_multiply(plan: MoePlan, x: Tensor, logits: Tensor) -> Tensor:
         """With no router between two calls, PDL would crowd the next one's blocks on the SMs that are free first."""
-        weights, ids = launches.top_k(device, logits, routing_rule(shape))
+        weights, ids = top_k(device, logits, routing_rule(shape))
         experts = Experts(matrices[0], matrices[1], None, None, SWIGLU)
         return launches.moe(device, x, experts, Routing(weights, ids, None, False), plan)
 
@@ -151,7 +152,7 @@ def time_layer(layer: Layer, tokens: Sequence[int], bench: Bench) -> Iterator[Ti
         count = max(MIN_CALLS, min(MAX_CALLS, round(GRAPH_CYCLES / min(candidates.values()))))
         x = torch.randn(m, shape.k, dtype=first.layout.dtype, device=bench.place)
         # Routing is even, as the model assumes, and differs from call to call, so that its experts are not in L2.
-        logits = torch.rand(count, m, shape.experts, device=bench.place)
+        logits = torch.randn(count, m, shape.experts, dtype=x.dtype, device=bench.place)
         sequences = [calls_of(case.plan(choice, device.card), x, logits, count) for choice in candidates]
         yield Timed(case, dict(zip(candidates, bench.microseconds(sequences), strict=True)))
 

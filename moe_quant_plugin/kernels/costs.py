@@ -1,7 +1,7 @@
 """The cost model: an estimate of how many cycles a call takes with given tiles. It only has to rank them.
 
-Each main loop estimates how long the busiest SM issues instructions and loads operands. This module adds the time that
-the whole card needs to read the weights, lets the three overlap, and adds the launches around the GEMM.
+Each main loop estimates how long the busiest SM issues instructions and loads operands. Those overlap with the time in
+which the whole card reads the weights. This module gives the loops their work, and adds the launches around a GEMM.
 """
 
 import functools
@@ -36,16 +36,35 @@ class MoeChoice(NamedTuple):
     second: GemmChoice
     sorts: bool
 
+    def overlaps(self, w2: Layout, card: Card) -> bool:
+        """Whether the second GEMM may begin while the first still runs. No launch may come between them."""
+        is_next = not (self.second.spec.activations.is_quantized or w2.gathered)
+        return self.sorts and is_next and card.architecture.has_pdl
+
+
+class MoeCall(NamedTuple):
+    """The sizes of an MoE call, on a rank that holds `experts` of `all_experts`."""
+
+    tokens: int
+    top_k: int
+    experts: int
+    all_experts: int
+
+    @property
+    def slots(self) -> int:
+        return self.tokens * self.top_k
+
 
 def dense(m: int, matrices: int = 1) -> Load:
     return ((matrices, m),)
 
 
-def routed(tokens: int, top_k: int, experts: int, all_experts: int) -> Load:
-    """The load of a rank that holds `experts` of `all_experts`, if each is chosen with the same probability.
+def routed(call: MoeCall) -> Load:
+    """The load of a call, if each expert is chosen with the same probability.
 
     The real counts are on the GPU, and reading them would make the host wait.
     """
+    tokens, top_k, experts, all_experts = call
     chance = min(1.0, top_k / all_experts)
     used = 1 - (1 - chance) ** tokens  # the share of experts that get any token
     mean = tokens * chance / used
@@ -74,22 +93,39 @@ def gemm_cycles(layout: Layout, choice: GemmChoice, card: Card, load: Load, cons
 
 
 def moe_cost(
-    w13: Layout, w2: Layout, card: Card, load: Load, top_k: int, constants: CostConstants = FITTED
+    w13: Layout, w2: Layout, card: Card, call: MoeCall, constants: CostConstants = FITTED
 ) -> Callable[[MoeChoice], float]:
     """A function that gives the cycles of a whole MoE call. It caches each GEMM's, which is part of many choices."""
-    first = functools.cache(lambda choice: _cycles(w13, choice, card, load, constants, slots_per_row=top_k))
-    second = functools.cache(lambda choice: _cycles(w2, choice, card, load, constants))
+    gemm = functools.partial(_cycles, card=card, load=routed(call), constants=constants, call=call)
+    first = functools.cache(lambda choice, overlaps: gemm(w13, choice, is_overlapped=overlaps))
+    second = functools.cache(lambda choice: gemm(w2, choice))
+    experts = sum(matrices for matrices, _ in routed(call))
 
     def cycles(choice: MoeChoice) -> float:
-        launches = choice.sorts * constants.sort_launches
-        launches += choice.first.spec.activations.has_block_scales * constants.sort_and_quant
-        return first(choice.first) + second(choice.second) + launches
+        spec = choice.first.spec
+        overlaps = choice.overlaps(w2, card) and experts > last_wave(w13, choice.first, card)
+        total = first(choice.first, overlaps) + second(choice.second) - overlaps * constants.overlapped_launch
+        if choice.sorts:
+            return total + constants.sort_launches + spec.activations.has_block_scales * constants.sort_and_quant
+        return total + constants.marlin_combine * (not choice.second.tile.is_skinny)
 
     return cycles
 
 
+def last_wave(layout: Layout, choice: GemmChoice, card: Card) -> int:
+    """The M blocks that the card works on at once, and so those that are unfinished when its first SM falls idle."""
+    blocks = card.sms * choice.tile.resident_blocks(layout.format, choice.spec, card)
+    return max(1, round(blocks / ceil_div(layout.rows, choice.tile.block_n)))
+
+
 def _cycles(
-    layout: Layout, choice: GemmChoice, card: Card, load: Load, constants: CostConstants, slots_per_row: int = 1
+    layout: Layout,
+    choice: GemmChoice,
+    card: Card,
+    load: Load,
+    constants: CostConstants,
+    call: MoeCall | None = None,
+    is_overlapped: bool = False,
 ) -> float:
     spec, tile = choice.spec, choice.tile
     m_blocks = sum(matrices * ceil_div(m, tile.block_m) for matrices, m in load)
@@ -103,16 +139,17 @@ def _cycles(
         m_blocks=m_blocks,
         blocks_per_sm=m_blocks * ceil_div(layout.rows, tile.block_n) / card.sms,
         block_bytes=tile.block_n * row_bytes + block_tokens * layout.padded_k * spec.activations.itemsize,
+        reading=sum(matrices for matrices, _ in load) * layout.rows * row_bytes / (card.sms * constants.card_bandwidth),
+        is_overlapped=is_overlapped,
+        tokens=call.tokens if call else 0,
+        top_k=call.top_k if call else 1,
     )
-    fixed, issuing, loading = tile.cycles(work, constants)
-    reading = sum(matrices for matrices, _ in load) * layout.rows * row_bytes / (card.sms * constants.card_bandwidth)
-    overlapped = sum(limit**constants.overlap for limit in (issuing, loading, reading)) ** (1 / constants.overlap)
     partial_bytes = spec.partials_dtype.itemsize if spec.partials_dtype else 0
     partials = constants.partial_byte * partial_bytes * m_blocks * block_tokens * layout.rows / card.sms
-    return float(fixed + overlapped + partials + _quant_cycles(work, slots_per_row, constants))
+    return tile.cycles(work, constants) + partials + _quant_cycles(work, constants)
 
 
-def _quant_cycles(work: Work, slots_per_row: int, constants: CostConstants) -> float:
+def _quant_cycles(work: Work, constants: CostConstants) -> float:
     """For the launch that quantizes the activations. With block scales, they have none of their own."""
     activations, weights = work.spec.activations, work.layout.format.weight_type
     if not activations.is_quantized:
@@ -125,5 +162,6 @@ def _quant_cycles(work: Work, slots_per_row: int, constants: CostConstants) -> f
         return math.inf
     if activations.has_block_scales:
         return 0.0
-    tokens = sum(matrices * m for matrices, m in work.load) / slots_per_row
+    slots_per_row = work.top_k if work.spec.function else 1
+    tokens = work.slots / slots_per_row
     return constants.quant_launch + constants.quant_value * tokens * work.layout.padded_k / work.card.sms

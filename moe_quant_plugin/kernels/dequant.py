@@ -66,5 +66,5 @@ def relative_cost(form: Format, spec: GemmSpec, constants: CostConstants) -> flo
     elif form.weight_type.bits == 8:
         codes = constants.dequant_8_bits
     else:
-        codes = constants.dequant_spread if form.order == "spread" else 1.0
+        codes = {"spread": constants.dequant_spread, "signs": constants.dequant_signs}.get(form.order, 1.0)
     return codes + constants.dequant_group * (form.groups_per_record - 1)

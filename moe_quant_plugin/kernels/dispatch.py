@@ -16,14 +16,16 @@ from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import auxiliary, costs, specs
 from moe_quant_plugin.kernels.cards import Card, multiplies_fp8
-from moe_quant_plugin.kernels.costs import GemmChoice, MoeChoice
+from moe_quant_plugin.kernels.costs import GemmChoice, MoeCall, MoeChoice
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.mainloops import cuda_cores, tiles_for, wgmma
+from moe_quant_plugin.kernels.mainloops.skinny import SkinnyTile
 from moe_quant_plugin.kernels.mainloops.tile import Tile
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, moe_specs_for_tile, must_sort, plan_gemm, spread_over_sms
 from moe_quant_plugin.kernels.specs import GemmSpec
 
 _MAX_K_PARTS = 8  # as many partials as csrc/epilogue/partials.cuh loads at once
+_MIN_SORTED_TOKENS = 4  # with fewer, the overlap that a sort allows has never repaid its launches
 
 
 def _bucket(m: int) -> int:
@@ -79,6 +81,8 @@ def linear_choices(matrix: MatrixSpec, card: Card, m: int) -> Iterator[GemmChoic
     """Every way in which the tensor cores may serve a linear call of `m` tokens."""
     for spec in _linear_specs(matrix, card):
         for choice in _choices(matrix, spec, card):
+            if isinstance(choice.tile, SkinnyTile) and m > choice.tile.max_linear_tokens:
+                continue
             if not spec.splits_k:
                 yield choice
             elif (chunks := _part_chunks(matrix, choice.tile, card, m)) < matrix.chunks:
@@ -167,10 +171,9 @@ def _moe_plan(
     adapted: bool,
 ) -> MoePlan:
     w13, w2 = MatrixSpec.from_key(w13_key), MatrixSpec.from_key(w2_key)
-    load = costs.routed(tokens, top_k, experts, all_experts)
-    choices = moe_choices(w13, w2, function, card, tokens * top_k, adapted)
-    best = min(choices, key=costs.moe_cost(w13, w2, card, load, top_k))
-    return plan_moe(w13, w2, best, card, used_experts=min(experts, tokens * top_k))
+    call = MoeCall(tokens=tokens, top_k=top_k, experts=experts, all_experts=all_experts)
+    best = min(moe_choices(w13, w2, function, card, call, adapted), key=costs.moe_cost(w13, w2, card, call))
+    return plan_moe(w13, w2, best, card, call)
 
 
 def _moe_specs(w13: MatrixSpec, w2: MatrixSpec, function: str, card: Card) -> list[tuple[GemmSpec, GemmSpec]]:
@@ -194,25 +197,38 @@ def _moe_gemms(
 
 
 def moe_choices(
-    w13: MatrixSpec, w2: MatrixSpec, function: str, card: Card, slots: int, adapted: bool = False
+    w13: MatrixSpec, w2: MatrixSpec, function: str, card: Card, call: MoeCall, adapted: bool = False
 ) -> Iterator[MoeChoice]:
-    """Every way to serve an MoE call of so many slots."""
+    """Every way to serve an MoE call."""
     for up, down in [specs.adapted_specs(function, w13.gated)] if adapted else _moe_specs(w13, w2, function, card):
         for first, second in itertools.product(*_moe_gemms(w13, w2, up, down, card)):
-            sorts = must_sort(slots, max(first.tile.block_m, second.tile.block_m))
-            # Both GEMMs read the sort's M blocks, and the kind of tile decides the order of the hidden activations.
-            is_alike = (
-                first.tile.block_m == second.tile.block_m and first.tile.is_persistent == second.tile.is_persistent
-            )
-            if is_alike or not sorts:
-                yield MoeChoice(first, second, sorts)
+            if is_optional := _may_go_unsorted(first.tile, second.tile, call):
+                yield MoeChoice(first, second, sorts=False)
+            if _may_share_a_sort(first.tile, second.tile) and not (is_optional and call.tokens < _MIN_SORTED_TOKENS):
+                yield MoeChoice(first, second, sorts=True)
 
 
-def plan_moe(w13: Layout, w2: Layout, choice: MoeChoice, card: Card, used_experts: int) -> MoePlan:
+def _may_go_unsorted(first: Tile, second: Tile, call: MoeCall) -> bool:
+    if isinstance(second, SkinnyTile) and call.top_k > second.warps:
+        return False
+    return not must_sort(call.slots, max(first.block_m, second.block_m))
+
+
+def _may_share_a_sort(first: Tile, second: Tile) -> bool:
+    """Both GEMMs read the sort's M blocks, and must agree on the order of those and of the hidden activations."""
+    is_alike = (first.is_persistent, first.sorts_hidden) == (second.is_persistent, second.sorts_hidden)
+    return is_alike and first.block_m == second.block_m and not second.is_skinny
+
+
+def plan_moe(w13: Layout, w2: Layout, choice: MoeChoice, card: Card, call: MoeCall) -> MoePlan:
     first = plan_gemm(w13, choice.first.tile, choice.first.spec, card)
     second = plan_gemm(w2, choice.second.tile, choice.second.spec, card)
-    spread = spread_over_sms(second.kernel, second.n_blocks * used_experts, card)
-    return MoePlan(first, second._replace(kernel=spread), choice.sorts)
+    if not (second.tile.is_skinny or second.tile.is_persistent):
+        blocks = second.n_blocks * min(call.experts, call.slots)
+        second = second._replace(kernel=spread_over_sms(second.kernel, blocks, card))
+    if not choice.overlaps(w2, card):
+        return MoePlan(first, second, choice.sorts)
+    return MoePlan(first, second, choice.sorts, late_m_blocks=costs.last_wave(w13, choice.first, card))
 
 
 def _routed_kernels(

@@ -37,6 +37,36 @@ class InputParams:
     scale_block_stride: U32 = 0
 
 
+# --- Routers
+
+
+@dataclass(slots=True, kw_only=True)
+class RouteParams:
+    """RouteParams in csrc/kernels/top_k.cuh."""
+
+    logits: Pointer
+    is_padding: Pointer
+    weights: Pointer
+    ids: Pointer
+    logit_type: I32
+    tokens: U32
+    experts: U32
+    top_k: U32
+    renormalizes: U32
+
+
+@dataclass(slots=True, kw_only=True)
+class RouteScoresParams:
+    """RouteScoresParams in csrc/kernels/route_scores.cuh."""
+
+    route: RouteParams
+    bias: Pointer
+    scoring: I32
+    width: U32
+    kept_groups: U32
+    scaling_factor: F32
+
+
 # --- Schedulers
 
 
@@ -83,6 +113,14 @@ class IndexedParams:
 
     routing: RoutingParams
     sorted: SortedSlotsParams
+    late_m_blocks: U32
+
+
+@dataclass(slots=True, kw_only=True)
+class ByTokenParams:
+    """ByTokenScheduler::Params in csrc/kernels/skinny_top_k_sum.cuh."""
+
+    routing: RoutingParams
 
 
 @dataclass(slots=True, kw_only=True)
@@ -103,7 +141,7 @@ class MaskedParams:
     capacity: I32
 
 
-SchedulerParams = DenseParams | SplitKParams | IndexedParams | ContiguousParams | MaskedParams
+SchedulerParams = DenseParams | SplitKParams | IndexedParams | ByTokenParams | ContiguousParams | MaskedParams
 
 # --- Epilogues
 
@@ -132,6 +170,14 @@ class CombineParams:
     partials: PartialsParams
     routing_weights: Pointer = 0
     counters: Pointer = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class TopKSumParams:
+    """TopKSumEpilogue::Params in csrc/kernels/skinny_top_k_sum.cuh."""
+
+    out: Pointer
+    routing_weights: Pointer
 
 
 @dataclass(slots=True, kw_only=True)
@@ -180,7 +226,7 @@ class ActivateQuantParams:
     static_scale: Pointer
 
 
-EpilogueParams = StoreParams | CombineParams | ActivateParams | AddActivateParams | ActivateQuantParams
+EpilogueParams = StoreParams | CombineParams | TopKSumParams | ActivateParams | AddActivateParams | ActivateQuantParams
 
 # --- Whole kernels
 
@@ -279,8 +325,8 @@ class GatherParams:
 
 
 @dataclass(slots=True, kw_only=True)
-class RouterGemmParams:
-    """RouterGemmParams in csrc/kernels/router_gemm.cuh."""
+class PlainGemmParams:
+    """PlainGemmParams in csrc/mainloop/plain_operands.cuh."""
 
     x: Pointer
     weights: Pointer
@@ -290,33 +336,6 @@ class RouterGemmParams:
     m: U32
     n: U32
     vectors: U32
-
-
-@dataclass(slots=True, kw_only=True)
-class RouteParams:
-    """RouteParams in csrc/kernels/top_k.cuh."""
-
-    logits: Pointer
-    is_padding: Pointer
-    weights: Pointer
-    ids: Pointer
-    logit_type: I32
-    tokens: U32
-    experts: U32
-    top_k: U32
-    renormalizes: U32
-
-
-@dataclass(slots=True, kw_only=True)
-class RouteScoresParams:
-    """RouteScores::Params in csrc/kernels/route_scores.cuh."""
-
-    route: RouteParams
-    bias: Pointer
-    scoring: I32
-    width: U32
-    kept_groups: U32
-    scaling_factor: F32
 
 
 @dataclass(slots=True, kw_only=True)

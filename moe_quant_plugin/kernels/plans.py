@@ -13,7 +13,7 @@ from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.mainloops.tile import Tile
 from moe_quant_plugin.kernels.specs import MAX_UNSORTED_BLOCK_M, MAX_UNSORTED_SLOTS, Epilogue, GemmSpec, Scheduler
 
-_MAX_GRID_X = 2**31 - 1
+_MAX_GRID_X = _ALL_M_BLOCKS = 2**31 - 1
 _MAX_PREFETCHED_ROW_CHUNKS = 1024  # rows times chunks; a block that prefetches more delays its own first loads
 
 
@@ -24,7 +24,7 @@ class GemmPlan(NamedTuple):
     spec: GemmSpec
     tile: Tile
     n_blocks: int
-    max_grid: int  # the number of SMs, if the kernel is persistent
+    max_grid: int  # what the SMs hold at once, if the kernel is persistent
     prefetch_chunks: int  # of weights, which each block asks L2 for before its PDL wait
     tma_box_m: int  # 0 unless the activations come by TMA
     part_chunks: int  # of each part of K with split-K, and else 0
@@ -40,6 +40,7 @@ class MoePlan(NamedTuple):
     first: GemmPlan
     second: GemmPlan
     sorts: bool
+    late_m_blocks: int = _ALL_M_BLOCKS  # the last ones, which the second GEMM begins only once the first has ended
 
 
 def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunks: int = 0) -> GemmPlan:
@@ -54,7 +55,7 @@ def plan_gemm(layout: Layout, tile: Tile, spec: GemmSpec, card: Card, part_chunk
         spec=spec,
         tile=tile,
         n_blocks=ceil_div(round_up(layout.rows, 2 * TILE_ROWS), tile.block_n),  # rows interleave over pairs of tiles
-        max_grid=card.sms if tile.is_persistent else _MAX_GRID_X,
+        max_grid=card.sms * tile.resident_blocks(layout.format, spec, card) if tile.is_persistent else _MAX_GRID_X,
         prefetch_chunks=_prefetch_chunks(layout, tile, spec) if card.architecture.has_pdl else 0,
         tma_box_m=tile.tma_box_m(spec),
         part_chunks=part_chunks,
@@ -73,8 +74,11 @@ def _prefetch_chunks(layout: Layout, tile: Tile, spec: GemmSpec) -> int:
 
 def moe_specs_for_tile(up: GemmSpec, down: GemmSpec, tile: Tile, w2: MatrixSpec) -> tuple[GemmSpec, GemmSpec]:
     """The two GEMMs of routed experts, in the fastest form that a tile of this kind allows."""
+    if tile.is_skinny:  # which serves only the second
+        down = down._replace(name=f"{down.name}_by_token", scheduler=Scheduler.BY_TOKEN, epilogue=Epilogue.TOP_K_SUM)
+        return up, down
     # A LoRA adapter and the gather of w2's columns both look up the hidden activations by slot.
-    if tile.is_persistent and up.epilogue is not Epilogue.ADD_ACTIVATE and not w2.gathered:
+    if tile.sorts_hidden and up.epilogue is not Epilogue.ADD_ACTIVATE and not w2.gathered:
         up = up._replace(name=f"{up.name}_to_sorted", scheduler=Scheduler.TO_SORTED)
         down = down._replace(name=f"{down.name}_from_sorted", scheduler=Scheduler.FROM_SORTED)
     # BF16 partials halve the traffic of the top-k sum. They are allowed beside BF16 and FP8 activations, which are no

@@ -20,25 +20,27 @@ CPP_TYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "float
 
 
 class Scheduler(enum.StrEnum):
-    """Each value names a template in csrc/scheduler/."""
+    """Each value names a template in csrc/scheduler/. BY_TOKEN is part of csrc/kernels/skinny_top_k_sum.cuh."""
 
     DENSE = "DenseScheduler"
     SPLIT_K = "SplitKScheduler"
     INDEXED = "IndexedScheduler"
     TO_SORTED = "ToSortedScheduler"
     FROM_SORTED = "FromSortedScheduler"
+    BY_TOKEN = "ByTokenScheduler"
     CONTIGUOUS = "ContiguousScheduler"
     MASKED = "MaskedScheduler"
 
 
 class Epilogue(enum.StrEnum):
-    """Each value names a struct in csrc/epilogue/."""
+    """Each value names a struct in csrc/epilogue/. TOP_K_SUM is part of csrc/kernels/skinny_top_k_sum.cuh."""
 
     STORE = "StoreEpilogue"
     ACTIVATE = "ActivateEpilogue"
     ACTIVATE_QUANT = "ActivateQuantEpilogue"
     ADD_ACTIVATE = "AddActivateEpilogue"
     COMBINE = "CombineEpilogue"
+    TOP_K_SUM = "TopKSumEpilogue"
 
 
 _TWINS: dict[Scheduler | Epilogue, type] = {
@@ -47,6 +49,7 @@ _TWINS: dict[Scheduler | Epilogue, type] = {
     Scheduler.INDEXED: params.IndexedParams,
     Scheduler.TO_SORTED: params.IndexedParams,
     Scheduler.FROM_SORTED: params.IndexedParams,
+    Scheduler.BY_TOKEN: params.ByTokenParams,
     Scheduler.CONTIGUOUS: params.ContiguousParams,
     Scheduler.MASKED: params.MaskedParams,
     Epilogue.STORE: params.StoreParams,
@@ -54,6 +57,7 @@ _TWINS: dict[Scheduler | Epilogue, type] = {
     Epilogue.ACTIVATE_QUANT: params.ActivateQuantParams,
     Epilogue.ADD_ACTIVATE: params.AddActivateParams,
     Epilogue.COMBINE: params.CombineParams,
+    Epilogue.TOP_K_SUM: params.TopKSumParams,
 }
 
 

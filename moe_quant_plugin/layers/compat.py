@@ -1,5 +1,6 @@
-"""Every use that we make of vLLM's internals: its private names, its habits, and the three calls that we wrap.
+"""Our uses of vLLM's internals: its private names, its habits, and the three calls that we wrap.
 
+Only our subclasses of its router and modular experts have others.
 All of it is as in vLLM 0.35. Every vLLM process imports this module, so vLLM's layers are imported only on use.
 """
 
@@ -163,14 +164,25 @@ _ROUTER_KERNELS = ("ll_bf16_gemm", "ll_fp32w_gemm", "fp32_router_gemm", "bf16x3_
 
 
 def multiplies_by_cublas(layer: Any) -> bool:
-    """Whether a linear layer is plain, and all its calls end in torch's `linear` on an NVIDIA GPU."""
+    """Whether a linear layer is plain, and its method gives every call to torch's `linear` on an NVIDIA GPU.
+
+    Hybrid models hold convolutions in linear layers, and a placeholder for another pipeline stage has no method.
+    """
     from vllm.model_executor.kernels.linear.cute_dsl.skinny_gemm_plans import get_skinny_gemm_plan
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.model_executor.layers.utils import cuda_unquantized_gemm
 
-    if vars(layer.quant_method).get("_gemm_impl") is not cuda_unquantized_gemm:
+    method, weight = getattr(layer, "quant_method", None), getattr(layer, "weight", None)
+    if getattr(type(method), "apply", None) is not UnquantizedLinearMethod.apply:  # a subclass may have a kernel
+        return False
+    if (
+        vars(method).get("_gemm_impl") is not cuda_unquantized_gemm
+        or not isinstance(weight, Tensor)
+        or weight.dim() != 2
+    ):
         return False
     has_own_kernel = any(getattr(layer, f"allow_{name}", False) for name in _ROUTER_KERNELS)
-    return not has_own_kernel and get_skinny_gemm_plan(*layer.weight.shape) is None
+    return not has_own_kernel and get_skinny_gemm_plan(*weight.shape) is None
 
 
 def replace_plain_gemm(layer: Any, gemm: Callable[..., Tensor]) -> None:

@@ -14,7 +14,7 @@ from vllm.logger import init_logger
 
 from moe_quant_plugin import __version__
 from moe_quant_plugin.formats.options import Options
-from moe_quant_plugin.layers import compat, router_gemm
+from moe_quant_plugin.layers import compat, plain
 from moe_quant_plugin.layers.features import conflicts
 from moe_quant_plugin.layers.features.balancing import Balancer
 from moe_quant_plugin.layers.policy import EXPANDED, Policy, current_arch
@@ -134,31 +134,34 @@ class LoadContext:
             elif choice.method:
                 choice.method.after_construction(layer)
         self._dequantize_plain_modules(model)
-        self._take_over_routers(model)
+        self._take_over_plain_layers(model)
         compat.filter_weights(model, self._rewrite)
         compat.after_loading(model, self._finish)
 
-    def _take_over_routers(self, model: nn.Module) -> None:
+    def _take_over_plain_layers(self, model: nn.Module) -> None:
         """Under batch invariance, vLLM's GEMM for them is one that gives a token the same bits in any batch."""
         if self.policy.arch is None or self.policy.batch_invariant:
             return
         experts = {layer for layer, choice in self._choices.items() if choice.kind == "MoE" and choice.method}
-        for name, layer in router_gemm.routers_beside(model, experts):
-            if router_gemm.take_over(layer):
-                self.summary.note(name, router_gemm.NOTE)
+        layers = dict(plain.routers_beside(model, experts))
+        if not self.is_offloaded:  # our tiles may read weights several times, which is slow from the host's memory
+            layers.update(plain.linear_layers(model, self.policy.arch))
+        for name, layer in layers.items():
+            if plain.take_over(layer):
+                self.summary.note(name, plain.NOTE)
                 self._key_compile_cache(name, ())  # its op is in the traced graph
 
     def _dequantize_plain_modules(self, model: nn.Module) -> None:
         """Models build some modules plain without asking, such as routers. Their scales would be dropped or refused."""
         lookup, taken = self._lookup, {module for choice in self._choices.values() for module in choice.modules}
         left = {name for name in lookup.quantized_dense() if name not in taken and name not in self.rewriter}
-        plain = {name for name in left if name.rpartition(".")[2] in OFTEN_PLAIN_IN_VLLM}
-        for path, module in model.named_modules() if left - plain else ():
+        found = {name for name in left if name.rpartition(".")[2] in OFTEN_PLAIN_IN_VLLM}
+        for path, module in model.named_modules() if left - found else ():
             weight = dict(module.named_parameters(recurse=False)).get("weight")
             is_matrix = weight is not None and weight.dim() == 2 and weight.dtype in PLAIN_DTYPES
             if is_matrix and compat.is_unquantized(getattr(module, "quant_method", None)):
-                plain.update(left.intersection(lookup.modules(path, self.fused)))
-        for name in sorted(plain):
+                found.update(left.intersection(lookup.modules(path, self.fused)))
+        for name in sorted(found):
             try:
                 self.rewriter.expand(name, self.policy.dtype)
             except Unsupported:  # the model may know what to do with it

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from moe_quant_plugin.kernels.routers import LOGIT_TYPES, RoutingRule, Scoring
-from moe_quant_plugin.ops import launches
+from moe_quant_plugin.ops.routing import top_k
 from moe_quant_plugin.runtime.gpu import gpu
 
 _SCORINGS = {"softmax": Scoring.SOFTMAX, "sigmoid": Scoring.SIGMOID}
@@ -75,7 +75,7 @@ class WithOurKernel(BaseRouter):
         has_usual_mask = is_padding is None or (is_padding.dtype is torch.bool and len(is_padding) == len(logits))
         if torch.compiler.is_compiling() or not (is_usual and has_usual_mask):
             return super()._compute_routing(hidden_states, logits, indices_type, **extras)  # type: ignore[safe-super]
-        return launches.top_k(gpu(logits.get_device()), logits, self.rule, bias=bias, is_padding=is_padding)
+        return top_k(gpu(logits.get_device()), logits, self.rule, bias=bias, is_padding=is_padding)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_quant_plugin.formats.layout import Layout, ceil_div
 from moe_quant_plugin.formats.packed import PackedMatrix
-from moe_quant_plugin.kernels import auxiliary, dispatch, router_gemm, specs
+from moe_quant_plugin.kernels import auxiliary, dispatch, specs
 from moe_quant_plugin.kernels.activation import Activation
 from moe_quant_plugin.kernels.mainloops import cuda_cores
 from moe_quant_plugin.kernels.params import (
@@ -20,6 +20,7 @@ from moe_quant_plugin.kernels.params import (
     ActivateQuantParams,
     ActivationParams,
     AddActivateParams,
+    ByTokenParams,
     CombineParams,
     ContiguousParams,
     DenseParams,
@@ -31,20 +32,17 @@ from moe_quant_plugin.kernels.params import (
     PlainFp8Params,
     ReduceParams,
     RepackParams,
-    RouteParams,
-    RouterGemmParams,
-    RouteScoresParams,
     RoutingParams,
     SchedulerParams,
     SortParams,
     SplitKParams,
     StoreParams,
     TmaGemmParams,
+    TopKSumParams,
     WeightsParams,
     ZeroFillParams,
 )
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan
-from moe_quant_plugin.kernels.routers import LOGIT_TYPES, RoutingRule
 from moe_quant_plugin.kernels.workspace import moe_workspace, partials_stride
 from moe_quant_plugin.ops.inputs import GemmInput, address, empty_fp8, prepare_input, quantized_input, readable
 from moe_quant_plugin.ops.operands import Experts, Routing
@@ -237,12 +235,13 @@ def _launch_moe(
     addend: Tensor | None = None,
 ) -> Tensor:
     """The launches that docs/architecture.md draws. `hidden_scales` is given if `hidden` has block scales."""
-    w13, w2, (first, second, sorts) = experts.w13, experts.w2, plan
+    w13, w2, (first, second, sorts, late_m_blocks) = experts.w13, experts.w2, plan
     (tokens, top_k), local, n = routing.ids.shape, w13.codes.shape[0], w2.layout.rows
     out = device.empty((tokens, n), x.dtype)
     workspace = moe_workspace(plan, tokens=tokens, top_k=top_k, experts=local, n=n)
+    # The second GEMM may write while the first still reads, so its memory is allocated before any input can be freed.
     memory, m_blocks = device.empty((workspace.words,), workspace.DTYPE), workspace.max_m_blocks
-    partials, zero_fill = workspace.partials(memory, out), workspace.zero_fill(memory, out)
+    zero_fill = workspace.zero_fill(memory, out)
     route = RoutingParams(
         ids=routing.ids.data_ptr(),
         expert_map=address(routing.expert_map),
@@ -251,7 +250,7 @@ def _launch_moe(
         experts=local,
         map_size=0 if routing.expert_map is None else routing.expert_map.shape[0],
     )
-    indexed = IndexedParams(routing=route, sorted=workspace.sorted_slots(memory))
+    indexed = IndexedParams(routing=route, sorted=workspace.sorted_slots(memory), late_m_blocks=late_m_blocks)
     routing_weights = routing.weights.data_ptr()
 
     # 1. Prepare the tokens, and sort the slots by expert. With block scales, one launch does both.
@@ -279,19 +278,22 @@ def _launch_moe(
         epilogue = AddActivateParams(activate=activate, addend=addend.data_ptr())
     _launch_gemm(device, first, w13, experts.w13_bias, ready, m_blocks=m_blocks, scheduler=indexed, epilogue=epilogue)
 
-    # 3. Multiply by w2, into a weighted partial for each slot.
+    # 3. Multiply by w2, into a weighted partial for each slot. A skinny tile adds those up in each block instead.
     if hidden_scales is None:
         # In sorted order, the slots that other ranks serve are the last rows.
         served = workspace.served_slots(memory) if second.spec.scheduler is specs.Scheduler.FROM_SORTED else 0
         middle = prepare_input(device, second, w2, hidden, routing=route, rows_in_use=served)
     else:
         middle = quantized_input(hidden, hidden_scales)
-    combine = CombineParams(
-        partials=partials,
-        routing_weights=0 if routing.weight_on_input else routing_weights,
-        counters=zero_fill.counters,
-    )
-    _launch_gemm(device, second, w2, experts.w2_bias, middle, m_blocks=m_blocks, scheduler=indexed, epilogue=combine)
+    multiply = functools.partial(_launch_gemm, device, second, w2, experts.w2_bias, middle)
+    weights_on_output = 0 if routing.weight_on_input else routing_weights
+    if second.tile.is_skinny:
+        top_k_sum = TopKSumParams(out=out.data_ptr(), routing_weights=weights_on_output)
+        multiply(m_blocks=tokens, scheduler=ByTokenParams(routing=route), epilogue=top_k_sum)
+        return out
+    partials = workspace.partials(memory, out)
+    combine = CombineParams(partials=partials, routing_weights=weights_on_output, counters=zero_fill.counters)
+    multiply(m_blocks=m_blocks, scheduler=indexed, epilogue=combine)
 
     # 4. Add up each token's partials. In an unsorted call, the second GEMM has done that.
     if sorts:
@@ -337,60 +339,7 @@ def batched_moe(
     multiply(second, w2, experts.w2_bias, hidden, StoreParams(out=out.data_ptr()))
 
 
-# --- The router, and packing
-
-
-def router_logits(
-    device: Device, x: Tensor, weight: Tensor, bias: Tensor | None, tile: router_gemm.RouterTile
-) -> Tensor:
-    (m, k), n, kernel = x.shape, len(weight), router_gemm.kernel(tile, x.dtype)
-    out = device.empty((m, n), x.dtype)
-    params = RouterGemmParams(
-        x=x.data_ptr(),
-        weights=weight.data_ptr(),
-        bias=address(bias),
-        out=out.data_ptr(),
-        x_row_bytes=x.stride(0) * x.itemsize,
-        m=m,
-        n=n,
-        vectors=k * x.itemsize // router_gemm.VECTOR_BYTES,
-    )
-    device.launch(kernel, tile.grid(m, n), kernel.params.pack(params))
-    return out
-
-
-def top_k(
-    device: Device, logits: Tensor, rule: RoutingRule, *, bias: Tensor | None = None, is_padding: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """A router's weights and ids, for contiguous logits of [tokens, experts] and a float32 bias."""
-    tokens, kernel = len(logits), rule.kernel
-    weights, ids = device.empty((tokens, rule.top_k), torch.float32), device.empty((tokens, rule.top_k), torch.int32)
-    if not tokens:
-        return weights, ids
-    route = RouteParams(
-        logits=logits.data_ptr(),
-        is_padding=address(is_padding),
-        weights=weights.data_ptr(),
-        ids=ids.data_ptr(),
-        logit_type=LOGIT_TYPES.index(logits.dtype),
-        tokens=tokens,
-        experts=rule.experts,
-        top_k=rule.top_k,
-        renormalizes=rule.renormalizes,
-    )
-    params: RouteParams | RouteScoresParams = route
-    if not rule.is_plain_softmax:
-        params = RouteScoresParams(
-            route=route,
-            bias=address(bias),
-            scoring=rule.scoring,
-            width=rule.width,
-            kept_groups=rule.kept_groups if rule.is_grouped else 0,
-            scaling_factor=rule.scaling_factor,
-        )
-    warps = kernel.threads // 32  # each takes a token
-    device.launch(kernel, (ceil_div(tokens, warps), 1, 1), kernel.params.pack(params))
-    return weights, ids
+# --- Packing
 
 
 def repack(device: Device, codes: Tensor, layout: Layout) -> Tensor:

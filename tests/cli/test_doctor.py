@@ -119,6 +119,7 @@ def test_every_kind_of_kernel_is_tried_and_none_passes_by_doing_nothing(arch):
     headers = {f"kernels/{path.name}" for path in (CSRC / "kernels").iterdir()}
     absent = {
         "kernels/wgmma_gemm.cuh": arch != 90,
+        "kernels/plain_mma_gemm.cuh": arch != 90,
         "kernels/sort_and_quant.cuh": not cards.multiplies_fp8(arch, WeightType.FP8),
         "kernels/quant_segment.cuh": True,  # shared by two kernels, and none itself
         "kernels/top_k.cuh": True,  # likewise

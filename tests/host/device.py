@@ -88,11 +88,13 @@ class OverlappingDevice(HostDevice):
     """A host device on which, until a block's `pdl_wait`, memory is as it was before the previous kernel ran.
 
     For the first launch, and for a tensor that is new, that is the 0xFF bytes of `empty`: the previous kernel may have
-    written any input. The first thread that waits restores memory for its whole block.
+    written any input. The first thread that waits restores memory for its whole block. What a block wrote before its
+    `pdl_publish` is never hidden.
     """
 
     def __init__(self, card: Card = H100) -> None:
         super().__init__(card)
+        self.sees_published = True
         self._memory: list[tuple[torch.Tensor, torch.Tensor]] = []  # each allocation, and its bytes one launch ago
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -105,12 +107,15 @@ class OverlappingDevice(HostDevice):
         addresses = torch.cat([now.data_ptr() + (now != old).nonzero().flatten() for now, old in self._memory])
         stale = torch.cat([old[now != old] for now, old in self._memory])
         self._memory = [(now, now.clone()) for now, _ in self._memory]
-        set_stale_bytes = _open_machine(self._machine()).mq_set_stale_bytes
-        set_stale_bytes(addresses.data_ptr(), stale.data_ptr(), len(stale))
+        watched = torch.tensor([(now.data_ptr(), old.data_ptr(), len(now)) for now, old in self._memory])
+        machine = _open_machine(self._machine())
+        machine.mq_set_stale_bytes(addresses.data_ptr(), stale.data_ptr(), len(stale))
+        machine.mq_watch(watched.data_ptr(), len(watched) * self.sees_published)
         try:
             super().launch(kernel, grid, params)
         finally:
-            set_stale_bytes(None, None, 0)
+            machine.mq_set_stale_bytes(None, None, 0)
+            machine.mq_watch(None, 0)
 
 
 @functools.cache
@@ -119,6 +124,7 @@ def _open_machine(path: Path) -> ctypes.PyDLL:
     library.mq_launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint] * 6]
     library.mq_launch.restype = ctypes.c_char_p
     library.mq_set_stale_bytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+    library.mq_watch.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return library
 
 

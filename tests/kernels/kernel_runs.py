@@ -15,9 +15,11 @@ from host import H100
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Format, ScaleType
-from moe_quant_plugin.kernels import auxiliary, cards, dispatch, plans, specs
-from moe_quant_plugin.kernels.mainloops import tiles_for
+from moe_quant_plugin.kernels import auxiliary, cards, costs, dispatch, plans, specs
+from moe_quant_plugin.kernels.mainloops import marlin, tiles_for
 from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
+from moe_quant_plugin.kernels.mainloops.mma_sync import MmaSyncTile
+from moe_quant_plugin.kernels.mainloops.skinny import SkinnyTile
 from moe_quant_plugin.kernels.mainloops.wgmma import RsTile
 from moe_quant_plugin.ops import launches
 from moe_quant_plugin.ops.operands import Experts, Routing, check_linear, check_moe
@@ -31,9 +33,10 @@ def _tiles(form, spec, *cards):
     return tuple(dict.fromkeys(tile for card in cards for tile in tiles_for(form, spec, card)))
 
 
-LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100)
+LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100) + marlin._TURING_LINEAR_TILES
 SPLIT_TILES = _tiles(_INT4, specs.SPLIT_K, H100)
-MOE_TILES = _tiles(_INT4, specs.moe_specs("silu", True)[0], A100, H100)
+MOE_TILES, _SECONDS = (_tiles(_INT4, spec, A100, H100) for spec in specs.moe_specs("silu", True))
+SKINNY_SECONDS = [tile for tile in _SECONDS if tile.is_skinny]
 FP8_MOE_TILES = _tiles(_MXFP4, specs.moe_specs("silu", True, specs.experts_fp8(_MXFP4))[0], H100)
 INT8_TILES = _tiles(replace(_INT4, scale_type=ScaleType.NONE), specs.LINEAR_INT8, A100, H100)
 GROUPED_TILES = _tiles(_MXFP4, specs.MASKED, H100)
@@ -41,17 +44,24 @@ SMALL, WGMMA = (
     MarlinTile(block_m=8, block_n=32, block_k=256, warps_m=1, warps_n=1, warps_k=4, stages=4),
     RsTile(block_m=32, block_n=256, warpgroups_n=2, warpgroups_k=1, m_step=16),
 )  # quick to build, and fit for any format
+MMA_SYNC = MmaSyncTile(block_m=32, block_n=256)
+SKINNY_LINEAR = SkinnyTile(block_m=2, block_n=32, warps=4, stages=2)
+SKINNY = SMALL, SkinnyTile(block_m=1, block_n=32, warps=8, stages=2)  # for the two GEMMs of experts
 SUM_ERROR = 2.0**-21  # relative to the sum of the products' sizes; tensor cores truncate
 FP16_SUM_ERROR = 2.0**-10  # the same where Turing adds up to 64 products in FP16
 FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to about 14 bits
 
 
 class Recording:
-    """A device that keeps what was allocated on it."""
+    """A device that keeps what was allocated on it, and the names of the kernels that were launched."""
 
     def __init__(self, device):
-        self.card, self.load, self.launch, self.copy = device.card, device.load, device.launch, device.copy
-        self.tensor_map, self._device, self.tensors = device.tensor_map, device, []
+        self.card, self.load, self.copy, self.tensor_map = device.card, device.load, device.copy, device.tensor_map
+        self._device, self.tensors, self.launched = device, [], []
+
+    def launch(self, kernel, grid, params):
+        self.launched.append(kernel.name)
+        self._device.launch(kernel, grid, params)
 
     def empty(self, shape, dtype):
         self.tensors.append(self._device.empty(shape, dtype))
@@ -103,7 +113,11 @@ def plan_gemm(device, layout, tile, spec, part_chunks=0):
 
 
 def sum_error(card, tile=None):
-    return FP16_SUM_ERROR if card.arch == 75 and (tile is None or tile.block_m > 16) else SUM_ERROR
+    return (
+        FP16_SUM_ERROR
+        if card.arch == 75 and (tile is None or (type(tile) is not tuple and tile.block_m > 16))
+        else SUM_ERROR
+    )
 
 
 def put(device, value):
@@ -214,6 +228,7 @@ class Layer:
         return Experts(w13, w2, put(device, self.w13_bias), put(device, self.w2_bias), self.activation)
 
     def run(self, device, x, weights, ids, *, tile=None, sorts=False, addend=None):
+        """`tile` may be a pair, one for each GEMM. A sorted call with it overlaps its GEMMs as far as it can."""
         experts, adapted = self.on(device), addend is not None
         w13, w2 = experts[:2]
         routing = Routing(device.copy(weights), device.copy(ids), put(device, self.expert_map), self.weight_on_input)
@@ -226,9 +241,14 @@ class Layer:
             activations = specs.experts_fp8(w13.layout.format) if activations.is_fp8 else activations
             pair = specs.moe_specs(function, self.gated, activations)
             pair = specs.adapted_specs(function, self.gated) if adapted else pair
-            pair = plans.moe_specs_for_tile(*pair, tile, w2.layout)
-            gemm_plans = [plan_gemm(device, w.layout, tile, spec) for w, spec in zip((w13, w2), pair, strict=True)]
-            plan = plans.MoePlan(*gemm_plans, sorts or plans.must_sort(ids.numel(), tile.block_m))
+            tiles = tile if type(tile) is tuple else (tile, tile)
+            first, second = (
+                plan_gemm(device, w.layout, own, plans.moe_specs_for_tile(*pair, own, w2.layout)[i])
+                for i, (w, own) in enumerate(zip((w13, w2), tiles, strict=True))
+            )
+            plan = plans.MoePlan(first, second, sorts or plans.must_sort(ids.numel(), first.tile.block_m))
+            if costs.MoeChoice(first, second, plan.sorts).overlaps(w2.layout, card):
+                plan = plan._replace(late_m_blocks=1)
         else:
             known = count if self.expert_map is None else len(self.expert_map)
             plan = dispatch.moe_plan(
@@ -303,7 +323,7 @@ def route(tokens, experts, top_k, seed=0):
 
 
 def route_to_each_m_step(tile):
-    """Top-1 routing that gives experts the fewest and the most tokens of each M that a wgmma tile is compiled for."""
+    """Top-1 routing that gives experts the fewest and the most tokens of each M that the tile is compiled for."""
     step = tile.m_step
     counts = torch.tensor([count for first in range(0, tile.block_m, step) for count in (first + 1, first + step)])
     ids = torch.arange(len(counts)).repeat_interleave(counts)

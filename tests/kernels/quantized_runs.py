@@ -5,7 +5,6 @@ from functools import partial
 import torch
 
 from kernel_runs import (
-    SUM_ERROR,
     Recording,
     assert_within,
     multiply,
@@ -20,12 +19,14 @@ from moe_quant_plugin.kernels import specs
 from moe_quant_plugin.kernels.workspace import moe_workspace
 
 
-def _errors_of_16_bits(card, columns=1):
-    """Tensor cores truncate a running sum at every step, and a sum of random products grows as the root of its length.
+def _errors_of_16_bits(card):
+    """Turing's subnormal runs lose 2^-14 of a token's largest, and the sweep has rows of up to 4 times its scale."""
+    return sum_error(card), 4 * 2.0**-14 if card.arch == 75 else 0.0
 
-    Turing's subnormal runs lose 2^-14 of a token's largest, and the sweep has rows of up to 4 times its scale.
-    """
-    return max(sum_error(card), SUM_ERROR * (columns / 1024) ** 0.5), 4 * 2.0**-14 if card.arch == 75 else 0.0
+
+def _drift(x, weights):
+    """Each MMA of 16 columns truncates the running sum, which for random products is about as large as their norm."""
+    return x.shape[1] / 16 * 2.0**-23 * (x.double().square() @ weights.square().T).sqrt()
 
 
 def _for_8_bit_codes(values):
@@ -104,7 +105,8 @@ def check_linear(device, x, packed, weights, bias=None, *, roundings=0, tile=Non
         expected, bound = multiply_fp8(rounded, weights, _of_scales(roundings))
     else:
         assert tile is None, "a tile of the tests' choice always rounds"
-        expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card, x.shape[1]))
+        expected, bound = multiply(x, weights, roundings, x.dtype, *_errors_of_16_bits(device.card))
+        bound += _drift(x, weights)
     assert_within(actual, expected if bias is None else expected + bias.double(), bound)
 
 

@@ -43,7 +43,8 @@ def test_activations_keep_16_bits_where_fp8_mmas_are_emulated(arch, quantizes):
 def test_tcgen05_cards_keep_int8_activations_and_the_cuda_core_gemm(arch):
     card = replace(cards.architecture(arch).card, sms=256)
     assert dispatch.linear_plan(matrix(INT4, ActivationFormat.INT8).key, card, 4096).spec is specs.LINEAR_INT8
-    assert dispatch.linear_plan(matrix(FP8, ActivationFormat.FP8).key, card, 1).kernel.name.startswith("cuda_cores")
+    per_channel = matrix(replace(FP8, scale_type=ScaleType.NONE), ActivationFormat.FP8)
+    assert dispatch.linear_plan(per_channel.key, card, 1).kernel.name.startswith("cuda_cores")
 
 
 @pytest.mark.parametrize(("arch", "like", "unlike"), [(87, 80, 86), (88, 86, 80), (121, 120, 100)])

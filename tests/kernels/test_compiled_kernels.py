@@ -12,7 +12,7 @@ from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import Format, ScaleType
 from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
-from moe_quant_plugin.kernels import auxiliary, cards, router_gemm, routers, specs
+from moe_quant_plugin.kernels import auxiliary, cards, plain_gemm, routers, specs
 from moe_quant_plugin.kernels.mainloops import cuda_cores, tiles_for
 from moe_quant_plugin.kernels.mainloops.wgmma import RsTile
 from moe_quant_plugin.kernels.plans import moe_specs_for_tile
@@ -123,7 +123,7 @@ def test_the_small_kernels(card):
         rounded += [(form, fp8_experts(form)[0]) for form in (FP8_FORMATS[0], MXFP4)]
     found = [auxiliary.quant(replace(form, dtype=dtype), spec) for form, spec in rounded for dtype in dtypes]
     found += [auxiliary.reduce(replace(form, dtype=dtype), spec) for form, spec in summed for dtype in dtypes]
-    found += router_gemm.kernels(*dtypes, torch.float32)
+    found += plain_gemm.kernels(card, *dtypes, torch.float32)
     assert_clean([auxiliary.SORT, auxiliary.GATHER, *routers.KERNELS, *auxiliary.REPACK.values(), *found], card)
 
 

@@ -127,4 +127,4 @@ def test_the_setting_forces_the_choice_up_to_four_rows():
 
     assert [chosen("on", tokens) for tokens in range(1, 6)] == [True] * 4 + [False]
     assert not any(chosen("off", tokens) for tokens in range(1, 6))
-    assert [chosen("auto", tokens) for tokens in range(1, 5)] == [True, True, False, False]
+    assert [chosen("auto", tokens) for tokens in range(1, 5)] == [True, False, False, False]

@@ -57,14 +57,38 @@ def test_long_rows_are_split_unless_accumulation_must_keep_its_order():
 def test_moe_plans(card, form, hidden, width, tokens, top_k, experts, ranks):
     assume(card.arch > 75 or form.dtype is torch.float16)
     w13, w2 = layout(form, 2 * width, hidden, gated=True), layout(form, hidden, width)
-    first, second, sorts = dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, top_k, experts, experts * ranks)
+    plan = dispatch.moe_plan(w13.key, w2.key, "silu", card, tokens, top_k, experts, experts * ranks)
+    first, second = plan.first, plan.second
     assert {first.kernel, second.kernel} <= set(dispatch.moe_kernels(w13, w2, "silu", card))
     assert max(first.kernel.shared_bytes, second.kernel.shared_bytes) <= card.shared_per_block
-    if sorts:
+    if plan.sorts:
         assert first.tile.block_m == second.tile.block_m
+        assert type(first.tile).__module__ == type(second.tile).__module__
+        assert not second.tile.is_skinny
     else:
         assert tokens * top_k <= specs.MAX_UNSORTED_SLOTS
-        assert "wgmma" not in first.kernel.name + second.kernel.name
+        assert not second.tile.is_skinny or top_k <= second.tile.warps
+        assert not (first.tile.is_persistent or second.tile.is_persistent)
+    assert plan.late_m_blocks >= 1
+    if second.quant_kernel or not (plan.sorts and card.architecture.has_pdl):
+        assert plan.late_m_blocks > tokens * top_k
+
+
+def test_a_gather_between_the_gemms_rules_out_their_overlap():
+    w13, w2 = layout(INT4, 2048, 2048, gated=True), layout(INT4, 2048, 1024)
+    plain, gathered = (
+        dispatch.moe_plan(w13.key, one.key, "silu", H100, 64, 8, 128, 128) for one in (w2, replace(w2, gathered=True))
+    )
+    assert plain.late_m_blocks < 128 < gathered.late_m_blocks
+
+
+@pytest.mark.parametrize("arch", cards.ARCHITECTURES)
+def test_one_token_gets_skinny_tiles_on_every_card(arch):
+    form, card = replace(INT4, dtype=torch.float16), cards.ARCHITECTURES[arch].card
+    w13, w2 = layout(form, 1024, 2048, gated=True), layout(form, 2048, 512)
+    plan = dispatch.moe_plan(w13.key, w2.key, "silu", card, 1, 8, 64, 64)
+    assert plan.second.tile.is_skinny
+    assert dispatch.linear_plan(layout(form, 2048, 2048).key, card, 1).tile.is_skinny
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])

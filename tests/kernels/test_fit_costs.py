@@ -68,7 +68,7 @@ def test_every_candidate_computes_the_layer_and_saved_timings_give_the_same_repo
     monkeypatch.setattr(
         "benchmarks.fit_costs.__main__.QUICK", Suite(["int4"], [Shape(64, 128), Shape(128, 128, 4, 2)], [3])
     )
-    monkeypatch.setattr("benchmarks.fit_costs.cases.HOPELESS", 1.02)  # each candidate costs a compilation
+    monkeypatch.setattr("benchmarks.fit_costs.cases.HOPELESS", 1.1)  # each candidate costs a compilation
     bench, saved = HostBench(), str(tmp_path / "timings.json")
     assert main(["--quick", "--save", saved], bench) == 0
     assert [results[0].shape for results in bench.results] == [(3, 64), (3, 128)]

@@ -19,6 +19,9 @@ from kernel_runs import (
     FP8_MOE_TILES,
     GROUPED_TILES,
     INT8_TILES,
+    MMA_SYNC,
+    SKINNY,
+    SKINNY_LINEAR,
     SMALL,
     SPLIT_TILES,
     WGMMA,
@@ -31,12 +34,13 @@ from kernel_runs import (
 from matrices import BF16, FP16, FP32, Scheme
 from moe_quant_plugin import ops
 from moe_quant_plugin.formats import marlin
-from moe_quant_plugin.kernels import router_gemm
+from moe_quant_plugin.kernels import plain_gemm
 from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
 from moe_quant_plugin.kernels.mainloops.wgmma import RsTile, SsTile
 from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
 from moe_quant_plugin.ops import launches
-from test_router_gemm_kernel import check_router_gemm
+from moe_quant_plugin.ops.routing import top_k
+from test_plain_gemm_kernels import check_plain_gemm
 
 MXFP4 = Scheme("mxfp4", BF16, 32)
 FP8_BLOCKS = Scheme("fp8", BF16, 128, scale_dtype=FP32, block_rows=128)
@@ -58,6 +62,16 @@ def moe(scheme, **plan):
 def dynamic_moe(device):
     device.card = replace(device.card, sms=2)
     moe(GPTQ, tile=RsTile(block_m=32, block_n=256, warpgroups_n=4, warpgroups_k=1, m_step=16))(device)
+
+
+def overlapping_moe(device, tile, experts):
+    """A wgmma tile's M blocks are early only in whole bands."""
+    device.card = replace(device.card, sms=2)
+    Layer.random(GPTQ, experts, 136, 72).check(device, *route(20, experts, 4), tile=tile)
+
+
+def plain(tile):
+    return lambda device: check_plain_gemm(device, 5, 23, 2056, FP16, tile, has_bias=True)
 
 
 def cuda_cores(device):
@@ -89,11 +103,11 @@ def repack(device):
 
 
 def router(device):
-    plain, logits = RoutingRule(experts=70, top_k=3, renormalizes=True), device.copy(randn(5, 70, dtype=BF16))
-    grouped = plain._replace(scoring=Scoring.SIGMOID_BY_TANH, has_bias=True, groups=5, kept_groups=2)
-    device.load([plain.kernel, grouped.kernel])
-    assert launches.top_k(device, logits, plain)[0].isfinite().all()
-    assert launches.top_k(device, logits, grouped, bias=device.copy(randn(70, dtype=FP32)))[0].isfinite().all()
+    softmax, logits = RoutingRule(experts=70, top_k=3, renormalizes=True), device.copy(randn(5, 70, dtype=BF16))
+    grouped = softmax._replace(scoring=Scoring.SIGMOID_BY_TANH, has_bias=True, groups=5, kept_groups=2)
+    device.load([softmax.kernel, grouped.kernel])
+    assert top_k(device, logits, softmax)[0].isfinite().all()
+    assert top_k(device, logits, grouped, bias=device.copy(randn(70, dtype=FP32)))[0].isfinite().all()
 
 
 SMALL_CASES = {
@@ -103,7 +117,12 @@ SMALL_CASES = {
     ),
     "split linear": lambda device: check_random_linear(device, GPTQ, 35, 70, 968, tile=SPLIT_TILES[0], part_chunks=6),
     "router": router,
-    "router gemm": lambda device: check_router_gemm(device, 5, 7, 2056, FP16, router_gemm.TILES[-1], has_bias=True),
+    "router gemm": plain(plain_gemm.CUDA_CORE_TILES[-1]),
+    "plain linear": plain(plain_gemm.MMA_TILES[-1]),
+    "skinny linear": lambda device: check_random_linear(device, GPTQ, 3, 70, 1352, tile=SKINNY_LINEAR, has_bias=True),
+    "skinny moe": moe(GPTQ, tile=SKINNY),
+    "overlapping mma_sync moe": partial(overlapping_moe, tile=MMA_SYNC, experts=4),
+    "overlapping wgmma moe": partial(overlapping_moe, tile=WGMMA, experts=15),
     "unsorted moe": moe(Scheme("int4", FP16, 128, shuffled=True), tile=SMALL),
     "sorted moe": moe(GPTQ, tile=SMALL, sorts=True),
     "large tile": moe(
@@ -141,7 +160,7 @@ def test_under_address_sanitizer():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_under_compute_sanitizer(tool):
-    ours = "regex=marlin_|wgmma_|cuda_cores_|sort_[sa]|quant_per_|reduce_partials|gather_col|repack_|route[_r]"
+    ours = "regex=marlin_|skinny_|mma_|cuda_cores_|sort_[sa]|quant_per_|reduce_partials|gather_col|repack_|route_"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"MOE_QUANT_TEST_SANITIZER": tool, "MOE_QUANT_SWEEP_CASES": "30"}

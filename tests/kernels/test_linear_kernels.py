@@ -9,6 +9,7 @@ from host import H100
 from kernel_runs import (
     A100,
     LINEAR_TILES,
+    SKINNY_LINEAR,
     SMALL,
     SPLIT_TILES,
     WGMMA,
@@ -54,10 +55,12 @@ SCHEMES = [
 ]
 
 
-both_loops = pytest.mark.parametrize("tile", [SMALL, WGMMA], ids=["marlin", "wgmma"])
+each_loop = pytest.mark.parametrize("tile", [SMALL, WGMMA, SKINNY_LINEAR], ids=["marlin", "wgmma", "skinny"])
 
 
 def stage_columns(tile):
+    if tile.is_skinny:
+        return 128 * tile.warps
     return 128 if isinstance(tile, WgmmaTile) else 64 * tile.stage_chunks
 
 
@@ -66,7 +69,7 @@ def is_offered(scheme, tile):
     return any(tile in tiles_for(form, specs.LINEAR, card) for card in (A100, H100))
 
 
-@both_loops
+@each_loop
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_each_format(device, scheme, tile):
     check_random_linear(device, scheme, 5, 200, 392, tile=tile, has_bias=True)
@@ -87,7 +90,7 @@ def test_each_tile_with_another_format(device, turn):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 8), (7, 64), (66, 192), (576, 136), (33, 13), (64, 1)])
-@both_loops
+@each_loop
 def test_sizes_that_fit_no_tile(device, rows, columns, tile):
     check_random_linear(device, GPTQ, 3, rows, columns, tile=tile, has_bias=True)
 
@@ -122,7 +125,7 @@ def test_any_number_of_tokens(device, tokens):
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp4 for fp8", "mxfp8"])
-@both_loops
+@each_loop
 def test_every_code_with_every_scale_is_exact(device, kind, dtype, tile):
     """One-hot activations read the decoded weights out."""
     kind, _, rounding = kind.partition(" for ")  # which has another order of bits

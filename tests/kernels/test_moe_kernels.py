@@ -5,15 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernel_runs import MOE_TILES, SMALL, WGMMA, Layer, route, route_to_each_m_step
+from kernel_runs import MMA_SYNC, MOE_TILES, SKINNY, SMALL, WGMMA, Layer, route, route_to_each_m_step
 from matrices import BF16, FP16, FP32, Scheme
-from moe_quant_plugin.kernels.mainloops.wgmma import WgmmaTile
 from moe_quant_plugin.ops import Activation
 
 GPTQ = Scheme("int4", FP16, 128)
 AWQ = Scheme("int4", FP16, 64, zeros=True)
-PLANS = {"unsorted": {"tile": SMALL}, "sorted": {"tile": SMALL, "sorts": True}, "wgmma": {"tile": WGMMA}}
-each_schedule = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+PLANS = {
+    "unsorted": {"tile": SMALL},
+    "sorted": {"tile": SMALL, "sorts": True},
+    "wgmma": {"tile": WGMMA},
+    "mma_sync": {"tile": MMA_SYNC},
+}
+each_large_schedule = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+each_schedule = pytest.mark.parametrize("plan", [*PLANS.values(), {"tile": SKINNY}], ids=[*PLANS, "skinny"])
 
 
 @pytest.mark.parametrize("sorts", [False, True], ids=["unsorted", "sorted"])
@@ -25,14 +30,14 @@ def test_each_tile_with_more_slots_than_it_holds(device, tile, sorts):
     layer.check(device, weights, ids, tile=tile, sorts=sorts)
 
 
-@pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if isinstance(tile, WgmmaTile)], ids=str)
-def test_each_m_step_of_a_wgmma_tile(device, tile):
+@pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if tile.is_persistent], ids=str)
+def test_each_m_step_of_a_persistent_tile(device, tile):
     weights, ids = route_to_each_m_step(tile)
     Layer.random(GPTQ, int(ids.max()) + 1, 136, 72, has_bias=True).check(device, weights, ids, tile=tile)
 
 
 @pytest.mark.parametrize("sms", [1, 3])
-@pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if isinstance(tile, WgmmaTile)], ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in MOE_TILES if tile.is_persistent], ids=str)
 def test_few_blocks_fetch_every_work_tile_of_both_gemms(device, tile, sms):
     """There are more M blocks than a band has, and the two GEMMs have different numbers of work tiles."""
     device.card = replace(device.card, sms=sms)
@@ -52,7 +57,7 @@ def test_few_blocks_fetch_every_work_tile_of_both_gemms(device, tile, sms):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("tile", [SMALL, WGMMA], ids=["marlin", "wgmma"])
+@pytest.mark.parametrize("tile", [SMALL, WGMMA, MMA_SYNC, SKINNY], ids=["marlin", "wgmma", "mma_sync", "skinny"])
 def test_each_format(device, scheme, tile):
     Layer.random(scheme, 5, 200, 136, has_bias=True).check(device, *route(3, 5, 2), tile=tile)
 
@@ -97,7 +102,7 @@ def test_sizes_that_fit_no_tile(device, hidden, width, plan):
     Layer.random(AWQ, 3, hidden, width, has_bias=True).check(device, *route(5, 3, 2), **plan)
 
 
-@each_schedule
+@each_large_schedule
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k"), [(40, 3, 2), (9, 90, 9), (2, 64, 64), (14, 20, 9), (56, 20, 9)]
 )

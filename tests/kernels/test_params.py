@@ -110,8 +110,8 @@ def test_the_parts_of_the_workspace_follow_each_other_and_fill_it():
     assert m_blocks == 7 + 100 // SMALL.block_m
     assert lists.slots == workspace.partials(memory, out).values + partial_bytes
     assert lists.m_blocks == lists.slots + 4 * m_blocks * SMALL.block_m
-    assert lists.counters == lists.m_blocks + 12 * m_blocks
-    assert workspace.served_slots(memory) == lists.counters + 8 == memory.data_ptr() + memory.nbytes - 4
+    assert lists.counters == lists.m_blocks + 16 * m_blocks
+    assert workspace.served_slots(memory) == lists.counters + 4 == memory.data_ptr() + memory.nbytes - 12
     assert workspace.zero_fill(memory, out) == params.ZeroFillParams()
 
     plan = moe_plan(SMALL, sorts=False)

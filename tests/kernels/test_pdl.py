@@ -57,3 +57,11 @@ def test_a_first_gemm_that_took_the_routing_as_settled_would_be_caught(overlappi
     monkeypatch.setattr(specs, maker, too_early)
     with pytest.raises((AssertionError, KernelFault), match=r"elements are wrong|deadlock"):
         check(overlapping, SMALL)
+
+
+@pytest.mark.parametrize("case", ["sorted moe", "overlapping mma_sync moe", "overlapping wgmma moe"])
+def test_a_second_gemm_reads_early_only_what_the_first_has_published(overlapping, monkeypatch, case):
+    """So these cases do read before their wait, and the host would catch a missing `pdl_publish`."""
+    monkeypatch.setattr(overlapping.device, "sees_published", False)
+    with pytest.raises((AssertionError, KernelFault), match=r"elements are wrong|deadlock"):
+        SMALL_CASES[case](overlapping)

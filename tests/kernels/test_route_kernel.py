@@ -6,14 +6,14 @@ import torch
 from kernel_runs import put, randn
 from matrices import BF16, FP16, FP32
 from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
-from moe_quant_plugin.ops import launches
+from moe_quant_plugin.ops.routing import top_k as launch_router
 
 
 def route(device, logits, rule, bias=None, is_padding=None):
     assert rule.has_kernel
     device.load([rule.kernel])
     extras = {"bias": put(device, bias), "is_padding": put(device, is_padding)}
-    return [result.cpu() for result in launches.top_k(device, device.copy(logits), rule, **extras)]
+    return [result.cpu() for result in launch_router(device, device.copy(logits), rule, **extras)]
 
 
 def run(device, logits, top_k, renormalizes=True, is_padding=None):
@@ -36,10 +36,11 @@ def test_each_size_and_type(device, experts, top_k):
             check(device, 3 * randn(7, experts, dtype=dtype) - 4, top_k, renormalizes)
 
 
-def test_ties_go_to_the_lowest_expert_and_extreme_logits_do_not_overflow(device):
-    logits = randn(5, 128, dtype=FP32).round()
+@pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
+def test_ties_go_to_the_lowest_expert_and_extreme_logits_do_not_overflow(device, dtype):
+    logits = randn(5, 128, dtype=dtype).round()
     logits[1] = torch.tensor([-0.0, 0.0]).repeat(64)
-    logits[2] *= 1e38 / 3
+    logits[2] *= torch.finfo(dtype).max / 10
     logits[3] -= 1000
     logits[4, :125] = -torch.inf
     check(device, logits, 8, False)

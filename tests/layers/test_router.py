@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grou
 from host import H100, HostDevice
 from loading.stored_forms import FORMS, write_folder
 from moe_quant_plugin.layers.router import WithOurKernel, logit_types, rule_of
-from moe_quant_plugin.ops import launches
+from moe_quant_plugin.ops.routing import top_k
 from vllm_layers import DEVICE, ON_THIS_DEVICE, as_rank, build_runner, load_experts, quant_config, random_experts
 
 pytestmark = ON_THIS_DEVICE
@@ -73,7 +73,7 @@ def test_the_rule_is_that_of_vllms_torch_code(tmp_path, name):
     with torch.compiler.set_stance("force_eager"):
         wanted, wanted_ids = grouped_topk(logits, logits, 3, True, **options)
     host.load([rule.kernel])
-    weights, ids = launches.top_k(host, logits, rule, bias=options.get("e_score_correction_bias"))
+    weights, ids = top_k(host, logits, rule, bias=options.get("e_score_correction_bias"))
     by_expert = torch.zeros_like(logits)
     torch.testing.assert_close(
         by_expert.scatter(1, ids.long(), weights), by_expert.scatter(1, wanted_ids.long(), wanted)

@@ -197,7 +197,7 @@ struct Claim : Probe<u32, int, 96, 16> {
 struct Draw : Probe<u32, u8, 32> {
   static MQ_DEVICE void run(const Params& p) {
     pdl_wait();
-    const u32 drawn = atomic_inc_wrap(p.input, 48);
+    const u32 drawn = atomic_increment(p.input);
     store_byte_if(drawn % 2 == 0, p.out + block_x() * 32 + thread_index(), 0x500 + drawn);
   }
 };

@@ -182,10 +182,10 @@ def test_shared_counter_hands_out_disjoint_ranges(device: Device) -> None:
     assert torch.equal(starts, sizes.cumsum(0) - sizes)
 
 
-def test_draws_come_round_and_only_wanted_bytes_are_stored(device: Device) -> None:
+def test_draws_are_distinct_and_only_wanted_bytes_are_stored(device: Device) -> None:
     counter, like = torch.zeros(1, dtype=torch.int32), torch.empty(96, dtype=torch.uint8)
     stored = run(device, probe("Draw", 32), counter, like, (3, 1, 1))
-    assert stored.sort().values.tolist() == sorted(2 * [*range(0, 48, 2)]) + 48 * [0xFF]  # the poison stays
+    assert stored.sort().values.tolist() == [*range(0, 96, 2)] + 48 * [0xFF]  # the poison stays
 
 
 def test_last_block_to_arrive_sees_every_write(device: Device) -> None:

@@ -23,7 +23,9 @@ def compare_rank(name, quantized, twin, rank, ranks):
         raise RuntimeError(
             f"{quantized} does not load: {error!r}\nWithout the plugin, vLLM's loader {verdict}"
         ) from error
-    return compare(model, plain, ZOO[name])
+    result = compare(model, plain, ZOO[name])
+    loading.take_over_plain_layers(plain)
+    return result
 
 
 def write_plain(name, folder):

@@ -7,9 +7,12 @@ import torch
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group, get_tp_group
+from vllm.model_executor.layers.utils import cuda_unquantized_gemm
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from moe_quant_plugin.kernels.cards import ARCHITECTURES
+from moe_quant_plugin.layers import plain
 from moe_quant_plugin.settings import NAME
 
 PLUGIN = {"quantization": NAME, "additional_config": {NAME: {"activations": "16bit", "fallback": "never"}}}
@@ -43,6 +46,16 @@ def build_empty(architecture, folder):
     """The whole model, with its weights not loaded."""
     with _as_rank(architecture, folder, rank=0, ranks=1) as (config, loader), set_default_torch_dtype(torch.bfloat16):
         return loader.create_model(config, config.model_config)
+
+
+def take_over_plain_layers(model):
+    """What a load does only on Hopper. It must not stumble over any model's kinds of linear layer."""
+    device = mock.Mock(card=ARCHITECTURES[90].card)
+    with mock.patch.object(plain, "gpu", lambda _: device), mock.patch.object(torch.cuda, "current_device"):
+        for _, layer in plain.linear_layers(model, device.card.arch):
+            if hasattr(getattr(layer, "quant_method", None), "_gemm_impl"):
+                layer.quant_method._gemm_impl = cuda_unquantized_gemm
+            plain.take_over(layer)
 
 
 def stock_refusal(architecture, folder, *, rank, ranks):

@@ -13,7 +13,7 @@ from moe_quant_plugin.formats.options import KernelPolicy
 from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.formats.selection import choose_order
-from moe_quant_plugin.kernels import auxiliary, cards, dispatch, router_gemm, routers
+from moe_quant_plugin.kernels import auxiliary, cards, dispatch, plain_gemm, routers
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.runtime.compiler import portable_key, precompile
@@ -37,7 +37,7 @@ def _formats(row: cards.Architecture) -> Iterator[Format]:
 
 def bundled_kernels(card: Card) -> set[Kernel]:
     found = {*auxiliary.REPACK.values(), *routers.KERNELS}
-    found.update(router_gemm.kernels(*card.architecture.dtypes, torch.float32))
+    found.update(plain_gemm.kernels(card, *card.architecture.dtypes, torch.float32))
     for form in _formats(card.architecture):
         # FP8 checkpoints declare FP8 activations, and MXFP4 ones come with and without. Few INT4 ones have them.
         can_use_fp8 = not form.weight_type.is_integer and cards.multiplies_fp8(card.arch, form.weight_type)

@@ -18,7 +18,7 @@ from moe_quant_plugin.formats.packed import MatrixSpec
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.formats.scales import COMPACT
 from moe_quant_plugin.formats.selection import choose_order, why_not_fp8, why_not_int8
-from moe_quant_plugin.kernels import auxiliary, dispatch, router_gemm, routers
+from moe_quant_plugin.kernels import auxiliary, dispatch, plain_gemm, routers
 from moe_quant_plugin.kernels.activation import FUNCTIONS
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.kernel import Kernel
@@ -80,7 +80,7 @@ def model_kernels(
         pieces |= {piece for piece in Forecast(checkpoint, policy, 1, request=request).pieces if len(piece[1]) == 2}
     # A model's class chooses its experts' function, and need not go by the config.
     functions = ["silu"] if _is_tested(checkpoint) else FUNCTIONS
-    found = {*routers.KERNELS, *router_gemm.kernels(policy.dtype, torch.float32)} if pieces else set()
+    found = {*routers.KERNELS, *plain_gemm.kernels(card, policy.dtype, torch.float32)} if pieces else set()
     for activations, slices in pieces:
         for first, *rest in itertools.product(*(possible_layouts(piece, policy, activations) for piece in slices)):
             found.update(auxiliary.repack(layout.format) for layout in (first, *rest))

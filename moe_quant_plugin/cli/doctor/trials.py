@@ -14,17 +14,20 @@ from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import FP8_BLOCK, Layout
 from moe_quant_plugin.formats.packed import PackedMatrix
 from moe_quant_plugin.formats.quantized import QuantizedMatrix, WeightType
-from moe_quant_plugin.kernels import auxiliary, cards, router_gemm, specs
+from moe_quant_plugin.kernels import auxiliary, cards, plain_gemm, specs
 from moe_quant_plugin.kernels.activation import SWIGLU
 from moe_quant_plugin.kernels.cards import Card
 from moe_quant_plugin.kernels.mainloops import tiles_for
 from moe_quant_plugin.kernels.mainloops.cuda_cores import CudaCoreTile
+from moe_quant_plugin.kernels.mainloops.marlin import MarlinTile
+from moe_quant_plugin.kernels.mainloops.mma_sync import MmaSyncTile
 from moe_quant_plugin.kernels.mainloops.tile import Tile
 from moe_quant_plugin.kernels.plans import GemmPlan, MoePlan, moe_specs_for_tile, must_sort, plan_gemm
 from moe_quant_plugin.kernels.routers import RoutingRule, Scoring
 from moe_quant_plugin.kernels.specs import GemmSpec
-from moe_quant_plugin.ops import launches, reference
+from moe_quant_plugin.ops import launches, plain, reference
 from moe_quant_plugin.ops.operands import Experts, Routing
+from moe_quant_plugin.ops.routing import top_k
 from moe_quant_plugin.runtime.device import Device
 
 _ROWS, _COLUMNS, _EXPERTS, _TOP_K = 128, 256, 3, 2
@@ -55,7 +58,10 @@ def trials(card: Card) -> Iterator[Trial]:
 
     for bits, order in auxiliary.REPACK:
         yield Trial(f"repacking {bits}-bit codes into the {order} order", partial(_repack, bits, order), 0)
-    yield Trial("a router's GEMM", partial(_router_gemm, usual), _LIMITS[str(usual).removeprefix("torch.")])
+    limit = _LIMITS[str(usual).removeprefix("torch.")]
+    yield Trial("a router's GEMM", partial(_plain_linear, usual, plain_gemm.CUDA_CORE_TILES[-1]), limit)
+    if plain_gemm.has_mma_tiles(usual, card):
+        yield Trial("linear, not quantized", partial(_plain_linear, usual, plain_gemm.MMA_TILES[-1]), limit)
     yield Trial("a router's softmax and top-k", partial(_route, Scoring.SOFTMAX), 1e-5)
     yield Trial("a router's sigmoid and top-k", partial(_route, Scoring.SIGMOID), 1e-5)
     for kind in row.weights:
@@ -77,6 +83,9 @@ def trials(card: Card) -> Iterator[Trial]:
         yield gemm("linear", _linear, WeightType.FP8, usual, _MANY, FP8)
         yield gemm("MoE", _moe, WeightType.FP8, usual, _MANY, FP8)
     if row.has_wgmma:
+        on_marlin = partial(_linear, loop=MarlinTile)
+        yield gemm("linear on the Marlin main loop", on_marlin, WeightType.INT4, usual, _MANY, A16)
+        yield gemm("MoE on mma.sync", partial(_moe, loop=MmaSyncTile), WeightType.INT4, usual, _MANY, A16)
         yield gemm("linear in parts", partial(_linear, spec=specs.SPLIT_K), WeightType.INT4, usual, _MANY, A16)
         yield gemm("MoE", _moe, WeightType.MXFP4, usual, _MANY, FP8)
         for kind in (WeightType.INT4, WeightType.MXFP8):
@@ -121,8 +130,9 @@ def _put_packed(device: Device, packed: PackedMatrix) -> PackedMatrix:
     return PackedMatrix(packed.layout, **{name: _put(device, tensor) for name, tensor in packed.tensors().items()})
 
 
-def _tile(device: Device, layout: Layout, spec: GemmSpec, tokens: int) -> Tile:
-    return tiles_for(layout.format, spec, device.card)[0 if tokens == _FEW else -1]
+def _tile(device: Device, layout: Layout, spec: GemmSpec, tokens: int, loop: type[Tile] = Tile) -> Tile:
+    tiles = [tile for tile in tiles_for(layout.format, spec, device.card) if isinstance(tile, loop)]
+    return tiles[0 if tokens == _FEW else -1]
 
 
 def _plan(device: Device, layout: Layout, spec: GemmSpec, tokens: int, tile: Tile | None = None) -> GemmPlan:
@@ -145,10 +155,10 @@ def _repack(bits: int, order: str, device: Device) -> float:
     return _distance(actual, marlin.pack_codes(matrix.codes, layout))
 
 
-def _router_gemm(dtype: torch.dtype, device: Device) -> float:
-    x, weight, tile = _tokens(_FEW, dtype), _tokens(_ROWS, dtype) / 16, router_gemm.TILES[-1]
-    device.load([router_gemm.kernel(tile, dtype)])
-    actual = launches.router_logits(device, _put(device, x), _put(device, weight), None, tile)
+def _plain_linear(dtype: torch.dtype, tile: plain_gemm.PlainTile, device: Device) -> float:
+    x, weight = _tokens(_FEW, dtype), _tokens(_ROWS, dtype) / 16
+    device.load([plain_gemm.kernel(tile, dtype)])
+    actual = plain.launch(device, _put(device, x), _put(device, weight), None, tile)
     return _distance(actual, x.float() @ weight.float().T)
 
 
@@ -157,7 +167,7 @@ def _route(scoring: Scoring, device: Device) -> float:
     expected, expected_ids = (logits.softmax(1) if scoring is Scoring.SOFTMAX else logits.sigmoid()).topk(_TOP_K)
     rule = RoutingRule(experts=_ROWS, top_k=_TOP_K, renormalizes=False, scoring=scoring)
     device.load([rule.kernel])
-    weights, ids = launches.top_k(device, _put(device, logits), rule)
+    weights, ids = top_k(device, _put(device, logits), rule)
     return _distance(weights.cpu() * (ids.cpu() == expected_ids), expected)
 
 
@@ -170,18 +180,26 @@ def _linear(
     shuffled: bool = False,
     tile: Tile | None = None,
     spec: GemmSpec = specs.LINEAR,
+    loop: type[Tile] = Tile,
 ) -> float:
     matrix, x = _matrix(kind, 1, _ROWS, _COLUMNS, dtype), _tokens(tokens, dtype)
     if shuffled:
         matrix = replace(matrix, group_index=(_uniform(1, _COLUMNS).argsort() // 128).int())
     packed = ops.pack(matrix, dtype, activations=activations)
     spec = specs.LINEAR_FP8 if activations.is_fp8 else spec.with_activations(activations)
-    plan = _plan(device, packed.layout, spec, tokens, tile)
+    plan = _plan(device, packed.layout, spec, tokens, tile or _tile(device, packed.layout, spec, tokens, loop))
     actual = launches.linear(device, _put(device, x), _put_packed(device, packed), None, plan)
     return _distance(actual, reference.linear(x, packed, None))
 
 
-def _moe(kind: WeightType, dtype: torch.dtype, tokens: int, activations: ActivationFormat, device: Device) -> float:
+def _moe(
+    kind: WeightType,
+    dtype: torch.dtype,
+    tokens: int,
+    activations: ActivationFormat,
+    device: Device,
+    loop: type[Tile] = Tile,
+) -> float:
     w13 = ops.pack(_matrix(kind, _EXPERTS, 2 * _COLUMNS, _COLUMNS, dtype), dtype, gated=True, activations=activations)
     w2 = ops.pack(_matrix(kind, _EXPERTS, _COLUMNS, _COLUMNS, dtype), dtype, activations=activations)
     x, (weights, ids) = _tokens(tokens, dtype), _uniform(tokens, _EXPERTS).topk(_TOP_K)
@@ -189,8 +207,9 @@ def _moe(kind: WeightType, dtype: torch.dtype, tokens: int, activations: Activat
 
     activations = specs.experts_fp8(w13.layout.format) if activations.is_fp8 else activations
     up, down = specs.moe_specs(SWIGLU.function, True, activations)
-    up, down = moe_specs_for_tile(up, down, _tile(device, w13.layout, up, tokens), w2.layout)
-    first, second = _plan(device, w13.layout, up, tokens), _plan(device, w2.layout, down, tokens)
+    up_tile, down_tile = _tile(device, w13.layout, up, tokens, loop), _tile(device, w2.layout, down, tokens, loop)
+    up, down = (moe_specs_for_tile(up, down, tile, w2.layout)[i] for i, tile in enumerate((up_tile, down_tile)))
+    first, second = _plan(device, w13.layout, up, tokens, up_tile), _plan(device, w2.layout, down, tokens, down_tile)
     device.load([auxiliary.SORT])
     plan = MoePlan(first, second, must_sort(ids.numel(), first.tile.block_m))
     experts = Experts(_put_packed(device, w13), _put_packed(device, w2), None, None, SWIGLU)

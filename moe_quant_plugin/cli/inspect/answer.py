@@ -70,7 +70,7 @@ def examine(
         answer.fewest = search.fewest_cards(fit.least_tokens)
         answer.fewest_for_context = answer.fewest and search.fewest_cards(fit.cache.context)
         answer.caveats += fit.cache.caveats
-    is_timed = deployment.product == TIMED if deployment.product else policy.arch == TIMED.arch
+    is_timed = deployment.product in TIMED if deployment.product else policy.arch == TIMED[0].arch
     if not is_timed and any(group.kernel != VLLM for group in forecast.summary.groups):
-        answer.caveats.append(f"Speed on this card is unmeasured: moe_quant's figures are from an {TIMED.name}")
+        answer.caveats.append(f"Speed on this card is unmeasured: moe_quant's figures are from an {TIMED[0].name}")
     return answer

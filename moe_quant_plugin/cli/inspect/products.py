@@ -58,4 +58,4 @@ def find_product(name: str) -> Product:
     )
 
 
-TIMED = find_product("H200")  # the card of docs/performance.md
+TIMED = (find_product("H200"), find_product("H100"))  # the cards of docs/performance.md, the main one first

@@ -80,8 +80,8 @@ struct EpilogueBase {
     }
   }
 
-  // Two hooks for unsorted MoE calls, so only MarlinGemm calls them. `begin` runs once in every block, after the PDL
-  // wait, even if the block has no work. `end` runs after each `finish`.
+  // Two hooks for unsorted MoE calls, so WgmmaGemm calls neither. In those, `begin` runs once in every block after the
+  // PDL wait, even if the block has no work. `end` runs after each `finish` of MarlinGemm.
   template <int kThreads, class Params>
   static MQ_DEVICE void begin(const Params&) {}
 

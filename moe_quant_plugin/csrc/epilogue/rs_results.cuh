@@ -1,5 +1,5 @@
-// Offers the RS main loop's accumulators to an epilogue, straight from registers. Packing interleaves the rows so that
-// each thread has neighbouring ones, so stores are vectorized with no transpose through shared memory.
+// Offers the accumulators of the RS or the mma.sync main loop to an epilogue, straight from registers. Packing gives
+// each thread neighbouring rows, so stores are vectorized with no transpose through shared memory.
 #pragma once
 #include "epilogue/epilogue.cuh"
 #include "mainloop/sm90/shared_storage.cuh"
@@ -15,7 +15,8 @@ class RsResults {
   using Accumulators = float[Tile::kWarpTilesN][kM / 2];
   static constexpr int kBlockN = Tile::kBlockN, kVectorN = 2 * Tile::kWarpTilesN, kThreads = Tile::kConsumers;
   static constexpr bool kIsSs = false;
-  static_assert(kM % 16 == 0, "a thread has four of every 16 tokens");
+  static_assert(kM % 8 == 0, "a thread has two of every 8 tokens");
+  static_assert(kM % 16 == 0 || !Format::kHasBlockScales, "ActivateQuantEpilogue takes a thread's tokens in fours");
 
   MQ_DEVICE RsResults(Accumulators& accum, TileInfo& info) : info_(info), accum_(accum) {
     fence_operand(thread_);  // or what follows from it would be computed before the main loop, and take its registers
@@ -30,7 +31,7 @@ class RsResults {
 
   MQ_DEVICE int* amax(int block) { return info_.amax[block]; }
 
-  // Calls visit(token, fragment) a multiple of four times and in all lanes, even for fragments with no slot, so that
+  // Calls visit(token, fragment) kM / 4 times and in all lanes, even for fragments with no slot, so that
   // `visit` may shuffle. Changes to a fragment's accumulators are kept.
   template <class Visit>
   MQ_DEVICE void for_each_token(Visit visit) {
@@ -38,7 +39,7 @@ class RsResults {
 #pragma unroll
     for (int first = 0; first < kM; first += 16) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
+      for (int j = 0; j < 4 && first + j / 2 * 8 < kM; ++j) {
         const int token = first + j / 2 * 8 + thread_ % 4 * 2 + j % 2, at = first / 2 + j / 2 * 4 + j % 2;
         fragment.slot = info_.slots[token];
         fragment.routing_weight = info_.routing_weights[token];

@@ -44,8 +44,10 @@ struct MarlinGemm {
     if (work.count > 0) {
       prefetch_weights<Format, Tile::kTilesN, kThreads>(weights, work.expert, first_tile, {0, params.prefetch_chunks});
     }
-    if constexpr (kSchedulesEarly) pdl_wait();
-    pdl_launch_dependents();
+    // An early M block of the experts' second GEMM need not wait, since the first publishes its results.
+    const bool publishes = !kSchedulesEarly && work.is_early;
+    if (kSchedulesEarly && !work.is_early) pdl_wait();
+    if (!publishes) pdl_launch_dependents();
     Epilogue::template begin<kThreads>(params.epilogue);
 
 #pragma unroll 1
@@ -81,6 +83,7 @@ struct MarlinGemm {
       Epilogue::end(params.epilogue, results, work, weights.n);
       if constexpr (!Scheduler::kMayExceedBlockM) break;
     }
+    if (publishes) pdl_publish<kThreads>();
   }
 };
 

@@ -12,11 +12,16 @@ struct RouteSoftmax {
   static constexpr int kThreads = 128, kSmemBytes = 0;
 
   static MQ_DEVICE void run(const Params& params) {
-    const u32 token = block_x() * (kThreads / 32) + thread_index() / 32, lane = thread_index() % 32;
+    const u32 token = block_x() * (kThreads / 32) + thread_index() / 32;
+    if (token < params.tokens) params.prefetch(token);
     pdl_wait();
     pdl_launch_dependents();
-    if (token >= params.tokens) return;
+    if (token < params.tokens) params.store(token, choose(params, token));
+  }
 
+  // For a whole warp.
+  static MQ_DEVICE Choice choose(const Params& params, u32 token) {
+    const u32 lane = thread_index() % 32;
     int keys[kLogitsPerLane] = {};
     params.with_logits(token, [&](auto logit_of) {
 #pragma unroll
@@ -27,21 +32,20 @@ struct RouteSoftmax {
       }
     });
     const bool is_padding = params.is_padding && params.is_padding[token];
-    const RankedKey own = take_top_k(keys, params.top_k);
+    const RankedKey own = params.logit_type == LogitType::f32 ? find_top_k(keys, params.top_k)
+                                                              : find_top_k_of_short_keys(keys, params.top_k);
+    const int id = is_padding ? -1 : own.position;
 
     // The softmax, over the chosen logits if it renormalizes, and else over all.
     const float top = value_of_key(shfl(own.key, 0));
     const auto power = [&](int key) { return key == kAbsentKey ? 0.0f : exponential(value_of_key(key) - top); };
-    float total = power(own.key);
+    float total = params.renormalizes ? power(own.key) : 0.0f;
     if (!params.renormalizes) {
 #pragma unroll
       for (int i = 0; i < kLogitsPerLane; ++i) total += power(keys[i]);
     }
     total = warp_reduce_sum(total);
-    if (lane >= params.top_k) return;
-    const i64 slot = static_cast<i64>(token) * params.top_k + lane;
-    params.weights[slot] = total == total ? power(own.key) * reciprocal(total) : 0.0f;
-    params.ids[slot] = is_padding ? -1 : own.position;
+    return {id, total == total ? power(own.key) * reciprocal(total) : 0.0f};
   }
 };
 

@@ -75,11 +75,12 @@ struct SortSlots {
     // The last expert's warp also writes the counters, and marks the unused M blocks as empty.
     const bool is_last = expert == params.routing.experts - 1;
     const int count = counts[expert], end = begin + m_blocks_of(count), block_m = params.block_m;
-    if (is_last && lane == 0) *params.sorted.counters = {static_cast<u32>(end), 0, first_row + count};
+    if (is_last && lane == 0) *params.sorted.counters = {end, first_row + count};
 #pragma unroll 1
     for (int i = begin + lane; i < (is_last ? params.max_m_blocks : end); i += 32) {
       const int left = i < end ? count - (i - begin) * block_m : 0;
-      params.sorted.m_blocks[i] = {static_cast<int>(expert), left < block_m ? left : block_m, first_row + count - left};
+      const int own = left < block_m ? left : block_m;
+      params.sorted.m_blocks[i] = {static_cast<int>(expert), own, first_row + count - left, own == count};
     }
 #pragma unroll 1
     for (int i = begin * block_m + count + lane; i < end * block_m; i += 32) params.sorted.slots[i] = -1;

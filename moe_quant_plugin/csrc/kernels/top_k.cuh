@@ -1,11 +1,18 @@
 // What the routers' kernels have in common. A warp takes one token, and holds a key for each expert in registers.
 #pragma once
 #include "ptx/arithmetic.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/pdl.cuh"
 
 namespace mq {
 
 enum class LogitType { f32, f16, bf16 };
+
+// Lane k's result is the token's choice of rank k.
+struct Choice {
+  int id;
+  float weight;
+};
 
 struct RouteParams {
   const void* logits;    // [token][experts]
@@ -27,6 +34,20 @@ struct RouteParams {
     if (logit_type == LogitType::f16) visit([at = row(u16{})](u32 expert) { return to_float<F16>(at[expert]); });
     if (logit_type == LogitType::bf16) visit([at = row(u16{})](u32 expert) { return to_float<BF16>(at[expert]); });
   }
+
+  // For a whole warp, before the PDL wait. It covers a row of up to 1 KB, and a longer one in part.
+  MQ_DEVICE void prefetch(u32 token) const {
+    const u32 row_bytes = experts * (logit_type == LogitType::f32 ? 4 : 2), byte = thread_index() % 32 * 32;
+    if (byte < row_bytes) prefetch_sector(static_cast<const u8*>(logits) + u64{token} * row_bytes + byte);
+  }
+
+  MQ_DEVICE void store(u32 token, const Choice& choice) const {
+    const u32 lane = thread_index() % 32;
+    if (lane >= top_k) return;
+    const i64 slot = static_cast<i64>(token) * top_k + lane;
+    weights[slot] = choice.weight;
+    ids[slot] = choice.id;
+  }
 };
 
 // A key is an integer that sorts as its value does, for the warp's integer reduction. NaN is on top, and both zeros
@@ -46,11 +67,14 @@ struct RankedKey {
   int position = -1;
 };
 
-// Removes the warp's `top_k` largest keys, and gives lane k the one of rank k. Ties go to the lowest position.
+// Gives lane k the warp's key of rank k, for k below `top_k`. Ties go to the lowest position.
 template <int kKeysPerLane>
-MQ_DEVICE RankedKey take_top_k(int (&keys)[kKeysPerLane], u32 top_k) {
+MQ_DEVICE RankedKey find_top_k(const int (&all_keys)[kKeysPerLane], u32 top_k) {
   static_assert(1 <= kKeysPerLane && kKeysPerLane <= 32, "MAX_ROUTED_EXPERTS in kernels/routers.py");
   const u32 lane = thread_index() % 32;
+  int keys[kKeysPerLane];
+#pragma unroll
+  for (int i = 0; i < kKeysPerLane; ++i) keys[i] = all_keys[i];
   RankedKey own;
 #pragma unroll 1
   for (u32 k = 0; k < top_k; ++k) {
@@ -67,6 +91,27 @@ MQ_DEVICE RankedKey take_top_k(int (&keys)[kKeysPerLane], u32 top_k) {
     }
   }
   return own;
+}
+
+// The same for the keys of 16-bit values. Their low bits are free to hold the position, which halves the reductions.
+template <int kKeysPerLane>
+MQ_DEVICE RankedKey find_top_k_of_short_keys(const int (&all_keys)[kKeysPerLane], u32 top_k) {
+  constexpr int kLast = 1023;  // position
+  const u32 lane = thread_index() % 32;
+  int keys[kKeysPerLane], own = kAbsentKey;
+#pragma unroll
+  for (int i = 0; i < kKeysPerLane; ++i) keys[i] = (all_keys[i] | kLast) - (32 * i + lane);
+#pragma unroll 1
+  for (u32 k = 0; k < top_k; ++k) {
+    int key = keys[0];
+#pragma unroll
+    for (int i = 1; i < kKeysPerLane; ++i) key = keys[i] > key ? keys[i] : key;
+    const int best = warp_reduce_max(key);
+    if (lane == k) own = best;
+#pragma unroll
+    for (int i = 0; i < kKeysPerLane; ++i) keys[i] = keys[i] == best ? kAbsentKey : keys[i];
+  }
+  return {own & ~kLast, kLast - (own & kLast)};
 }
 
 MQ_DEVICE float warp_reduce_sum(float value) {

@@ -1,5 +1,5 @@
-// The persistent, warp-specialized GEMM on wgmma, made of a main loop, a weight format, a tile, a scheduler and an
-// epilogue.
+// Hopper's persistent, warp-specialized GEMM, made of a main loop, a weight format, a tile, a scheduler and an
+// epilogue. The main loop is on wgmma or, for experts with few tokens, on mma.sync.
 //
 // The first warpgroup runs the scheduler and loads. The others multiply, and run the epilogue from their registers
 // while the next work tile's operands arrive.
@@ -15,6 +15,7 @@
 #include "epilogue/rs_results.cuh"
 #include "epilogue/ss_results.cuh"
 #include "epilogue/store.cuh"
+#include "mainloop/sm90/mma_sync_mainloop.cuh"
 #include "mainloop/sm90/producer.cuh"
 #include "mainloop/sm90/rs_mainloop.cuh"
 #include "mainloop/sm90/ss_mainloop.cuh"
@@ -54,6 +55,9 @@ struct WgmmaGemm {
   using Params = WithTensorMap<GemmParams<Scheduler, Epilogue>, kUsesTma>;
   static constexpr int kThreads = Tile::kProducers + Tile::kConsumers, kSmemBytes = sizeof(Smem);
   static constexpr bool kSchedulesEarly = kMayScheduleBeforePdlWait<Scheduler, kRouting>;
+  // The two sides of overlapping GEMMs, as scheduler/work_tile.cuh describes them.
+  static constexpr bool kOverlaps = Loader::kOverlaps;
+  static constexpr bool kPublishes = kOverlaps && !kSchedulesEarly, kWaitsLate = kOverlaps && kSchedulesEarly;
   static_assert(kSmemBytes <= 227 * 1024, "Hopper's shared memory");
 
   static MQ_DEVICE void run(const Params& params) {
@@ -61,8 +65,8 @@ struct WgmmaGemm {
     if (kUsesTma && thread_index() == 0) prefetch_tensor_map(*params.tma_input().map);
     smem.init(Loader::kArrivals);
     if constexpr (kSchedulesEarly && Scheduler::kHasCheapFirstTile) prefetch_first_tile(params);
-    pdl_wait();
-    pdl_launch_dependents();
+    if constexpr (!kWaitsLate) pdl_wait();
+    if constexpr (!kOverlaps) pdl_launch_dependents();
     if (shfl(thread_index(), 0) < Tile::kProducers) {
       setmaxnreg_dec<Tile::kProducerRegisters>();
       produce(params, smem);
@@ -73,7 +77,7 @@ struct WgmmaGemm {
   }
 
  private:
-  using Tiles = TileScheduler<Scheduler, Params, Tile>;
+  using Tiles = TileScheduler<Scheduler, Params, Tile, kRouting>;
 
   static MQ_DEVICE void prefetch_first_tile(const Params& params) {
     if (thread_index() >= Tile::kProducers) return;
@@ -89,9 +93,18 @@ struct WgmmaGemm {
 
   static MQ_DEVICE void produce(const Params& params, Smem& smem) {
     Loader loader(smem, params.weights, params.input, params.tma_input());
+    bool must_wait = kWaitsLate;
+    const auto wait_once = [&] {
+      if (!must_wait) return;
+      pdl_wait();
+      pdl_launch_dependents();
+      must_wait = false;
+    };
     Tiles(params).for_each_own_tile(smem.fetched_indices, [&](u32 n_block, const WorkTile& tile, auto slot_of) {
+      if (!tile.is_early) wait_once();
       loader.template load_tile<Epilogue::kGated>(tile, n_block, slot_of, Epilogue::routing_weights(params.epilogue));
     });
+    wait_once();
     loader.finish();
   }
 
@@ -128,12 +141,17 @@ struct WgmmaGemm {
 
   static MQ_DEVICE void consume(const Params& params, Smem& smem) {
     Mainloop mainloop(smem);
+    bool must_publish = kPublishes;
 #pragma unroll 1
     for (u32 done = 0;; ++done) {
       const PipelineState<2> state = {done % 2, done / 2 % 2};
       smem.tile_pipeline.consumer_wait(state);
       auto& info = smem.tiles[state.index];
       const int valid_m = shfl(info.valid_m, 0);
+      if (must_publish && !shfl(info.is_early, 0)) {  // so this block has stored all its early tiles
+        pdl_publish<Tile::kConsumers>();
+        must_publish = false;
+      }
       if (valid_m == 0) return;
       mainloop.run(valid_m, shfl(info.stages, 0), [&](auto& accum, u32 k_part) {
         if constexpr (Tile::kWarpgroupsK > 1) reduce_over_k(accum, k_part, smem.k_reduction);

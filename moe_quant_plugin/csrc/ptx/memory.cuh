@@ -57,6 +57,13 @@ MQ_DEVICE void prefetch_l2(const void* from, u32 bytes) {
 #endif
 }
 
+// The same for the 32-byte sector around any address.
+MQ_DEVICE void prefetch_sector(const void* at) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory");
+#endif
+}
+
 // Loads 16 aligned bytes without keeping them in L1, for data that an SM reads only once.
 MQ_DEVICE Vector<u32, 4> load_no_allocate(const void* from) {
   Vector<u32, 4> words;
@@ -110,8 +117,8 @@ MQ_DEVICE int atomic_arrive(int* counter) {
   return old;
 }
 
-// Adds 1 to a global counter, modulo `period`, and returns its old value.
-MQ_DEVICE u32 atomic_inc_wrap(u32* counter, u32 period) { return atomicInc(counter, period - 1); }
+// The same with no ordering. Unlike atomicAdd, this is not aggregated over the warp, which would wait for the result.
+MQ_DEVICE u32 atomic_increment(u32* counter) { return atomicInc(counter, ~0u); }
 
 // Adds to a counter in shared memory and returns its old value.
 MQ_DEVICE int atomic_add_smem(int* counter, int amount) { return atomicAdd(counter, amount); }

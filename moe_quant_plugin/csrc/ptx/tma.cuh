@@ -6,11 +6,29 @@
 
 namespace mq {
 
+// How L2 is to treat the lines that a load brings in.
+MQ_DEVICE u64 l2_policy(bool evicts_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evicts_first ? first : normal;
+}
+
+struct NoL2Policy {};
+
 // A bulk copy of contiguous bytes. Both addresses and the size are multiples of 16.
-MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier) {
+MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier, NoL2Policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(smem_address(to)),
       "l"(from), "r"(bytes), "r"(smem_address(barrier))
+      : "memory");
+}
+
+MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(smem_address(to)), "l"(from), "r"(bytes), "r"(smem_address(barrier)), "l"(policy)
       : "memory");
 }
 

@@ -19,6 +19,7 @@ struct IndexedScheduler : SchedulerTraits {
   struct Params {
     Routing routing;
     SortedSlots sorted;  // null in an unsorted call
+    u32 late_m_blocks;   // the second GEMM may begin all others while the first still runs; see scheduler/work_tile.cuh
   };
   struct Smem {
     int slots[kMaxUnsortedSlots];
@@ -28,10 +29,11 @@ struct IndexedScheduler : SchedulerTraits {
   static constexpr int kSmemBytes = sizeof(Smem);
   static constexpr bool kMayBeUnsorted = kBlockM <= kMaxUnsortedBlockM;
   static constexpr bool kMayExceedBlockM = kMayBeUnsorted;  // one block then takes all of an expert's slots
-  static constexpr bool kRowsAreConsecutive = false, kIsDynamic = true;
+  static constexpr bool kRowsAreConsecutive = false, kIsDynamic = true, kOverlapsGemms = true;
 
   int expert;
   int count;
+  bool is_early = false;
 
   MQ_DEVICE IndexedScheduler(const Params& params, int m_block, u8* smem) : smem_(*reinterpret_cast<Smem*>(smem)) {
     if (!kMayBeUnsorted || params.sorted.slots) {
@@ -64,19 +66,28 @@ struct IndexedScheduler : SchedulerTraits {
     return params.sorted.counters->m_blocks;
   }
 
-  static MQ_DEVICE u32* tile_counter(const Params& params) { return &params.sorted.counters->next_tile; }
+  static MQ_DEVICE u32* tile_counter(const Params& params, RoutingState routing) {
+    return params.sorted.counters->next_tile + (routing == RoutingState::kSettled);
+  }
+
+  static MQ_DEVICE u32 count_early(const Params& params, u32 m_blocks) {
+    return m_blocks > params.late_m_blocks ? m_blocks - params.late_m_blocks : 0;
+  }
 
   template <class Visit>
   static MQ_DEVICE void for_each_tile(const Params& params, u32 m_block, Visit visit) {
     const MBlock block = params.sorted.m_blocks[m_block];
     const auto slot_of = [&](int token) { return params.sorted.slots[m_block * kBlockM + token]; };
-    visit(WorkTile{block.expert, block.count, block.first_row}, slot_of);
+    WorkTile tile = {block.expert, block.count, block.first_row};
+    tile.is_only_m_block = block.is_only;
+    visit(tile, slot_of);
   }
 
  private:
   MQ_DEVICE void load_sorted(const Params& params, int m_block) {
     expert = load_cg(&params.sorted.m_blocks[m_block].expert);
     count = load_cg(&params.sorted.m_blocks[m_block].count);
+    is_early = m_block < count_early(params, load_cg(&params.sorted.counters->m_blocks));
     const u32 token = thread_index();
     if (token < kBlockM) smem_.slots[token] = load_cg(params.sorted.slots + m_block * kBlockM + token);
   }

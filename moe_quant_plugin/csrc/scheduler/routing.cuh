@@ -26,12 +26,13 @@ struct MBlock {
   int expert;
   int count;
   int first_row;  // how many slots the M blocks before it have
+  int is_only;    // its expert has no other
 };
 
 struct SortCounters {
-  u32 m_blocks;   // in use
-  u32 next_tile;  // starts at zero, for scheduler/tile_scheduler.cuh
-  int slots;      // that an expert on this device serves
+  int m_blocks;      // in use
+  int slots;         // that an expert on this device serves
+  u32 next_tile[2];  // of each GEMM, for scheduler/tile_scheduler.cuh; they start at zero
 };
 
 // What kernels/sort_slots.cuh writes. kernels/workspace.py places the three arrays.

@@ -8,11 +8,12 @@
 
 namespace mq {
 
-template <class Scheduler, class Params, class Tile>
+template <class Scheduler, class Params, class Tile, RoutingState kRouting>
 class TileScheduler {
   // M blocks in a band. With a prime, a static schedule seldom gives one block the same M block in every band, so full
   // and partial tiles spread evenly.
-  static constexpr u32 kBand = 13;
+  // Experts with few tokens share nothing between M blocks, so they go in order, and the first are finished soonest.
+  static constexpr u32 kBand = Tile::kIsMmaSync ? 1 : 13;
   // A small tile is too short to hide the atomic's latency, so it fetches the next index before it starts. Large tiles
   // keep in step better if they fetch afterwards.
   static constexpr bool kFetchesAhead = Tile::kBlockM <= 64;
@@ -41,6 +42,9 @@ class TileScheduler {
     const u32 height = m_blocks_ - first < kBand ? m_blocks_ - first : kBand;
     Scheduler::for_each_tile(params_.scheduler, first + in_band % height, [&](WorkTile tile, auto slot_of) {
       tile.chunks = tile.chunks.cut_at(params_.weights.chunks);
+      if constexpr (Scheduler::kOverlapsGemms) {  // by whole bands, so that no early tile follows a late one
+        tile.is_early = first + kBand <= Scheduler::count_early(params_.scheduler, m_blocks_);
+      }
       if constexpr (kHalvesLastWave) {
         tile.first_row += skipped, tile.valid_m -= skipped;
         if (is_half && tile.valid_m > Tile::kStepM) tile.valid_m = Tile::kStepM;
@@ -59,9 +63,8 @@ class TileScheduler {
 #pragma unroll 1
     for (u32 index = block_x(), parity = 0; index < count(); parity ^= 1) {
       if constexpr (Scheduler::kIsDynamic) {
-        // There is exactly one fetch for each index, so the counter wraps to zero, ready for the call's second GEMM.
         const auto fetch = [&] {
-          return thread_index() == 0 ? atomic_inc_wrap(Scheduler::tile_counter(params_.scheduler), count()) : 0;
+          return thread_index() == 0 ? atomic_increment(Scheduler::tile_counter(params_.scheduler, kRouting)) : 0;
         };
         const u32 ahead = kFetchesAhead ? fetch() : 0;
         for_each_tile_at(index, visit);

@@ -1,10 +1,10 @@
 // What the schedulers have in common.
 //
 // A scheduler cuts a GEMM's M into M blocks: up to kBlockM slots that use the same matrix. An M block and a block of N
-// make a work tile. A scheduler is a template over <kBlockM, kThreads> with a Params struct, and serves either kernel:
+// make a work tile. A scheduler is a template over <kBlockM, kThreads> with a Params struct, and serves these kernels:
 //
 //   MarlinGemm   constructs it in every block, as Scheduler(params, m_block, smem), and reads `expert`, `count` and
-//                `slot(index)`.
+//                `slot(index)`. SkinnyGemm does so with DenseScheduler.
 //   WgmmaGemm    calls the static `count_m_blocks(params)` and `for_each_tile(params, m_block, visit)`, which calls
 //                visit(WorkTile, slot_of). slot_of(token) is -1 where the tile has no token.
 #pragma once
@@ -26,11 +26,13 @@ struct WorkTile {
   int valid_m;        // how many of the tile's tokens exist
   int first_row = 0;  // of the activations with kRowsAreConsecutive, and of the results with kStoresSorted
   ChunkRange chunks = {};
+  bool is_early = false;         // see below
+  bool is_only_m_block = false;  // it is known that no other tile reads these weights
 };
 
 // What a scheduler tells the kernels about itself. Each derives from this, and hides the members that differ.
 struct SchedulerTraits {
-  static constexpr int kSmemBytes = 0;               // that MarlinGemm must provide
+  static constexpr int kSmemBytes = 0;               // that the kernel must provide
   static constexpr bool kMayExceedBlockM = false;    // `count` can be above kBlockM, so MarlinGemm loops over it
   static constexpr bool kReadsRouting = true;        // it loads ids or counts from global memory
   static constexpr bool kRowsAreConsecutive = true;  // so WgmmaGemm can load activations by TMA
@@ -38,6 +40,8 @@ struct SchedulerTraits {
   static constexpr bool kIsDynamic = false;          // it has a `tile_counter`; see scheduler/tile_scheduler.cuh
   static constexpr bool kMayHalveTiles = false;      // an index has one tile, of known length, so waves are regular
   static constexpr bool kHasCheapFirstTile = true;   // cheap enough for WgmmaGemm to find it twice, for a prefetch
+  static constexpr bool kOverlapsGemms = false;      // it has `count_early`, and an `is_early` of its own
+  static constexpr bool is_early = false;
 };
 
 // Whether the kernel just before a GEMM may still be writing the ids or counts that its scheduler reads.
@@ -46,8 +50,17 @@ struct SchedulerTraits {
 // by rule 2 of ptx/pdl.cuh. The host says which it is, in GemmSpec.routing_is_settled.
 enum class RoutingState { kInFlight, kSettled };
 
-// Whether a GEMM may run its scheduler before the PDL wait, to prefetch the right expert's weights. Both kernels ask.
+// Whether a GEMM may run its scheduler before the PDL wait, to prefetch the right expert's weights.
 template <class Scheduler, RoutingState kRouting>
 constexpr bool kMayScheduleBeforePdlWait = !Scheduler::kReadsRouting || kRouting == RoutingState::kSettled;
+
+// The two GEMMs of a sorted MoE call overlap, so that the second fills the SMs which the first's last wave leaves idle.
+// The M blocks before that wave are *early*:
+//
+//   The first GEMM    lets the second start only when it has finished all early M blocks, by pdl_publish.
+//   The second GEMM   begins with those, and makes its PDL wait only before its first late one.
+//
+// No block ever polls for another, so nothing can hang, however few blocks the card runs at once. The host says how
+// many M blocks are late, and makes them all so if a launch comes between the GEMMs.
 
 }  // namespace mq

@@ -72,10 +72,10 @@ def tile_for(m: int, n: int, card: Card) -> CudaCoreTile:
 def _beats_tensor_cores(layout: Layout, card: Card, m: int) -> bool:
     """This loop starts sooner, but issues several times the instructions.
 
-    So it wins while no SM has two blocks and a weight needs two FMAs at most, if one instruction converts FP8.
+    So it wins while no SM has two blocks and a weight needs only one FMA, if one instruction converts FP8.
     """
     fmas = m + layout.format.has_fp32_scales
-    return card.architecture.has_fp8 and _has_an_sm_per_block(layout.rows, card) and fmas <= 2
+    return card.architecture.has_fp8 and _has_an_sm_per_block(layout.rows, card) and fmas == 1
 
 
 def chosen_tile(matrix: MatrixSpec, card: Card, m: int) -> CudaCoreTile | None:

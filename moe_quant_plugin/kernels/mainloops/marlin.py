@@ -15,7 +15,8 @@ from moe_quant_plugin.kernels import dequant
 from moe_quant_plugin.kernels.cards import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
 from moe_quant_plugin.kernels.cost_constants import CostConstants
 from moe_quant_plugin.kernels.kernel import Kernel
-from moe_quant_plugin.kernels.mainloops.tile import MainloopCycles, TensorCoreTile, Work, token_bytes
+from moe_quant_plugin.kernels.mainloops.tile import TensorCoreTile, Work, token_bytes
+from moe_quant_plugin.kernels.mainloops.waves import Block, cycles_in_waves
 from moe_quant_plugin.kernels.specs import MAX_UNSORTED_SLOTS, GemmSpec, Scheduler, cpp_bool
 
 _MMA_TOKENS = 8  # of one mma.sync
@@ -130,29 +131,29 @@ class MarlinTile(TensorCoreTile):
 
     # --- Cost
 
-    def cycles(self, work: Work, constants: CostConstants) -> MainloopCycles:
-        form, spec, mean = work.layout.format, work.spec, work.blocks_per_sm
-        warp, fixed = self._warp_cycles(work, constants), constants.marlin_latency
-        if spec.is_indexed:  # The routing changes from call to call, so blocks do not come in even waves.
+    def cycles(self, work: Work, constants: CostConstants) -> float:
+        form, spec, warp = work.layout.format, work.spec, self._warp_cycles(work, constants)
+        in_flight = max(1, self.stages - 1) * work.block_bytes * min(1, self.stage_chunks / work.layout.chunks)
+        if spec.is_indexed:
+            block = Block(
+                warps=self.threads // 32,
+                warp_cycles=warp * constants.marlin_indexed_issue + constants.marlin_indexed_block,
+                stalls=constants.marlin_indexed_stalls,
+                bytes=work.block_bytes,
+                bytes_in_flight=in_flight,
+                latency=constants.marlin_indexed_latency,
+            )
             resident = self.resident_blocks(form, spec, work.card, _INDEXED_REGISTER_USE)
-            blocks = max(1, mean + constants.marlin_imbalance * math.sqrt(min(mean, 4)))
-            waves = max(1, blocks / resident)
-            fixed += _idle_tail(mean / resident, constants) * warp
-        else:
-            resident = self.resident_blocks(form, spec, work.card)
-            blocks = math.ceil(mean - 1e-6)
-            waves = math.ceil(blocks / resident)
-        warps_per_scheduler = blocks * self.threads / 128
-        busy = (warps_per_scheduler + waves * constants.marlin_stalls) * warp
+            return cycles_in_waves(
+                work, block, mean=work.blocks_per_sm, resident=resident, spread=work.spread, constants=constants
+            )
+        blocks, resident = math.ceil(work.blocks_per_sm - 1e-6), self.resident_blocks(form, spec, work.card)
+        waves = math.ceil(blocks / resident)
+        busy = (blocks * self.threads / 128 + waves * constants.marlin_stalls) * warp
         # Little's law: an SM loads no faster than its bytes in flight over the memory's latency.
-        stage_bytes = work.block_bytes * min(1, self.stage_chunks / work.layout.chunks)
-        in_flight = min(blocks, resident) * max(1, self.stages - 1) * stage_bytes
-        bandwidth = min(constants.sm_bandwidth, in_flight / constants.memory_latency)
-        return MainloopCycles(
-            fixed=fixed,
-            issuing=(waves - 1) * constants.marlin_latency + busy,
-            loading=blocks * work.block_bytes / bandwidth,
-        )
+        bandwidth = min(constants.sm_bandwidth, min(blocks, resident) * in_flight / constants.memory_latency)
+        issuing, loading = (waves - 1) * constants.marlin_latency + busy, blocks * work.block_bytes / bandwidth
+        return constants.marlin_latency + work.overlap(issuing, loading, constants)
 
     def _warp_cycles(self, work: Work, constants: CostConstants) -> float:
         """What one warp issues, from the start of its block to the end."""
@@ -175,23 +176,18 @@ class MarlinTile(TensorCoreTile):
         return constants.marlin_mma * relative
 
 
-def _idle_tail(waves: float, constants: CostConstants) -> float:
-    """What a last wave of few blocks wastes. It shrinks with the waves, since blocks then no longer end together."""
-    return constants.marlin_tail * (math.ceil(waves) - waves) / (2 + waves) if waves > 1 else 0.0
-
-
 # Each list runs from few tokens to many. Within those it runs from narrow blocks, which fill the SMs, to wide ones.
 _LINEAR_TILES = (
-    MarlinTile(block_m=8, block_n=16, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=3),
-    MarlinTile(block_m=8, block_n=16, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=2),
-    MarlinTile(block_m=8, block_n=32, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=3),
-    MarlinTile(block_m=8, block_n=32, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=2),
-    MarlinTile(block_m=8, block_n=32, block_k=512, warps_m=1, warps_n=1, warps_k=4, stages=3),
-    MarlinTile(block_m=8, block_n=64, block_k=512, warps_m=1, warps_n=2, warps_k=4, stages=3),
     MarlinTile(block_m=16, block_n=16, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=3),
     MarlinTile(block_m=16, block_n=32, block_k=512, warps_m=1, warps_n=1, warps_k=8, stages=4),
     MarlinTile(block_m=16, block_n=64, block_k=512, warps_m=1, warps_n=1, warps_k=8, stages=3),
     MarlinTile(block_m=32, block_n=32, block_k=512, warps_m=1, warps_n=1, warps_k=8, stages=3),
+)
+# In place of the skinny tiles of 8 tokens, which are slower without cp.async.
+_TURING_LINEAR_TILES = (
+    MarlinTile(block_m=8, block_n=16, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=3),
+    MarlinTile(block_m=8, block_n=32, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=3),
+    MarlinTile(block_m=8, block_n=64, block_k=512, warps_m=1, warps_n=2, warps_k=4, stages=3),
 )
 _MOE_TILES = (
     MarlinTile(block_m=8, block_n=32, block_k=1024, warps_m=1, warps_n=1, warps_k=8, stages=3),
@@ -250,5 +246,6 @@ def candidates(spec: GemmSpec, card: Card, policy: KernelPolicy) -> tuple[Marlin
         return _FP8_MOE_TILES if spec.is_indexed else _FP8_LINEAR_TILES
     if spec.activations is ActivationFormat.INT8:
         return _INT8_TILES
-    small = _LINEAR_TILES if spec.scheduler is Scheduler.DENSE else _MOE_TILES
+    linear = _LINEAR_TILES if card.architecture.has_cp_async else _TURING_LINEAR_TILES + _LINEAR_TILES
+    small = linear if spec.scheduler is Scheduler.DENSE else _MOE_TILES
     return small if has_wgmma else small + _TILES_WITHOUT_WGMMA

@@ -1,5 +1,6 @@
 """What the dispatcher and the cost model ask of a tile, whichever main loop it belongs to."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
@@ -26,14 +27,37 @@ class Work(NamedTuple):
     m_blocks: float  # over all matrices
     blocks_per_sm: float  # on average
     block_bytes: float  # of both operands, which one block reads
+    reading: float  # the cycles in which the whole card reads all the weights
+    is_overlapped: bool = False  # the next GEMM begins on the SMs that this one leaves idle
+    tokens: int = 0  # of an MoE call, with its `top_k`
+    top_k: int = 1
 
+    @property
+    def matrices(self) -> float:
+        return sum(matrices for matrices, _ in self.load)
 
-class MainloopCycles(NamedTuple):
-    """The time of the busiest SM. Its issuing and its loading overlap; `fixed` overlaps with nothing."""
+    @property
+    def slots(self) -> float:
+        return sum(matrices * m for matrices, m in self.load)
 
-    fixed: float
-    issuing: float
-    loading: float
+    @property
+    def spread(self) -> float:
+        """About the standard deviation of the number of experts that get any token, as a share of its mean."""
+        repeats = min(max(0.0, self.slots - self.matrices), self.matrices)
+        return min(0.25, math.sqrt(repeats / 2) / self.matrices)
+
+    def overlap(self, issuing: float, loading: float, constants: CostConstants, share: float = 1) -> float:
+        """How long the busiest SM takes to issue and to load, while the card reads this share of the weights."""
+        limits = issuing, loading, share * self.reading
+        return float(sum(limit**constants.overlap for limit in limits) ** (1 / constants.overlap))
+
+    def waves(self, mean: float, constants: CostConstants) -> float:
+        """How long `mean` waves of persistent blocks take, given that the last is not full."""
+        whole = math.ceil(mean - 1e-6)
+        if not self.is_overlapped or whole == 1:
+            return whole
+        early = min(1.0, mean - 1)  # the waves that the next GEMM can begin with
+        return whole - constants.overlapped_wave * early * (whole - mean)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +66,16 @@ class Tile(ABC):
 
     block_m: int
     block_n: int
-    is_persistent: ClassVar[bool] = False  # one block on each SM takes work tiles until none is left
+    is_persistent: ClassVar[bool] = False  # its blocks stay on their SMs, and take work tiles until none is left
+    is_skinny: ClassVar[bool] = False  # as the experts' second GEMM, it goes by token and writes no partials
+    sorts_hidden: ClassVar[bool] = False  # the experts' hidden activations are best kept in sorted order
 
     @abstractmethod
     def kernel(self, form: Format, spec: GemmSpec, card: Card) -> Kernel: ...
+
+    def resident_blocks(self, form: Format, spec: GemmSpec, card: Card) -> int:
+        """How many blocks share an SM."""
+        return 1
 
     def tma_box_m(self, spec: GemmSpec) -> int:
         """The rows of a box, if the activations come through a tensor map that the launch must provide. Else 0."""
@@ -65,7 +95,7 @@ class TensorCoreTile(Tile):
         """The tile as this card runs it, or None if it lacks the instructions, registers or shared memory."""
 
     @abstractmethod
-    def cycles(self, work: Work, constants: CostConstants) -> MainloopCycles: ...
+    def cycles(self, work: Work, constants: CostConstants) -> float: ...
 
 
 def token_bytes(activations: ActivationFormat) -> int:

@@ -4,8 +4,8 @@ RS dequantizes the weights into registers, as wgmma's A operand. SS reads FP8 we
 as they are. The two share their producer and their pipeline, and so most of these rules.
 """
 
-import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Self
 
@@ -14,10 +14,10 @@ from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, PANEL_ROWS, TILE_ROWS
 from moe_quant_plugin.formats.options import KernelPolicy
 from moe_quant_plugin.formats.quantized import WeightType
 from moe_quant_plugin.kernels import dequant
-from moe_quant_plugin.kernels.cards import Card
+from moe_quant_plugin.kernels.cards import RESERVED_SHARED_BYTES, Card
 from moe_quant_plugin.kernels.cost_constants import CostConstants
 from moe_quant_plugin.kernels.kernel import Kernel
-from moe_quant_plugin.kernels.mainloops.tile import MainloopCycles, TensorCoreTile, Work, token_bytes
+from moe_quant_plugin.kernels.mainloops.tile import TensorCoreTile, Work, token_bytes
 from moe_quant_plugin.kernels.specs import GemmSpec, Scheduler
 
 STAGE_CHUNKS = 2  # a pipeline stage has 128 columns
@@ -34,8 +34,8 @@ class _PanelCost(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgmmaTile(TensorCoreTile):
-    """WgmmaTile in csrc/mainloop/sm90/tile.cuh. A block has an SM to itself, and as many stages as fit there.
+class PersistentTile(TensorCoreTile):
+    """WgmmaTile in csrc/mainloop/sm90/tile.cuh. A block has as many stages as fit its share of an SM.
 
     Attributes:
         warpgroups_n, warpgroups_k: How many consumer warpgroups share the block along each axis.
@@ -45,6 +45,7 @@ class WgmmaTile(TensorCoreTile):
     warpgroups_n: int
     warpgroups_k: int
     m_step: int
+    blocks_per_sm: int = 1
     is_persistent: ClassVar[bool] = True
 
     @property
@@ -58,6 +59,7 @@ class WgmmaTile(TensorCoreTile):
 
     @property
     def producer_teams(self) -> int:
+        """WgmmaTile::kTeams."""
         return min(max(self.warpgroups_k, self.warpgroups // 2), max(_WARPGROUP_THREADS // self.block_m, 1))
 
     def tma_box_m(self, spec: GemmSpec) -> int:
@@ -77,6 +79,7 @@ class WgmmaTile(TensorCoreTile):
             threads=_WARPGROUP_THREADS * (1 + self.warpgroups),
             params=spec.params(uses_tma=not spec.gathers_rows),
             shared_bytes=self.shared_bytes(form, spec, stages),
+            min_blocks=self.blocks_per_sm,
         )
 
     @abstractmethod
@@ -88,7 +91,7 @@ class WgmmaTile(TensorCoreTile):
     def fit(self, form: Format, spec: GemmSpec, card: Card, policy: KernelPolicy) -> Self | None:
         if not (card.architecture.has_wgmma and self._suits(form, spec)):
             return None
-        return self if self.shared_bytes(form, spec, self.stages(form, spec, card)) <= card.shared_per_block else None
+        return self if self.shared_bytes(form, spec, self.stages(form, spec, card)) <= self._room(card) else None
 
     @abstractmethod
     def _suits(self, form: Format, spec: GemmSpec) -> bool: ...
@@ -96,7 +99,13 @@ class WgmmaTile(TensorCoreTile):
     def stages(self, form: Format, spec: GemmSpec, card: Card) -> int:
         """The most that fit, as a multiple of the warpgroups and of the producer teams that take them in turn."""
         counts = range(2 * self.warpgroups_k, _MAX_STAGES + 1, max(self.warpgroups_k, self.producer_teams))
-        return max((n for n in counts if self.shared_bytes(form, spec, n) <= card.shared_per_block), default=counts[0])
+        return max((n for n in counts if self.shared_bytes(form, spec, n) <= self._room(card)), default=counts[0])
+
+    def _room(self, card: Card) -> int:
+        return min(card.shared_per_block, card.shared_per_sm // self.blocks_per_sm - RESERVED_SHARED_BYTES)
+
+    def resident_blocks(self, form: Format, spec: GemmSpec, card: Card) -> int:
+        return self.blocks_per_sm
 
     def shared_bytes(self, form: Format, spec: GemmSpec, stages: int) -> int:
         """sizeof(SharedStorage), in csrc/mainloop/sm90/shared_storage.cuh. An unused array there has 16 bytes."""
@@ -109,25 +118,33 @@ class WgmmaTile(TensorCoreTile):
         mbarriers, fetched_indices = 16 * (stages + 2), 8
         return round_up(stages * stage + 2 * tile_info + k_reduction + mbarriers + fetched_indices, 1024)
 
-    # --- Cost
+    def _mean_over_m_blocks(self, work: Work, cycles_of: Callable[[int], float]) -> float:
+        """The mean of a work tile's cycles, which `cycles_of` gives for its number of tokens."""
+        cuts = ((matrices, *divmod(tokens, self.block_m)) for matrices, tokens in work.load)
+        total = sum(n * (full * cycles_of(self.block_m) + (rest > 0) * cycles_of(rest)) for n, full, rest in cuts)
+        return total / work.m_blocks
 
-    def cycles(self, work: Work, constants: CostConstants) -> MainloopCycles:
-        blocks: float = math.ceil(work.blocks_per_sm - 1e-6)
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaTile(PersistentTile):
+    """What the cost of the RS and the SS main loop have in common."""
+
+    sorts_hidden: ClassVar[bool] = True
+
+    def cycles(self, work: Work, constants: CostConstants) -> float:
+        blocks = work.waves(work.blocks_per_sm, constants)
         if self._may_halve_last_wave(work) and blocks - work.blocks_per_sm >= 0.5:
             blocks -= constants.wgmma_halved_wave
-        return MainloopCycles(
-            fixed=constants.wgmma_launch,
-            issuing=blocks * self._n_block_cycles(work, constants) / work.m_blocks,
-            loading=blocks * work.block_bytes / constants.sm_bandwidth,
-        )
+        issuing = blocks * self._work_tile_cycles(work, constants)
+        loading = blocks * work.block_bytes / constants.sm_bandwidth
+        return constants.wgmma_launch + work.overlap(issuing, loading, constants)
 
     def _may_halve_last_wave(self, work: Work) -> bool:
         """TileScheduler::kHalvesLastWave, and whether a tile has tokens for a second half."""
         is_able = work.spec.scheduler is Scheduler.DENSE and (self.block_m, self.m_step) == (128, 64)
         return is_able and any(tokens > self.m_step for _, tokens in work.load)
 
-    def _n_block_cycles(self, work: Work, constants: CostConstants) -> float:
-        """For all the work tiles of one block along N, over every matrix."""
+    def _work_tile_cycles(self, work: Work, constants: CostConstants) -> float:
         dequantizing, mma = self._panel_cost(work, constants)
         panels, stages = self.block_n // PANEL_ROWS, ceil_div(work.layout.chunks, STAGE_CHUNKS)
         fixed = constants.wgmma_work_tile + constants.wgmma_k_reduction * (self.warpgroups_k - 1)
@@ -141,8 +158,7 @@ class WgmmaTile(TensorCoreTile):
             stage = max(panels * (dequantizing + constants.wgmma_mma * m * mma), producing)
             return fixed + stages * stage + constants.wgmma_epilogue * panels * m
 
-        cuts = ((matrices, *divmod(tokens, self.block_m)) for matrices, tokens in work.load)
-        return sum(n * (full * work_tile(self.block_m) + (rest > 0) * work_tile(rest)) for n, full, rest in cuts)
+        return self._mean_over_m_blocks(work, work_tile)
 
     @abstractmethod
     def _panel_cost(self, work: Work, constants: CostConstants) -> _PanelCost: ...

@@ -30,8 +30,10 @@ bool finish_a_transfer();
 
 // --- pdl.cpp
 
-// Exchanges the bytes that the previous kernel wrote with those that were there before it.
-void swap_stale_bytes();
+void begin_pdl_launch();
+void begin_pdl_block();  // hides the previous kernel's writes
+void end_pdl_block();
+const char* pdl_fault();  // after a launch's last block: null, or the rule that it broke
 
 // --- wgmma.cpp
 

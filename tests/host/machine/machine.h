@@ -11,7 +11,6 @@ struct Position {
   unsigned grid[3];
   unsigned char* shared;
   unsigned shared_bytes;
-  bool has_waited;  // some thread of this block has waited for the previous kernel
 };
 
 // Of the thread that is running.
@@ -32,6 +31,8 @@ void across_warp(WarpOperation operation, void* operands);
 // --- pdl.cpp
 
 void pdl_wait();
+void pdl_launch_dependents();
+void pdl_publish();
 
 // --- memory.cpp
 

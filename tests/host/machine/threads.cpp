@@ -91,7 +91,6 @@ void run_block() {
   reset_barriers();
   reset_wgmma(threads);
   for (auto& waiting : at_partial_barriers) waiting.clear();
-  position.has_waited = false;
   for (unsigned thread = 0; thread < threads; ++thread) {
     restart_fiber(thread, run_thread);
     states[thread] = State::kAtBarrier;
@@ -113,10 +112,6 @@ void run_block() {
   if (long offset; find_stray_shared_write(&offset)) {
     snprintf(message, sizeof message, "block (%u, %u, %u) wrote at offset %ld, outside its %u bytes of shared memory",
              block[0], block[1], block[2], offset, position.shared_bytes);
-  } else if (!position.has_waited) {
-    // Were every block to do that, the next kernel could start while the previous one still ran.
-    snprintf(message, sizeof message, "block (%u, %u, %u) finished without calling pdl_wait", block[0], block[1],
-             block[2]);
   }
 }
 
@@ -202,7 +197,7 @@ extern "C" const char* mq_launch(void (*entry)(const void*), const void* params,
   kernel = entry;
   kernel_params = params;
   threads = block_threads;
-  position = {0, {}, {x, y, z}, nullptr, shared_bytes, false};
+  position = {0, {}, {x, y, z}, nullptr, shared_bytes};
   std::seed_seq seeds{seed};
   randomness.seed(seeds);
   *message = 0;
@@ -211,15 +206,17 @@ extern "C" const char* mq_launch(void (*entry)(const void*), const void* params,
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), randomness);
   [[maybe_unused]] CrashHandler handler;
+  begin_pdl_launch();
   for (size_t block : order) {
     position.block[0] = block % x;
     position.block[1] = block / x % y;
     position.block[2] = block / x / y;
-    swap_stale_bytes();  // pdl_wait swaps them back
+    begin_pdl_block();
     run_block();
+    end_pdl_block();
     if (*message) return message;
   }
-  return nullptr;
+  return pdl_fault();
 }
 
 }  // namespace mq::host

@@ -34,4 +34,24 @@ struct Copies {
 #endif
 };
 
+#if __CUDA_ARCH__ >= 800
+MQ_DEVICE void start_copy(void* to, const void* from) { cp_async(to, from); }
+MQ_DEVICE void start_copy(void* to, const void* from, bool inside) { cp_async_zfill(to, from, inside); }
+#else
+MQ_DEVICE void start_copy(void* to, const void* from, bool inside = true) {
+  if (inside) host::require_global("start_copy", from, 16);
+  host::require_shared("start_copy", to, 16, 16);
+  *static_cast<Vector<u32, 4>*>(to) = inside ? *static_cast<const Vector<u32, 4>*>(from) : Vector<u32, 4>{};
+}
+#endif
+
+MQ_DEVICE void commit_copies() {
+  if constexpr (kHasCpAsync) cp_async_commit();
+}
+
+template <int kPending>
+MQ_DEVICE void wait_for_copies() {
+  if constexpr (kHasCpAsync) cp_async_wait<kPending>();
+}
+
 }  // namespace mq

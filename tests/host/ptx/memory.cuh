@@ -42,6 +42,11 @@ MQ_DEVICE void prefetch_l2(const void* from, u32 bytes) {
   [[maybe_unused]] const u8 first = range[0], last = range[bytes - 1];
 }
 
+MQ_DEVICE void prefetch_sector(const void* at) {
+  host::require_global("prefetch_sector", at, 1);
+  [[maybe_unused]] const u8 byte = *static_cast<const volatile u8*>(at);
+}
+
 MQ_DEVICE Vector<u32, 4> load_no_allocate(const void* from) {
   host::require_global("load_no_allocate", from, 16);
   return *static_cast<const Vector<u32, 4>*>(from);
@@ -75,11 +80,9 @@ MQ_DEVICE int atomic_arrive(int* counter) {
   return (*counter)++;
 }
 
-MQ_DEVICE u32 atomic_inc_wrap(u32* counter, u32 period) {
-  host::require_global("atomic_inc_wrap", counter, 4);
-  const u32 old = *counter;
-  *counter = old >= period - 1 ? 0 : old + 1;
-  return old;
+MQ_DEVICE u32 atomic_increment(u32* counter) {
+  host::require_global("atomic_increment", counter, 4);
+  return (*counter)++;
 }
 
 MQ_DEVICE int atomic_add_smem(int* counter, int amount) {

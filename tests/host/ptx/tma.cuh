@@ -4,7 +4,12 @@
 
 namespace mq {
 
-MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier) {
+MQ_DEVICE u64 l2_policy(bool) { return 0; }
+
+struct NoL2Policy {};
+
+template <class Policy>
+MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier, Policy) {
   host::require_global("tma_load_1d", from, 16);
   host::tma_load_1d(to, from, bytes, barrier);
 }

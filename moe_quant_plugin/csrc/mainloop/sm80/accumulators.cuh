@@ -70,6 +70,24 @@ class MarlinAccumulators {
     }
   }
 
+  // Dequantizes and multiplies a whole chunk, with 16-bit activations. address_of(m, half) is what this lane gives to
+  // ldmatrix for MMA tile m and the chunk's steps 2 half and the next.
+  template <class AddressOf>
+  MQ_DEVICE void multiply_chunk(const typename Format::Fragment (&fragments)[kTilesN], AddressOf address_of) {
+    static_assert(Format::kMmaK == 16, "a chunk has four steps");
+    u32 a[kTilesN][4][4];
+#pragma unroll
+    for (int i = 0; i < 4 * kTilesN; ++i) fragments[i / 4].dequant(i % 4, a[i / 4][i % 4]);
+#pragma unroll
+    for (int m = 0; m < kTilesM; ++m) {
+      u32 b[2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) ldmatrix_x4(b[half], address_of(m, half));
+#pragma unroll
+      for (int n = 0; n < kTilesN; ++n) multiply</*kFp16Accum=*/false>(n, m, a[n], b, fragments[n], 0, {});
+    }
+  }
+
   // Whether FP16 had the range for token i of MMA tile m. An overflow leaves an accumulator that is not finite.
   // Underflow loses up to 2^-25 a step, which matters only if no temporary reached 2^-11: exponent bits 0x7000 tell.
   MQ_DEVICE bool fp16_sufficed(int m, int i) const {

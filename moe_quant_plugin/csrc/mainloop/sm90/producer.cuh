@@ -1,4 +1,4 @@
-// The producer warpgroup, which fills both pipelines for the RS and the SS main loop.
+// The producer warpgroup, which fills both pipelines for the main loops of this folder.
 //
 // Weights come by TMA, and so do the activations if kUsesTma. Routed tokens are not consecutive rows, so those are
 // gathered by cp.async, which slows the tensor cores by a few percent.
@@ -33,6 +33,9 @@ class Producer {
   static_assert(Tile::kPanels % kWarpPanels == 0, "the warps that load weights get equal shares");
 
  public:
+  // As scheduler/work_tile.cuh describes. With 8-bit activations, the host makes every M block late.
+  static constexpr bool kOverlaps = Scheduler::kOverlapsGemms && Format::kMmaK == 16;
+
   // At a stage's full barrier: every thread of the team for its cp.async, and one thread of each warp that issues TMA.
   static constexpr u32 kArrivals = kUsesCpAsync * Tile::kTeamThreads + Tile::kPanels / kWarpPanels;
 
@@ -77,6 +80,7 @@ class Producer {
     }
     const int box = panel / kWarpPanels * Tile::kBoxM, box_row = tile.first_row + boxes.token_at(box);
     const u32 box_bytes = kUsesTma && box <= boxes.last ? Smem::kSlabs * 128 * box_rows() : 0;
+    const auto policy = weights_policy(tile);
     auto state = stage_state_;
     state.advance(first);
 
@@ -88,7 +92,7 @@ class Producer {
         mbarrier_arrive_expect_tx(full, kWarpPanels * (Smem::kCodeBytes + Smem::kRecordBytes) + box_bytes);
 #pragma unroll
         for (int i = 0; i < kWarpPanels; ++i) {
-          load_panel<decltype(chunks)::kValue>(stage, panel + i, codes[i], records[i], chunk, full);
+          load_panel<decltype(chunks)::kValue>(stage, panel + i, codes[i], records[i], chunk, full, policy);
         }
         if (box_bytes) load_box(stage, box, box_row, chunk, full);
       }
@@ -118,13 +122,26 @@ class Producer {
   // Tells the consumers to exit. A thread must not exit itself while its copies are pending.
   MQ_DEVICE void finish() {
     publish([](auto& info) {
-      if (thread_index() == 0) info.valid_m = 0;
+      if (thread_index() == 0) {
+        if constexpr (Scheduler::kOverlapsGemms) info.is_early = 0;
+        info.valid_m = 0;
+      }
     });
     cp_async_commit();
     cp_async_wait<0>();
   }
 
  private:
+  // An expert's weights that no other tile reads would push the hidden activations and the partials out of L2. Other
+  // GEMMs give no hint: with one of normal priority, FP8 linear layers took up to 11% longer.
+  static MQ_DEVICE auto weights_policy(const WorkTile& tile) {
+    if constexpr (Scheduler::kOverlapsGemms) {
+      return l2_policy(/*evicts_first=*/shfl(tile.is_only_m_block, 0));
+    } else {
+      return NoL2Policy{};
+    }
+  }
+
   // A token that this thread looks after: it finds the slot, and loads the scales and the routing weight.
   struct Token {
     int slot;  // -1 if there is none
@@ -196,19 +213,21 @@ class Producer {
         }
         copy_or_one(info.routing_weights + place, routing_weights, slot);
       }
-      if (thread == 0) info.valid_m = tile.valid_m, info.first_n_idx = first_n_idx, info.stages = tile.chunks.stages();
+      if (thread > 0) return;
+      info.valid_m = tile.valid_m, info.first_n_idx = first_n_idx, info.stages = tile.chunks.stages();
+      if constexpr (kOverlaps) info.is_early = tile.is_early;
     });
   }
 
   // If K ends after the stage's first chunk (kChunks is 1), that chunk is loaded twice. The second is multiplied by
   // zeros, but stale bytes there could dequantize to NaN.
-  template <int kChunks>
+  template <int kChunks, class Policy>
   MQ_DEVICE void load_panel(typename Smem::Stage& stage, u32 panel, const u8* codes, const u8* records, u32 chunk,
-                            Mbarrier* full) const {
+                            Mbarrier* full, Policy policy) const {
     const auto load_two = [&](u8* to, u32 stride, const u8* from, u32 bytes) {
-      if (kChunks == 2 && stride == bytes) return tma_load_1d(to, from, 2 * bytes, full);
-      tma_load_1d(to, from, bytes, full);
-      tma_load_1d(to + stride, from + (kChunks - 1) * bytes, bytes, full);
+      if (kChunks == 2 && stride == bytes) return tma_load_1d(to, from, 2 * bytes, full, policy);
+      tma_load_1d(to, from, bytes, full, policy);
+      tma_load_1d(to + stride, from + (kChunks - 1) * bytes, bytes, full, policy);
     };
     constexpr u32 kBytes = 4 * Format::kTileBytes;
     load_two(stage.codes + Smem::codes_offset(panel, 0), Smem::codes_offset(0, 1), codes + chunk * kBytes, kBytes);
@@ -216,7 +235,7 @@ class Producer {
       u8* to = stage.records + panel * Smem::kRecordBytes;
       const u8* from = records + weights_.record_of<Format>(chunk) * 4 * Format::kRecordBytes;
       if constexpr (Smem::kRecords == 1) {
-        tma_load_1d(to, from, Smem::kRecordBytes, full);
+        tma_load_1d(to, from, Smem::kRecordBytes, full, policy);
       } else {
         load_two(to, 4 * Format::kRecordBytes, from, 4 * Format::kRecordBytes);
       }

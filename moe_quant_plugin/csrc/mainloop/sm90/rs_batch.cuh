@@ -155,13 +155,7 @@ class RsBatch {
   }
 
  private:
-  static MQ_DEVICE u32 first_tile() { return Tile::first_tile(thread_index()); }
-
-  // Counted from a stage's `codes`, which its `records` follow directly.
-  const typename Format::SmemOffsets weights_ = {
-      first_tile() / 4 * Smem::kCodeBytes + first_tile() % 4 * Format::kTileBytes,
-      Tile::kPanels * Smem::kCodeBytes + first_tile() / 4 * Smem::kRecordBytes +
-          first_tile() % 4 * Format::kRecordBytes};
+  const typename Format::SmemOffsets weights_ = Smem::weight_offsets();
 };
 
 }  // namespace mq

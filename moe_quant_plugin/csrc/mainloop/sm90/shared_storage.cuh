@@ -34,6 +34,7 @@ struct SharedStorage {
     int valid_m;
     int first_n_idx;
     int stages;
+    int is_early;
   };
 
   Stage stages[Tile::kStages];
@@ -47,6 +48,13 @@ struct SharedStorage {
   // since one wgmma reads two of them.
   static MQ_DEVICE constexpr u32 codes_offset(u32 panel, u32 chunk) {
     return (Tile::kIsSs ? chunk * Tile::kPanels + panel : 2 * panel + chunk) * kCodeBytes / 2;
+  }
+
+  // This consumer thread's offsets, unless the tile is SS. They count from a stage's `codes`, which `records` follows.
+  static MQ_DEVICE typename Format::SmemOffsets weight_offsets() {
+    const u32 panel = Tile::first_tile(thread_index()) / 4, tile = Tile::first_tile(thread_index()) % 4;
+    return {panel * kCodeBytes + tile * Format::kTileBytes,
+            Tile::kPanels * kCodeBytes + panel * kRecordBytes + tile * Format::kRecordBytes};
   }
 
   // An RS thread has accumulators for four of every 16 tokens, and an SS thread for tokens 8 and 64 apart. This makes

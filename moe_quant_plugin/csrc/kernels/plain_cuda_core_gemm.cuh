@@ -1,27 +1,19 @@
-// A router's logits for a few tokens: out = x @ weights.T + bias, on the CUDA cores, with all four of type T.
+// A small linear layer that is not quantized, such as a router, for a few tokens and on the CUDA cores.
 //
 // The weights have few rows and many columns, so the time is latency. A block therefore takes very few rows, and its
 // threads split K. The sum's order depends on neither the tile nor the number of tokens.
 #pragma once
+#include "mainloop/plain_operands.cuh"
 #include "ptx/arithmetic.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/pdl.cuh"
 
 namespace mq {
 
-struct RouterGemmParams {
-  const u8 *x, *weights;  // every row is 16-byte aligned
-  const void* bias;       // may be null
-  void* out;              // [m][n]
-  i64 x_row_bytes;
-  u32 m, n;
-  u32 vectors;  // of 16 bytes, in a row
-};
-
 // T is F16, BF16 or float.
 template <class T, int kBlockM, int kBlockN>
-struct RouterGemm {
-  using Params = RouterGemmParams;
+struct PlainCudaCoreGemm {
+  using Params = PlainGemmParams;
   static constexpr int kWarps = 8, kOutputs = kBlockM * kBlockN;
   static constexpr int kThreads = 32 * kWarps, kSmemBytes = kWarps * kOutputs * sizeof(float);
   static_assert(kOutputs <= 32 && (kOutputs & (kOutputs - 1)) == 0, "reduce_scatter halves the outputs among lanes");

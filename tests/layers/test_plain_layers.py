@@ -1,19 +1,20 @@
-"""Which routers' GEMMs get our kernel. Without a GPU, they are built as on one, and the op then runs torch's GEMM."""
+"""Which plain layers get our kernels. Without a GPU, they are built as on one, and the op then runs torch's GEMM."""
 
 from unittest import mock
 
 import pytest
 import torch
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.utils import cuda_unquantized_gemm, default_unquantized_gemm
 
 from host import H100, HostDevice
 from loading.stored_forms import FORMS, write_folder
-from moe_quant_plugin.kernels import router_gemm as kernels
+from moe_quant_plugin.kernels import plain_gemm as kernels
 from moe_quant_plugin.kernels.cards import ARCHITECTURES
-from moe_quant_plugin.layers import context, router_gemm
-from moe_quant_plugin.ops.router import has_kernels_layout
+from moe_quant_plugin.layers import context
+from moe_quant_plugin.layers import plain as plain_layers
+from moe_quant_plugin.ops.plain import has_kernels_layout
 from vllm_layers import (
     DEVICE,
     EXPERTS,
@@ -32,13 +33,13 @@ SIZES, FORM, BLOCK = (24, 128, 128), FORMS["gptq"], EXPERTS.removesuffix(".exper
 
 @pytest.fixture
 def loaded(monkeypatch):
-    """The kernels that routers load."""
-    device = router_gemm.gpu(0) if DEVICE.type == "cuda" else HostDevice(H100)
+    """The kernels that plain layers load."""
+    device = plain_layers.gpu(0) if DEVICE.type == "cuda" else HostDevice(H100)
     recorder = mock.Mock(card=device.card, load=mock.Mock(wraps=device.load if DEVICE.type == "cuda" else None))
     if DEVICE.type == "cpu":
         monkeypatch.setattr(context, "current_arch", lambda _: 90)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(router_gemm, "gpu", lambda _: recorder)
+    monkeypatch.setattr(plain_layers, "gpu", lambda _: recorder)
     return lambda: {kernel for call in recorder.load.call_args_list for kernel in call.args[0]}
 
 
@@ -56,12 +57,12 @@ def build(folder, layers, engine=None):
         made = layers()
         model = build_model(folder, lambda config: {EXPERTS: build_runner(config, *SIZES), **made})
     summary = model.get_submodule(EXPERTS).routed_experts.quant_method._context.summary
-    return made, summary.notes.get(router_gemm.NOTE, [])
+    return made, summary.notes.get(plain_layers.NOTE, [])
 
 
 def is_ours(layer):
     x = torch.zeros(1, layer.input_size, dtype=layer.weight.dtype, device=DEVICE)
-    with mock.patch.object(router_gemm, "router_logits", wraps=router_gemm.router_logits) as op:
+    with mock.patch.object(plain_layers, "plain_linear", wraps=plain_layers.plain_linear) as op:
         layer.quant_method.apply(layer, x)
     return op.called
 
@@ -71,7 +72,7 @@ def test_a_router_gives_its_logits_eagerly_and_from_one_traced_graph(tmp_path, l
     name = f"{BLOCK}.router"
     made, noted = build(tmp_path, lambda: {name: plain(GateLinear(128, 24, bias=True, params_dtype=dtype))})
     assert noted == [name]
-    assert loaded() == set(kernels.kernels(dtype))
+    assert loaded() == set(kernels.kernels(plain_layers.gpu(0).card, dtype))
 
     gate, graphs = made[name], []
     traced = torch.compile(gate, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -80,10 +81,17 @@ def test_a_router_gives_its_logits_eagerly_and_from_one_traced_graph(tmp_path, l
         wanted = (x.double() @ gate.weight.double().T + gate.bias.double()).cpu()
         assert_close(gate(x)[0], wanted)
         assert_close(traced(x)[0], wanted)
-    assert ["moe_quant.router_logits" in graph.code for graph in graphs] == [True]
+    assert ["moe_quant.plain_linear" in graph.code for graph in graphs] == [True]
 
 
-def test_other_layers_and_routers_with_a_kernel_of_vllms_stay_vllms(tmp_path, loaded):
+@pytest.mark.parametrize("only_routers", ["", "another card", "offload"])
+def test_other_layers_are_ours_on_hopper_unless_vllm_has_a_kernel(tmp_path, loaded, monkeypatch, only_routers):
+    config = engine_config()
+    config.offload_config.uva.cpu_offload_gb = float(only_routers == "offload")
+    if only_routers == "another card":
+        plain_layers.gpu(0).card = ARCHITECTURES[80].card
+        monkeypatch.setattr(context, "current_arch", lambda _: 80)
+
     def layers():
         own_kernel = plain(GateLinear(128, 24))
         own_kernel.allow_ll_bf16_gemm = True
@@ -99,8 +107,39 @@ def test_other_layers_and_routers_with_a_kernel_of_vllms_stay_vllms(tmp_path, lo
             "model.layers.1.mlp.gate": plain(GateLinear(128, 24)),
         }
 
-    made, noted = build(tmp_path, layers)
-    assert [name for name, layer in made.items() if is_ours(layer)] == noted == [f"{BLOCK}.router.proj"]
+    made, noted = build(tmp_path, layers, config)
+    others = [f"{BLOCK}.latent_proj", f"{BLOCK}.shared_expert_gate", "model.layers.1.mlp.gate"]
+    is_hopper = plain_layers.gpu(0).card.architecture.has_wgmma
+    wanted = [f"{BLOCK}.router.proj", *others * (is_hopper and not only_routers)]
+    assert [name for name, layer in made.items() if is_ours(layer)] == noted == wanted
+
+
+def test_linear_layers_that_are_no_gemm_of_cublas_stay_as_they_are(tmp_path, loaded):
+    class OwnKernel(UnquantizedLinearMethod):
+        def apply(self, layer, x, bias=None):
+            return x
+
+    def layers():
+        convolution, own_kernel, weightless = (plain(ReplicatedLinear(128, 24)) for _ in range(3))
+        convolution.weight.data = convolution.weight.data.unsqueeze(1)
+        own_kernel.quant_method.__class__ = OwnKernel
+        del weightless.weight
+        of_another_stage = LinearBase.__new__(LinearBase)
+        torch.nn.Module.__init__(of_another_stage)
+        return {"conv1d": convolution, "proj": own_kernel, "absorbed": weightless, "head": of_another_stage}
+
+    assert build(tmp_path, layers)[1] == []
+    assert not loaded()
+
+
+def test_a_large_layer_gives_its_result_for_any_shape_of_input(tmp_path, loaded):
+    made, _ = build(tmp_path, lambda: {"model.layers.0.self_attn.o_proj": plain(ReplicatedLinear(1096, 2200))})
+    (layer,) = made.values()
+    for shape in ((1,), (8,), (24,), (300,), (0,), (2, 3)):
+        x = torch.randn(*shape, 1096, device=DEVICE).to(layer.weight.dtype)
+        if x.numel():
+            assert_close(layer(x)[0], (x.double() @ layer.weight.double().T + layer.bias.double()).cpu())
+        assert layer(x)[0].shape == (*shape, 2200)
 
 
 def test_a_router_that_the_model_casts_afterwards_goes_back_to_torch(tmp_path, loaded):
@@ -119,13 +158,13 @@ def test_a_router_of_ours_changes_the_key_of_vllms_compile_cache(tmp_path, loade
 
 
 def test_a_router_in_a_dtype_that_the_card_lacks_stays_vllms(tmp_path, loaded):
-    router_gemm.gpu(0).card = ARCHITECTURES[75].card
+    plain_layers.gpu(0).card = ARCHITECTURES[75].card
     assert build(tmp_path, lambda: {f"{BLOCK}.gate": plain(GateLinear(128, 24, params_dtype=torch.bfloat16))})[1] == []
     assert not loaded()
 
 
 def test_batch_invariance_keeps_vllms_gemm(tmp_path, loaded, monkeypatch):
-    monkeypatch.setattr(context.envs, "VLLM_BATCH_INVARIANT", True)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     assert build(tmp_path, lambda: {f"{BLOCK}.gate": plain(GateLinear(128, 24))})[1] == []
     assert not loaded()
 
