@@ -33,7 +33,8 @@ def _tiles(form, spec, *cards):
     return tuple(dict.fromkeys(tile for card in cards for tile in tiles_for(form, spec, card)))
 
 
-LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100) + marlin._TURING_LINEAR_TILES
+TURING_LINEAR_TILES = marlin._TURING_LINEAR_TILES
+LINEAR_TILES = _tiles(_INT4, specs.LINEAR, A100, H100) + TURING_LINEAR_TILES
 SPLIT_TILES = _tiles(_INT4, specs.SPLIT_K, H100)
 MOE_TILES, _SECONDS = (_tiles(_INT4, spec, A100, H100) for spec in specs.moe_specs("silu", True))
 SKINNY_SECONDS = [tile for tile in _SECONDS if tile.is_skinny]

@@ -12,6 +12,7 @@ from kernel_runs import (
     SKINNY_LINEAR,
     SMALL,
     SPLIT_TILES,
+    TURING_LINEAR_TILES,
     WGMMA,
     assert_within,
     check_random_linear,
@@ -66,7 +67,9 @@ def stage_columns(tile):
 
 def is_offered(scheme, tile):
     form = ops.pack(scheme.random(1, 128, 256)[0], scheme.dtype).layout.format
-    return any(tile in tiles_for(form, specs.LINEAR, card) for card in (A100, H100))
+    runs_on_turing = scheme.dtype is FP16 and not form.weight_type.has_e8m0_scales
+    offered = [other for card in (A100, H100) for other in tiles_for(form, specs.LINEAR, card)]
+    return tile in offered or (runs_on_turing and tile in TURING_LINEAR_TILES)
 
 
 @each_loop
@@ -84,8 +87,8 @@ def test_each_tile_with_ragged_edges_and_any_number_of_stages(device, tile):
 
 @pytest.mark.parametrize("turn", range(len(LINEAR_TILES)))
 def test_each_tile_with_another_format(device, turn):
-    tile = LINEAR_TILES[turn]
-    scheme = next(scheme for scheme in (SCHEMES * 9)[2 + 7 * turn :] if is_offered(scheme, tile))
+    tile, first = LINEAR_TILES[turn], (2 + 7 * turn) % len(SCHEMES)
+    scheme = next(scheme for scheme in SCHEMES[first:] + SCHEMES[:first] if is_offered(scheme, tile))
     check_random_linear(device, scheme, tile.block_m - 1, tile.block_n + 4, stage_columns(tile) + 328, tile=tile)
 
 
