@@ -24,6 +24,12 @@ class Card:
     def architecture(self) -> "Architecture":
         return architecture(self.arch)
 
+    def occupancy(self, *, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many such blocks share an SM, and at least one. `registers` are those of a thread."""
+        by_memory = self.shared_per_sm // (shared_bytes + RESERVED_SHARED_BYTES)
+        by_registers = REGISTERS_PER_SM // (threads * registers)
+        return max(1, min(by_memory, by_registers, self.architecture.max_threads_per_sm // threads))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:

@@ -96,14 +96,16 @@ def moe_cost(
     w13: Layout, w2: Layout, card: Card, call: MoeCall, constants: CostConstants = FITTED
 ) -> Callable[[MoeChoice], float]:
     """A function that gives the cycles of a whole MoE call. It caches each GEMM's, which is part of many choices."""
-    gemm = functools.partial(_cycles, card=card, load=routed(call), constants=constants, call=call)
+    load = routed(call)
+    experts = sum(matrices for matrices, _ in load)
+    gemm = functools.partial(_cycles, card=card, load=load, constants=constants, call=call)
     first = functools.cache(lambda choice, overlaps: gemm(w13, choice, is_overlapped=overlaps))
     second = functools.cache(lambda choice: gemm(w2, choice))
-    experts = sum(matrices for matrices, _ in routed(call))
+    has_early_m_blocks = functools.cache(lambda choice: experts > last_wave(w13, choice, card))
 
     def cycles(choice: MoeChoice) -> float:
         spec = choice.first.spec
-        overlaps = choice.overlaps(w2, card) and experts > last_wave(w13, choice.first, card)
+        overlaps = choice.overlaps(w2, card) and has_early_m_blocks(choice.first)
         total = first(choice.first, overlaps) + second(choice.second) - overlaps * constants.overlapped_launch
         if choice.sorts:
             return total + constants.sort_launches + spec.activations.has_block_scales * constants.sort_and_quant

@@ -4,6 +4,7 @@ cuBLAS takes about 5 us on an H200 however small a call is, and more where it sp
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +38,7 @@ class PlainTile:
         return ceil_div(n, self.block_n), ceil_div(m, self.block_m), 1
 
     def blocks(self, m: int, n: int) -> int:
-        return ceil_div(n, self.block_n) * ceil_div(m, self.block_m)
+        return math.prod(self.grid(m, n))
 
     def rows_per_sm(self, m: int, n: int, card: Card) -> int:
         """The rows of weights and of tokens that the busiest SM loads."""

@@ -191,7 +191,8 @@ def test_a_bare_config_gives_what_the_files_do(tmp_path, report, architecture, q
     assert any("config.json alone" in remark for remark in declared["remarks"])
     is_unmeasured = any("unmeasured" in remark for remark in stored["remarks"])
     assert is_unmeasured == (quantization is not None)
-    assert not any("unmeasured" in remark for remark in report(whole, "--card", "H100")["remarks"])
+    for card in ("H200", "H100"):
+        assert not any("unmeasured" in remark for remark in report(whole, "--card", card)["remarks"])
 
 
 @pytest.mark.parametrize(

@@ -54,15 +54,11 @@ FP8_SUM_ERROR = 2.0**-11  # the same for FP8 operands, whose products are cut to
 
 
 class Recording:
-    """A device that keeps what was allocated on it, and the names of the kernels that were launched."""
+    """A device that keeps what was allocated on it."""
 
     def __init__(self, device):
-        self.card, self.load, self.copy, self.tensor_map = device.card, device.load, device.copy, device.tensor_map
-        self._device, self.tensors, self.launched = device, [], []
-
-    def launch(self, kernel, grid, params):
-        self.launched.append(kernel.name)
-        self._device.launch(kernel, grid, params)
+        self.card, self.load, self.launch, self.copy = device.card, device.load, device.launch, device.copy
+        self.tensor_map, self._device, self.tensors = device.tensor_map, device, []
 
     def empty(self, shape, dtype):
         self.tensors.append(self._device.empty(shape, dtype))
@@ -114,11 +110,8 @@ def plan_gemm(device, layout, tile, spec, part_chunks=0):
 
 
 def sum_error(card, tile=None):
-    return (
-        FP16_SUM_ERROR
-        if card.arch == 75 and (tile is None or (type(tile) is not tuple and tile.block_m > 16))
-        else SUM_ERROR
-    )
+    may_be_large = tile is None or (type(tile) is not tuple and tile.block_m > 16)  # pairs are for small calls
+    return FP16_SUM_ERROR if card.arch == 75 and may_be_large else SUM_ERROR
 
 
 def put(device, value):

@@ -135,8 +135,7 @@ def _tile(device: Device, layout: Layout, spec: GemmSpec, tokens: int, loop: typ
     return tiles[0 if tokens == _FEW else -1]
 
 
-def _plan(device: Device, layout: Layout, spec: GemmSpec, tokens: int, tile: Tile | None = None) -> GemmPlan:
-    tile = tile or _tile(device, layout, spec, tokens)
+def _plan(device: Device, layout: Layout, spec: GemmSpec, tile: Tile) -> GemmPlan:
     plan = plan_gemm(layout, tile, spec, device.card, part_chunks=2 * spec.splits_k)
     device.load(plan.kernels)
     return plan
@@ -187,7 +186,7 @@ def _linear(
         matrix = replace(matrix, group_index=(_uniform(1, _COLUMNS).argsort() // 128).int())
     packed = ops.pack(matrix, dtype, activations=activations)
     spec = specs.LINEAR_FP8 if activations.is_fp8 else spec.with_activations(activations)
-    plan = _plan(device, packed.layout, spec, tokens, tile or _tile(device, packed.layout, spec, tokens, loop))
+    plan = _plan(device, packed.layout, spec, tile or _tile(device, packed.layout, spec, tokens, loop))
     actual = launches.linear(device, _put(device, x), _put_packed(device, packed), None, plan)
     return _distance(actual, reference.linear(x, packed, None))
 
@@ -208,8 +207,8 @@ def _moe(
     activations = specs.experts_fp8(w13.layout.format) if activations.is_fp8 else activations
     up, down = specs.moe_specs(SWIGLU.function, True, activations)
     up_tile, down_tile = _tile(device, w13.layout, up, tokens, loop), _tile(device, w2.layout, down, tokens, loop)
-    up, down = (moe_specs_for_tile(up, down, tile, w2.layout)[i] for i, tile in enumerate((up_tile, down_tile)))
-    first, second = _plan(device, w13.layout, up, tokens, up_tile), _plan(device, w2.layout, down, tokens, down_tile)
+    first = _plan(device, w13.layout, moe_specs_for_tile(up, down, up_tile, w2.layout)[0], up_tile)
+    second = _plan(device, w2.layout, moe_specs_for_tile(up, down, down_tile, w2.layout)[1], down_tile)
     device.load([auxiliary.SORT])
     plan = MoePlan(first, second, must_sort(ids.numel(), first.tile.block_m))
     experts = Experts(_put_packed(device, w13), _put_packed(device, w2), None, None, SWIGLU)
@@ -230,5 +229,6 @@ def _grouped(spec: GemmSpec, device: Device) -> float:
     actual = _put(device, expected)
     reference.grouped(a, scales, packed, index, expected)
     operands = _put(device, a), _put(device, scales), _put_packed(device, packed), _put(device, index)
-    launches.grouped(device, *operands, actual, _plan(device, packed.layout, spec, _MANY))
+    plan = _plan(device, packed.layout, spec, _tile(device, packed.layout, spec, _MANY))
+    launches.grouped(device, *operands, actual, plan)
     return _distance(actual, expected)

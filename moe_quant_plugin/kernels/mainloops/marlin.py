@@ -12,7 +12,7 @@ from moe_quant_plugin.formats.activation_format import ActivationFormat
 from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, TILE_ROWS, Format, ceil_div, round_up
 from moe_quant_plugin.formats.options import KernelPolicy
 from moe_quant_plugin.kernels import dequant
-from moe_quant_plugin.kernels.cards import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
+from moe_quant_plugin.kernels.cards import REGISTERS_PER_SM, Card
 from moe_quant_plugin.kernels.cost_constants import CostConstants
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.mainloops.tile import TensorCoreTile, Work, token_bytes
@@ -125,9 +125,7 @@ class MarlinTile(TensorCoreTile):
     def resident_blocks(self, form: Format, spec: GemmSpec, card: Card, register_use: float = 1) -> int:
         """How many blocks share an SM, if they take this share of `registers`."""
         registers = min(_MAX_REGISTERS, round_up(int(self.registers(form, spec, card) * register_use), 8))
-        by_memory = card.shared_per_sm // (self.shared_bytes(form, spec) + RESERVED_SHARED_BYTES)
-        by_registers = REGISTERS_PER_SM // (self.threads * registers)
-        return max(1, min(by_memory, by_registers, card.architecture.max_threads_per_sm // self.threads))
+        return card.occupancy(threads=self.threads, registers=registers, shared_bytes=self.shared_bytes(form, spec))
 
     # --- Cost
 

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, TILE_ROWS, Format, ceil_div, round_up
 from moe_quant_plugin.formats.options import KernelPolicy
 from moe_quant_plugin.kernels import dequant
-from moe_quant_plugin.kernels.cards import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
+from moe_quant_plugin.kernels.cards import REGISTERS_PER_SM, Card
 from moe_quant_plugin.kernels.cost_constants import CostConstants
 from moe_quant_plugin.kernels.kernel import Kernel
 from moe_quant_plugin.kernels.mainloops.tile import TensorCoreTile, Work
@@ -64,7 +64,8 @@ class SkinnyTile(TensorCoreTile):
             threads=self.threads,
             params=spec.params(),
             shared_bytes=self.shared_bytes(form, spec),
-            min_blocks=self._blocks_by_registers(form, card),  # spare ones let PDL start the next kernel
+            # Registers for more blocks than shared memory holds let PDL start the next kernel.
+            min_blocks=card.occupancy(threads=self.threads, registers=self.registers(form), shared_bytes=0),
         )
 
     # --- Resources
@@ -90,13 +91,9 @@ class SkinnyTile(TensorCoreTile):
         of_tile = 4 + form.weight_type.bits + 2 * form.groups_per_record + promotion
         return round_up(40 + self.block_m + self.tiles_n * (of_tile + 2 * form.has_zeros), 8)
 
-    def _blocks_by_registers(self, form: Format, card: Card) -> int:
-        blocks = REGISTERS_PER_SM // (self.threads * self.registers(form))
-        return max(1, min(blocks, card.architecture.max_threads_per_sm // self.threads))
-
     def resident_blocks(self, form: Format, spec: GemmSpec, card: Card) -> int:
-        by_memory = card.shared_per_sm // (self.shared_bytes(form, spec) + RESERVED_SHARED_BYTES)
-        return max(1, min(by_memory, self._blocks_by_registers(form, card)))
+        shared_bytes = self.shared_bytes(form, spec)
+        return card.occupancy(threads=self.threads, registers=self.registers(form), shared_bytes=shared_bytes)
 
     # --- Cost
 
