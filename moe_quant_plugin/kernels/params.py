@@ -57,7 +57,7 @@ class RouteParams:
 
 @dataclass(slots=True, kw_only=True)
 class RouteScoresParams:
-    """RouteScoresParams in csrc/kernels/route_scores.cuh."""
+    """RouteScores::Params in csrc/kernels/route_scores.cuh."""
 
     route: RouteParams
     bias: Pointer

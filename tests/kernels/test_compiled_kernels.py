@@ -1,11 +1,14 @@
 """The kernels assemble for each target without spills, and without ptxas serializing their wgmmas."""
 
+import re
 import struct
+import subprocess
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from host import H100
 from moe_quant_plugin.formats.activation_format import ActivationFormat
@@ -146,6 +149,18 @@ def test_the_cuda_core_kernels(card):
     tiles = list(cuda_cores.TILES.values())[CARDS.index(card) % 3 :: 3]
     packed = [tile.kernel(forms[tile.block_m % 2], specs.LINEAR, card) for tile in tiles]
     assert_clean([*packed, *(cuda_cores.plain_kernel(tile, dtype) for tile in tiles)], card)
+
+
+@pytest.mark.parametrize("card", [card for card in CARDS if card.arch >= 90], ids=lambda card: f"sm{card.arch}")
+def test_no_copy_with_an_l2_policy_is_miscompiled(card, tmp_path):
+    """See `copy_destination`. The mistake shows as a descriptor in an odd register, where it takes an aligned pair."""
+    turn, cubin = CARDS.index(card), tmp_path / "kernel.cubin"
+    found = [one for i, spec in enumerate(SPECS) for one in with_formats_in_turn(card, spec, FORMATS, turn + 2 * i)]
+    found = [one for one in (*found, *plain_gemm.kernels(card, BF16)) if re.match("marlin|skinny|plain_mma", one.name)]
+    for name, compiled in compile_all(found, card.arch).items():
+        cubin.write_bytes(compiled.cubin)
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
+        assert {int(number) % 2 for number in re.findall(r"LDGSTS.*desc\[UR(\d+)\]", sass)} == {0}, name
 
 
 BELOW, AT_MOST = (f"current {relation} opaque_bound<Tile::kStages>(left)" for relation in ("<", "<="))

@@ -75,7 +75,7 @@ struct Format {
   static MQ_DEVICE void load_codes(const u8* codes, Stored& to) {
 #pragma unroll
     for (int half = 0; half < Codes::kBits / 4; ++half) {
-      const auto loaded = load_no_allocate(codes + 512 * half);
+      const auto loaded = load_streaming(codes + 512 * half);
 #pragma unroll
       for (int i = 0; i < 4; ++i) to.words[kIsDirect ? 2 * i + half : 4 * half + i] = loaded.at[i];
     }

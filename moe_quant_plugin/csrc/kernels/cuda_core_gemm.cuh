@@ -30,7 +30,7 @@ class PackedSource {
 
   template <int kThreads>
   MQ_DEVICE void prefetch_first_chunks() const {
-    prefetch_weights<Format, 1, kThreads>(params_.weights, 0, block_x(), {0, params_.prefetch_chunks});
+    prefetch_weights<Format, 1, kThreads>(params_.weights, 0, block_x(), {0, params_.prefetch_chunks}, evict_first());
   }
 
   MQ_DEVICE void load(int chunk, Chunk& to) const {
@@ -100,7 +100,8 @@ class PlainSource {
 
   template <int kThreads>
   MQ_DEVICE void prefetch_first_chunks() const {
-    if (thread_index() < 16 && params_.prefetch_bytes) prefetch_l2(weights_of(thread_index()), params_.prefetch_bytes);
+    if (thread_index() >= 16 || !params_.prefetch_bytes) return;
+    prefetch_l2(weights_of(thread_index()), params_.prefetch_bytes, evict_first());
   }
 
   MQ_DEVICE void load(int chunk, Chunk& to) const {
@@ -108,7 +109,7 @@ class PlainSource {
     if (params_.is_aligned && 64 * chunk + 64 <= params_.k) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const auto loaded = load_no_allocate(weights_[r] + column);
+        const auto loaded = load_streaming(weights_[r] + column);
 #pragma unroll
         for (int step = 0; step < 4; ++step) to.words[2 * step + r] = loaded.at[step];
       }

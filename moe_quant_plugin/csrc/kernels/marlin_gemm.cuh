@@ -42,7 +42,8 @@ struct MarlinGemm {
     if constexpr (!kSchedulesEarly) pdl_wait();
     const Scheduler work(params.scheduler, block_x() / params.n_blocks, smem + kSchedulerOffset);
     if (work.count > 0) {
-      prefetch_weights<Format, Tile::kTilesN, kThreads>(weights, work.expert, first_tile, {0, params.prefetch_chunks});
+      prefetch_weights<Format, Tile::kTilesN, kThreads>(weights, work.expert, first_tile, {0, params.prefetch_chunks},
+                                                        weights_policy<Tile>());
     }
     // An early M block of the experts' second GEMM need not wait, since the first publishes its results.
     const bool publishes = !kSchedulesEarly && work.is_early;

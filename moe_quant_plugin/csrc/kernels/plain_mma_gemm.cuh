@@ -99,8 +99,13 @@ struct PlainMmaGemm {
       if (first_vector < vectors_) {
 #pragma unroll
         for (int pass = 0; pass < kRows / 2; ++pass) {
-          if (2 * pass >= kBlockN && !rows_[pass]) continue;
-          cp_async_zfill(stage + offset_of(row_of(pass), own), rows_[pass] + 16 * vector, vector < vectors_);
+          u8* to = stage + offset_of(row_of(pass), own);
+          const bool inside = vector < vectors_;
+          if (2 * pass < kBlockN) {
+            cp_async_zfill(copy_destination(to, evict_first()), rows_[pass] + 16 * vector, inside, evict_first());
+          } else if (rows_[pass]) {
+            cp_async_zfill(to, rows_[pass] + 16 * vector, inside);
+          }
         }
       }
       cp_async_commit();

@@ -10,39 +10,27 @@ namespace mq {
 // vLLM's kernels compute the sigmoid in two ways. Each rounds differently, and so makes other scores equal.
 enum class Scoring { softmax, sigmoid, sigmoid_by_tanh };
 
-struct RouteScoresParams {
-  RouteParams route;
-  const float* bias;  // [experts]; may be null
-  Scoring scoring;
-  u32 width;        // a lane's score i is that of expert width * i + lane; with groups, i is the group
-  u32 kept_groups;  // 0 without groups
-  float scaling_factor;
-
-  MQ_DEVICE void prefetch(u32 token) const {
-    const u32 expert = thread_index() % 32 * 8;
-    route.prefetch(token);
-    if (bias && token == 0 && expert < route.experts) prefetch_sector(bias + expert);
-  }
-};
-
 template <int kScoresPerLane>
 struct RouteScores {
-  using Params = RouteScoresParams;
+  struct Params {
+    RouteParams route;
+    const float* bias;  // [experts]; may be null
+    Scoring scoring;
+    u32 width;        // a lane's score i is that of expert width * i + lane; with groups, i is the group
+    u32 kept_groups;  // 0 without groups
+    float scaling_factor;
+  };
   static constexpr int kThreads = 128, kSmemBytes = 0;
   static constexpr int kMaxGroups = 8;  // MAX_ROUTED_GROUPS in kernels/routers.py
 
   static MQ_DEVICE void run(const Params& params) {
-    const u32 token = block_x() * (kThreads / 32) + thread_index() / 32;
-    if (token < params.route.tokens) params.prefetch(token);
+    const RouteParams& route = params.route;
+    const u32 token = block_x() * (kThreads / 32) + thread_index() / 32, lane = thread_index() % 32;
+    if (token < route.tokens) route.prefetch(token);
+    if (params.bias && token == 0 && 8 * lane < route.experts) prefetch_sector(params.bias + 8 * lane);
     pdl_wait();
     pdl_launch_dependents();
-    if (token < params.route.tokens) params.route.store(token, choose(params, token));
-  }
-
-  // For a whole warp.
-  static MQ_DEVICE Choice choose(const Params& params, u32 token) {
-    const RouteParams& route = params.route;
-    const u32 lane = thread_index() % 32;
+    if (token >= route.tokens) return;
 
     // Lanes without an expert read expert 0, so that there is no branch around a load.
     const auto is_present = [&](int i) { return lane < params.width && params.width * i + lane < route.experts; };
@@ -76,7 +64,7 @@ struct RouteScores {
       if (position >> 5 == i) weight = theirs;
     }
     const float total = route.renormalizes ? warp_reduce_sum(weight) : 1.0f;
-    return {id, is_padding || total == 0 ? 0.0f : weight / total * params.scaling_factor};
+    route.store(token, id, is_padding || total == 0 ? 0.0f : weight / total * params.scaling_factor);
   }
 
  private:

@@ -16,11 +16,8 @@ struct RouteSoftmax {
     if (token < params.tokens) params.prefetch(token);
     pdl_wait();
     pdl_launch_dependents();
-    if (token < params.tokens) params.store(token, choose(params, token));
-  }
+    if (token >= params.tokens) return;
 
-  // For a whole warp.
-  static MQ_DEVICE Choice choose(const Params& params, u32 token) {
     const u32 lane = thread_index() % 32;
     int keys[kLogitsPerLane] = {};
     params.with_logits(token, [&](auto logit_of) {
@@ -45,7 +42,7 @@ struct RouteSoftmax {
       for (int i = 0; i < kLogitsPerLane; ++i) total += power(keys[i]);
     }
     total = warp_reduce_sum(total);
-    return {id, total == total ? power(own.key) * reciprocal(total) : 0.0f};
+    params.store(token, id, total == total ? power(own.key) * reciprocal(total) : 0.0f);
   }
 };
 

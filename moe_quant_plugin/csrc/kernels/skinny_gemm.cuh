@@ -26,7 +26,8 @@ struct SkinnyGemm {
     const Weights& weights = params.weights;
     const u32 m_block = block_x() / params.n_blocks, first_tile = block_x() % params.n_blocks * Tile::kTilesN;
     Mainloop mainloop(weights, params.input, first_tile, Mainloop::warp(), Tile::kWarps);
-    prefetch_weights<Format, Tile::kTilesN, kThreads>(weights, 0, first_tile, {0, params.prefetch_chunks});
+    prefetch_weights<Format, Tile::kTilesN, kThreads>(weights, 0, first_tile, {0, params.prefetch_chunks},
+                                                      evict_first());
     pdl_wait();
     const Scheduler work(params.scheduler, m_block, /*smem=*/nullptr);
     pdl_launch_dependents();

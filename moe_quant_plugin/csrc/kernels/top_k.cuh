@@ -8,12 +8,6 @@ namespace mq {
 
 enum class LogitType { f32, f16, bf16 };
 
-// Lane k's result is the token's choice of rank k.
-struct Choice {
-  int id;
-  float weight;
-};
-
 struct RouteParams {
   const void* logits;    // [token][experts]
   const u8* is_padding;  // may be null; such tokens get ids of -1
@@ -41,12 +35,13 @@ struct RouteParams {
     if (byte < row_bytes) prefetch_sector(static_cast<const u8*>(logits) + u64{token} * row_bytes + byte);
   }
 
-  MQ_DEVICE void store(u32 token, const Choice& choice) const {
+  // For a whole warp. Lane k has the token's choice of rank k.
+  MQ_DEVICE void store(u32 token, int id, float weight) const {
     const u32 lane = thread_index() % 32;
     if (lane >= top_k) return;
     const i64 slot = static_cast<i64>(token) * top_k + lane;
-    weights[slot] = choice.weight;
-    ids[slot] = choice.id;
+    weights[slot] = weight;
+    ids[slot] = id;
   }
 };
 

@@ -87,7 +87,7 @@ struct WgmmaGemm {
       constexpr int kTilesN = Tile::kBlockN / 16;
       prefetch_weights<Format, kTilesN, Tile::kProducers>(
           params.weights, tile.expert, n_block * kTilesN,
-          tile.chunks.cut_at(tile.chunks.first + params.prefetch_chunks));
+          tile.chunks.cut_at(tile.chunks.first + params.prefetch_chunks), weights_policy<Tile>());
     });
   }
 

@@ -104,17 +104,23 @@ struct GemmParams {
   typename Epilogue::Params epilogue;
 };
 
+// A tile of few tokens serves calls that read each weight once, or from several blocks at about the same time.
+template <class Tile>
+MQ_DEVICE auto weights_policy() {
+  return evict_first<Tile::kBlockM <= 64>();
+}
+
 // Prefetches these chunks of kTiles tiles to L2. That is safe before the PDL wait, even if they are still being
 // written.
-template <class Format, int kTiles, int kThreads>
-MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, ChunkRange chunks) {
+template <class Format, int kTiles, int kThreads, class Policy>
+MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_tile, ChunkRange chunks, Policy policy) {
   static_assert(kTiles <= 4 || kTiles % 4 == 0, "whole panels, or part of one");
   constexpr int kContiguousTiles = kMin<kTiles, 4>, kPanels = kTiles / kContiguousTiles;
 #pragma unroll 1
   for (u32 i = chunks.first * kPanels + thread_index(); i < chunks.end * kPanels; i += kThreads) {
     const int tile = first_tile + i % kPanels * 4, chunk = i / kPanels;
     prefetch_l2(weights.first_codes<Format>(expert, tile) + chunk * 4 * Format::kTileBytes,
-                kContiguousTiles * Format::kTileBytes);
+                kContiguousTiles * Format::kTileBytes, policy);
   }
   if constexpr (Format::kRecordBytes > 0) {
     constexpr u32 kBytes = 4 * Format::kRecordBytes;
@@ -122,7 +128,7 @@ MQ_DEVICE void prefetch_weights(const Weights& weights, int expert, int first_ti
     if (panel < kPanels && chunks.end > chunks.first) {
       const u32 first = weights.record_of<Format>(chunks.first), last = weights.record_of<Format>(chunks.end - 1);
       prefetch_l2(weights.first_record<Format>(expert, (first_tile / 4 + panel) * 4) + first * kBytes,
-                  (last + 1 - first) * kBytes);
+                  (last + 1 - first) * kBytes, policy);
     }
   }
 }

@@ -1,5 +1,6 @@
 // cp.async, loads and stores with cache hints or predicates, prefetches and atomics.
 #pragma once
+#include "ptx/l2_policy.cuh"
 #include "ptx/thread.cuh"
 
 namespace mq {
@@ -7,13 +8,35 @@ namespace mq {
 MQ_DEVICE u32 smem_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Starts copying 16 aligned bytes from global to shared memory.
-MQ_DEVICE void cp_async(void* to, const void* from) {
+MQ_DEVICE void cp_async(void* to, const void* from, NoL2Policy = {}) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(smem_address(to)), "l"(from) : "memory");
 }
 
 // The same if `inside`. Otherwise it writes zeros and does not touch `from`.
 MQ_DEVICE void cp_async_zfill(void* to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(smem_address(to)), "l"(from), "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+// A copy with a policy must go to a result of this function, plus a constant. Otherwise ptxas may move a part of that
+// address to a uniform register, and then it emits an illegal instruction. The minimum changes no address, but ptxas
+// cannot see through it. tests/kernels/test_compiled_kernels.py checks the machine code.
+MQ_DEVICE u8* copy_destination(u8* to, NoL2Policy) { return to; }
+MQ_DEVICE u8* copy_destination(u8* to, u64) {
+  u32 address;
+  asm("min.u32 %0, %1, 0x7ffffff0;" : "=r"(address) : "r"(smem_address(to)));
+  return static_cast<u8*>(__cvta_shared_to_generic(address));
+}
+
+MQ_DEVICE void cp_async(void* to, const void* from, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(smem_address(to)), "l"(from),
+               "l"(policy)
+               : "memory");
+}
+
+MQ_DEVICE void cp_async_zfill(void* to, const void* from, bool inside, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(smem_address(to)), "l"(from),
+               "r"(inside ? 16 : 0), "l"(policy)
                : "memory");
 }
 
@@ -51,9 +74,16 @@ MQ_DEVICE void cp_async_wait() {
 
 // Asks L2 for `bytes` (a multiple of 16) at an aligned address. One thread calls it for a range.
 // It gains only before the PDL wait, so before sm90 it does nothing.
-MQ_DEVICE void prefetch_l2(const void* from, u32 bytes) {
+MQ_DEVICE void prefetch_l2(const void* from, u32 bytes, NoL2Policy = {}) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
+MQ_DEVICE void prefetch_l2(const void* from, u32 bytes, u64 policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
+               : "memory");
 #endif
 }
 
@@ -64,13 +94,20 @@ MQ_DEVICE void prefetch_sector(const void* at) {
 #endif
 }
 
-// Loads 16 aligned bytes without keeping them in L1, for data that an SM reads only once.
-MQ_DEVICE Vector<u32, 4> load_no_allocate(const void* from) {
+// Loads 16 aligned bytes that are read only once. L1 does not keep them, and L2 evicts them first.
+MQ_DEVICE Vector<u32, 4> load_streaming(const void* from) {
   Vector<u32, 4> words;
+#if __CUDA_ARCH__ >= 800
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(from), "l"(evict_first())
+               : "memory");
+#else
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "l"(from)
                : "memory");
+#endif
   return words;
 }
 

@@ -2,19 +2,10 @@
 //
 // One thread issues a load, and the mbarrier counts its bytes as they arrive.
 #pragma once
+#include "ptx/l2_policy.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace mq {
-
-// How L2 is to treat the lines that a load brings in.
-MQ_DEVICE u64 l2_policy(bool evicts_first) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evicts_first ? first : normal;
-}
-
-struct NoL2Policy {};
 
 // A bulk copy of contiguous bytes. Both addresses and the size are multiples of 16.
 MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier, NoL2Policy) {

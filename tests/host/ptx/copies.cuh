@@ -9,20 +9,21 @@ constexpr bool kHasCpAsync = __CUDA_ARCH__ >= 800;
 template <int kCopies>
 struct Copies {
 #if __CUDA_ARCH__ >= 800
-  MQ_DEVICE void start(int, void* to, const void* from) { cp_async(to, from); }
+  MQ_DEVICE void start(int, void* to, const void* from, NoL2Policy) { cp_async(to, from); }
   MQ_DEVICE void start(int, void* to, const void* from, bool inside) { cp_async_zfill(to, from, inside); }
   MQ_DEVICE void commit() { cp_async_commit(); }
 #else
   Vector<u32, 4> held[kCopies];
   void* targets[kCopies] = {};
 
-  MQ_DEVICE void start(int index, void* to, const void* from, bool inside = true) {
+  MQ_DEVICE void start(int index, void* to, const void* from, bool inside) {
     if (index >= kCopies || targets[index]) host::fail("Copies::start: copy %d is out of range or in flight", index);
     if (inside) host::require_global("Copies::start", from, 16);
     held[index] = inside ? *static_cast<const Vector<u32, 4>*>(from) : Vector<u32, 4>{};
     targets[index] = to;
   }
 
+  MQ_DEVICE void start(int index, void* to, const void* from, NoL2Policy) { start(index, to, from, true); }
   MQ_DEVICE void commit() {}
 
   MQ_DEVICE void land(int index, void* to) {
@@ -35,14 +36,16 @@ struct Copies {
 };
 
 #if __CUDA_ARCH__ >= 800
-MQ_DEVICE void start_copy(void* to, const void* from) { cp_async(to, from); }
+MQ_DEVICE void start_copy(void* to, const void* from, NoL2Policy) { cp_async(to, from); }
 MQ_DEVICE void start_copy(void* to, const void* from, bool inside) { cp_async_zfill(to, from, inside); }
 #else
-MQ_DEVICE void start_copy(void* to, const void* from, bool inside = true) {
+MQ_DEVICE void start_copy(void* to, const void* from, bool inside) {
   if (inside) host::require_global("start_copy", from, 16);
   host::require_shared("start_copy", to, 16, 16);
   *static_cast<Vector<u32, 4>*>(to) = inside ? *static_cast<const Vector<u32, 4>*>(from) : Vector<u32, 4>{};
 }
+
+MQ_DEVICE void start_copy(void* to, const void* from, NoL2Policy) { start_copy(to, from, true); }
 #endif
 
 MQ_DEVICE void commit_copies() {

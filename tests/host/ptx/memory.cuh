@@ -1,19 +1,22 @@
 // The host twin of csrc/ptx/memory.cuh.
 #pragma once
+#include "ptx/l2_policy.cuh"
 #include "ptx/thread.cuh"
 
 namespace mq {
 
-MQ_DEVICE void cp_async(void* to, const void* from) {
+MQ_DEVICE void cp_async(void* to, const void* from, NoL2Policy = {}) {
   host::require_global("cp_async", from, 16);
   host::start_copy(to, from, 16);
 }
 
-MQ_DEVICE void cp_async_zfill(void* to, const void* from, bool inside) {
+MQ_DEVICE void cp_async_zfill(void* to, const void* from, bool inside, NoL2Policy = {}) {
   static constexpr u8 kZeros[16] = {};
   if (inside) host::require_global("cp_async_zfill", from, 16);
   host::start_copy(to, inside ? from : kZeros, 16);
 }
+
+MQ_DEVICE u8* copy_destination(u8* to, NoL2Policy) { return to; }
 
 template <int kOffset>
 MQ_DEVICE void cp_async_row_zfill(u8* to, const void* first, u32 row, u32 row_bytes, u32 rows) {
@@ -34,7 +37,7 @@ MQ_DEVICE void cp_async_wait() {
 }
 
 // Reads both ends, so that a range outside its tensor is caught like any other access.
-MQ_DEVICE void prefetch_l2(const void* from, u32 bytes) {
+MQ_DEVICE void prefetch_l2(const void* from, u32 bytes, NoL2Policy = {}) {
   host::require_global("prefetch_l2", from, 16);
   if (bytes % 16) host::fail("prefetch_l2: %u bytes is not a multiple of 16", bytes);
   if (bytes == 0) return;
@@ -47,8 +50,8 @@ MQ_DEVICE void prefetch_sector(const void* at) {
   [[maybe_unused]] const u8 byte = *static_cast<const volatile u8*>(at);
 }
 
-MQ_DEVICE Vector<u32, 4> load_no_allocate(const void* from) {
-  host::require_global("load_no_allocate", from, 16);
+MQ_DEVICE Vector<u32, 4> load_streaming(const void* from) {
+  host::require_global("load_streaming", from, 16);
   return *static_cast<const Vector<u32, 4>*>(from);
 }
 

@@ -1,12 +1,9 @@
 // The host twin of csrc/ptx/tma.cuh.
 #pragma once
+#include "ptx/l2_policy.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace mq {
-
-MQ_DEVICE u64 l2_policy(bool) { return 0; }
-
-struct NoL2Policy {};
 
 template <class Policy>
 MQ_DEVICE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier* barrier, Policy) {

@@ -136,7 +136,7 @@ class StageLoader {
     }
   }
 
-  // Calls visit(index, to, from) for weights, and visit(index, to, from, inside) for activations.
+  // Calls visit(index, to, from, policy) for weights, and visit(index, to, from, inside) for activations.
   template <class Visit>
   MQ_DEVICE void for_each_copy(u8* stage, int left, Visit visit) {
     if (left >= Tile::kStageChunks) {
@@ -148,16 +148,18 @@ class StageLoader {
 
   template <class Visit>
   MQ_DEVICE void for_each_copy_of(u8* stage, int chunks, Visit visit) {
+    const auto policy = weights_policy<Tile>();
+    u8* const own = copy_destination(stage + plain_offset_, policy);
     CodeMap::for_each(chunks, [&](int pass, int chunk) {
-      visit(CodeMap::copy_index(pass, chunk), stage + kCodesOffset + plain_offset_ + CodeMap::smem_offset(pass, chunk),
-            codes_[pass] + chunk * kChunkStride);
+      visit(CodeMap::copy_index(pass, chunk), own + kCodesOffset + CodeMap::smem_offset(pass, chunk),
+            codes_[pass] + chunk * kChunkStride, policy);
     });
     if constexpr (kRecordBytes > 0) {
       RecordMap::for_each(chunks, [&](int pass, int chunk) {
         const u32 record = weights_.record_of<Format>(chunk_ + RecordMap::first_chunk() + chunk);
         visit(kFirstRecordCopy + RecordMap::copy_index(pass, chunk),
-              stage + kRecordsOffset + plain_offset_ + RecordMap::smem_offset(pass, chunk),
-              records_[pass] + record * u64{4 * Format::kRecordBytes});
+              own + kRecordsOffset + RecordMap::smem_offset(pass, chunk),
+              records_[pass] + record * u64{4 * Format::kRecordBytes}, policy);
       });
     }
     InputMap::for_each((chunks + kSlabChunks - 1) / kSlabChunks, [&](int pass, int slab) {

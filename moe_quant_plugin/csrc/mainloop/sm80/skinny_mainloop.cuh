@@ -110,12 +110,12 @@ class SkinnyMainloop {
  private:
   MQ_DEVICE int first_column() const { return lane() % 16 * 8 - input_.lead; }
 
-  // `from` includes the lane's offset.
+  // Both addresses include the lane's offset.
   template <int kBytes>
   static MQ_DEVICE void copy(u8* to, const u8* from) {
 #pragma unroll
     for (int byte = 0; byte < kBytes; byte += 512) {
-      if (byte + 512 <= kBytes || byte + 16 * lane() < kBytes) start_copy(to + 16 * lane() + byte, from + byte);
+      if (byte + 512 <= kBytes || byte + 16 * lane() < kBytes) start_copy(to + byte, from + byte, evict_first());
     }
   }
 
@@ -123,14 +123,14 @@ class SkinnyMainloop {
   // bytes there could dequantize to NaN.
   MQ_DEVICE void load_weights(int index, int first) const {
     if (first >= weights_.chunks) return;
-    u8* stage = stages_ + index * kStageBytes;
+    u8* own = copy_destination(stages_ + index * kStageBytes + 16 * lane(), evict_first());
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 chunk = i && first + 1 < weights_.chunks ? first + 1 : first;
-      copy<kCodeBytes>(stage + kCodesOffset + i * kCodeBytes, codes_ + chunk * 4 * Format::kTileBytes);
+      copy<kCodeBytes>(own + kCodesOffset + i * kCodeBytes, codes_ + chunk * 4 * Format::kTileBytes);
       if (i >= kRecords) continue;
       const u32 record = weights_.record_of<Format>(chunk);
-      copy<kRecordBytes>(stage + kRecordsOffset + i * kRecordBytes, records_ + record * 4 * Format::kRecordBytes);
+      copy<kRecordBytes>(own + kRecordsOffset + i * kRecordBytes, records_ + record * 4 * Format::kRecordBytes);
     }
   }
 

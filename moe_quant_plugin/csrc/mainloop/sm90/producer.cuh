@@ -80,7 +80,7 @@ class Producer {
     }
     const int box = panel / kWarpPanels * Tile::kBoxM, box_row = tile.first_row + boxes.token_at(box);
     const u32 box_bytes = kUsesTma && box <= boxes.last ? Smem::kSlabs * 128 * box_rows() : 0;
-    const auto policy = weights_policy(tile);
+    const auto policy = policy_for(tile);
     auto state = stage_state_;
     state.advance(first);
 
@@ -132,13 +132,12 @@ class Producer {
   }
 
  private:
-  // An expert's weights that no other tile reads would push the hidden activations and the partials out of L2. Other
-  // GEMMs give no hint: with one of normal priority, FP8 linear layers took up to 11% longer.
-  static MQ_DEVICE auto weights_policy(const WorkTile& tile) {
+  // For routed experts, the sort knows whether another tile reads the same weights.
+  static MQ_DEVICE auto policy_for(const WorkTile& tile) {
     if constexpr (Scheduler::kOverlapsGemms) {
       return l2_policy(/*evicts_first=*/shfl(tile.is_only_m_block, 0));
     } else {
-      return NoL2Policy{};
+      return weights_policy<Tile>();
     }
   }
 
