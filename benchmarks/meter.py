@@ -1,7 +1,6 @@
 """What the benchmarks measure on the GPU, beyond what `moe-quant compare` does."""
 
 import functools
-import itertools
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from moe_quant_plugin.cli.compare import meter
-from moe_quant_plugin.cli.compare.meter import Call, capture
+from moe_quant_plugin.cli.compare.meter import Call, capture, sweep_l2
 from moe_quant_plugin.runtime.device import Device
 from moe_quant_plugin.runtime.gpu import gpu
 
@@ -21,15 +20,16 @@ HOST_CALLS = 32  # so few that the launch queue never fills, and the host never 
 
 def replay_in_turn(graphs: Sequence[torch.cuda.CUDAGraph], samples: int) -> list[float]:
     """The median microseconds of each graph. They take turns, so that all meet the same clock rate."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples * len(graphs) + 1)]
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(samples * len(graphs))]
     for graph in graphs:  # uploads them, and puts the host ahead of the GPU
         graph.replay()
-    events[0].record()
-    for graph, end in zip(samples * list(graphs), events[1:], strict=True):
+    for graph, (start, end) in zip(samples * list(graphs), events, strict=True):
+        sweep_l2()
+        start.record()
         graph.replay()
         end.record()
-    events[-1].synchronize()
-    times = [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    torch.cuda.synchronize()
+    times = [1e3 * start.elapsed_time(end) for start, end in events]
     return [statistics.median(times[i :: len(graphs)]) for i in range(len(graphs))]
 
 
@@ -63,8 +63,8 @@ class Meter(meter.Meter):
         torch.cuda.reset_peak_memory_stats(self.device)
         return statistic["requested_bytes.all.current"], statistic["requested_bytes.all.peak"]
 
-    def graph_microseconds(self, calls: Sequence[Call]) -> float:
-        return statistics.median(self.graph_samples(calls))
+    def graph_microseconds(self, calls: Sequence[Call], sweeps_l2: bool = False) -> float:
+        return statistics.median(self.graph_samples(calls, sweeps_l2))
 
     def interleaved_microseconds(self, sequences: Sequence[Sequence[Call]]) -> list[float]:
         """`graph_microseconds` for each sequence, with their graphs taking turns."""

@@ -45,7 +45,7 @@ def measure_bare_gemm(row: Row, backend: str, tokens: Sequence[int], meter: Mete
         expected = a.float() @ b.float().T * a_scales[:, None] * b_scales
         error = reference.check(calls[0](), expected, ERROR_LIMIT, f"the output for {m} tokens")
         moved = row.checkpoint_bytes + a.nbytes + a_scales.nbytes + 2 * m * shape.n
-        cells.append((Cell(m, calls, moved, 2 * m * shape.weights), error))
+        cells.append((Cell(m, calls, moved, 2 * m * shape.weights, sweeps_l2=True), error))
     meter.release_memory()
     yield {"card": meter.card()}
 

@@ -14,6 +14,7 @@ class Cell(NamedTuple):
     calls: Sequence[Callable[[], Any]]
     bytes: int
     flops: int
+    sweeps_l2: bool = False
 
     def warm_up(self) -> None:
         """Compiles and allocates whatever the calls need, which cannot happen while a graph is captured."""
@@ -21,5 +22,5 @@ class Cell(NamedTuple):
             call()
 
     def time(self, meter: Meter) -> Results:
-        microseconds = round(meter.graph_microseconds(self.calls), 2)
+        microseconds = round(meter.graph_microseconds(self.calls, self.sweeps_l2), 2)
         return {"tokens": self.tokens, "us": microseconds, "bytes": self.bytes, "flops": self.flops}

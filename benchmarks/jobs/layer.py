@@ -70,7 +70,7 @@ def _make_cell(row: Row, layers: Sequence[Module], tokens: int, device: torch.de
     calls, x, routings = single_layers.make_calls(layers, shape, tokens, device, draw_logits)
     if isinstance(shape, Linear):
         moved = row.checkpoint_bytes + x.itemsize * tokens * (shape.n + shape.k)
-        return Cell(tokens, calls, moved, 2 * tokens * shape.weights), (x, None)
+        return Cell(tokens, calls, moved, 2 * tokens * shape.weights, sweeps_l2=True), (x, None)
     used = statistics.mean(len(reference.route(shape, logits)[1].unique()) for logits in routings)
     moved = round(row.checkpoint_bytes * used / shape.experts) + 2 * x.nbytes
     return Cell(tokens, calls, moved, 2 * tokens * shape.top_k * shape.weights // shape.experts), (x, routings[0])

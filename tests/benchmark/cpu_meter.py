@@ -42,7 +42,7 @@ class CpuMeter(Meter):
         call()
         return 0.5
 
-    def graph_samples(self, calls):
+    def graph_samples(self, calls, sweeps_l2=False):
         for call in calls:
             call()
         return 3 * [1 + 64 / len(calls)]

@@ -31,7 +31,7 @@ class CpuMeter(meter.Meter):
     def release_memory(self):
         """Nothing is cached."""
 
-    def graph_samples(self, calls):
+    def graph_samples(self, calls, sweeps_l2=False):
         return [len(calls), *calls[0]().shape]
 
 

@@ -88,6 +88,7 @@ def measure_layer(
         yield {"kernel": next(iter(kernels.values()))}
 
         with compat.loading(config), set_forward_context(None, config):
-            timed = [{"tokens": m, "us": [round(us, 3) for us in meter.graph_samples(cells[m])]} for m in sorted(cells)]
+            sample = functools.partial(meter.graph_samples, sweeps_l2=isinstance(layer.shape, Linear))
+            timed = [{"tokens": m, "us": [round(us, 3) for us in sample(cells[m])]} for m in sorted(cells)]
         meter.release_memory()
         yield {"cells": timed}
