@@ -19,6 +19,7 @@ from moe_quant_plugin.kernels.structs import layout_of
 VECTOR_BYTES = 16  # a thread's load; rows must be aligned to it
 
 _MAX_CUDA_CORE_BYTES = 64 << 10  # for the busiest SM, which reads them from L2 in under a microsecond
+_MAX_FP32_BYTES = 256 << 10  # the same where cuBLAS has no tensor cores either, and takes 8 us or more
 _MAX_TOKENS, _MAX_WEIGHT_BYTES = 256, 128 << 20  # beyond these, cuBLAS's start no longer counts
 _SPARE_BYTES = 20 << 20  # what L2 delivers in the time that cuBLAS takes longer to start
 _MIN_K = 1024  # with less, a block's warps have too little to share
@@ -95,7 +96,8 @@ def tile_for(m: int, n: int, k: int, dtype: torch.dtype, card: Card) -> PlainTil
         return None
     tile = min(CUDA_CORE_TILES, key=lambda tile: tile.rows_per_sm(m, n, card))
     has_mma = has_mma_tiles(dtype, card)
-    is_small = tile.rows_per_sm(m, n, card) * row_bytes <= _MAX_CUDA_CORE_BYTES
+    limit = _MAX_FP32_BYTES if dtype is torch.float32 else _MAX_CUDA_CORE_BYTES
+    is_small = tile.rows_per_sm(m, n, card) * row_bytes <= limit
     if is_small and tile.blocks(m, n) <= card.sms * (1 if has_mma else 2):
         return tile
     if not has_mma or m > _MAX_TOKENS or n * row_bytes > _MAX_WEIGHT_BYTES:

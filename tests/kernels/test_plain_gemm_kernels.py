@@ -73,6 +73,10 @@ def test_decode_is_ours_and_prefill_and_empty_calls_are_not(card, n, k, served):
     assert [m for m in (0, 1, 8, 32, 200, 512, 8192) if tile_for(m, n, k, FP16, card)] == served
 
 
+def test_an_fp32_router_is_ours_for_as_many_tokens_as_give_each_sm_a_block():
+    assert [m for m in (1, 8, 32, 64, 512) if tile_for(m, 128, 4096, FP32, H100)] == [1, 8, 32]
+
+
 sizes = st.integers(0, 14).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 
 
