@@ -46,7 +46,10 @@ class CostConstants:
 
     # The persistent main loop on mma.sync: see mainloops/mma_sync.py.
     mma_sync_dequant: float = 40.8  # as marlin_dequant
+    mma_sync_groups: float = 1.0  # times g (g - 1), what a chunk of g groups adds to that
     mma_sync_mma: float = 3.24  # a warp multiplies 16 rows by 64 columns by one token
+    mma_sync_further_mma: float = 3.2  # the same for each token beyond 8, with its stalls
+    mma_sync_crowded_mma: float = 1.4  # the factor on that with the few registers of two blocks on an SM
     mma_sync_stalls: float = 0.242  # what one block on an SM cannot hide, as a share of its issuing
     mma_sync_work_tile: float = 1190.0  # its epilogue, and the pipeline's start
     mma_sync_launch: float = 4520.0

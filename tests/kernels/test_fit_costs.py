@@ -9,6 +9,7 @@ from benchmarks.fit_costs.__main__ import main
 from benchmarks.fit_costs.cases import FORMATS, Shape, Suite, Timed
 from benchmarks.fit_costs.fitting import fit
 from benchmarks.fit_costs.losses import chosen, loss
+from benchmarks.fit_costs.ranking import fit_ranking
 from benchmarks.fit_costs.timing import make_layers
 from host import H100, HostDevice
 from moe_quant_plugin.kernels import cards, dispatch
@@ -62,6 +63,21 @@ def test_the_fit_recovers_what_the_present_constants_lose_and_leaves_unused_ones
     assert max(loss(timed, H100, fitted) for timed in timings) < 0.03
     assert fitted.wgmma_launch > 1.5 * FITTED.wgmma_launch
     assert (fitted.promoted_ss, fitted.sort_and_quant) == (FITTED.promoted_ss, FITTED.sort_and_quant)
+
+
+def test_the_fit_to_the_losses_changes_only_the_named_constants(cases):
+    timings, names = [timed_with(PLANTED, case) for case in cases], ["wgmma_launch", "wgmma_work_tile", "promoted_ss"]
+    fitted = fit_ranking(timings, H100, names)
+    before, after = (sum(loss(timed, H100, constants) for timed in timings) for constants in (FITTED, fitted))
+    assert after < before / 4
+    changed = {name for name, value in dataclasses.asdict(fitted).items() if value != getattr(FITTED, name)}
+    assert changed <= {"wgmma_launch", "wgmma_work_tile"}  # no case depends on the third
+
+
+def test_a_prefix_that_names_no_constant_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["--only", "wgmma_", "cutlass_"])
+    assert "no constant begins with cutlass_" in capsys.readouterr().err
 
 
 def test_every_candidate_computes_the_layer_and_saved_timings_give_the_same_report(monkeypatch, tmp_path, capsys):

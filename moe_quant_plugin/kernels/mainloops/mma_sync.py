@@ -39,14 +39,18 @@ class MmaSyncTile(PersistentTile):
         return self.blocks_per_sm == 1 or (form.weight_type.bits == 4 and not spills)
 
     def cycles(self, work: Work, constants: CostConstants) -> float:
-        dequantizing = constants.mma_sync_dequant * dequant.relative_cost(work.layout.format, work.spec, constants)
+        form = work.layout.format
+        dequantizing = constants.mma_sync_dequant * dequant.relative_cost(form, work.spec, constants)
+        dequantizing += constants.mma_sync_groups * form.groups_per_record * (form.groups_per_record - 1)
         # A warp scheduler has one tile of each panel.
         chunks = self.block_n // PANEL_ROWS * round_up(work.layout.chunks, STAGE_CHUNKS)
         stalls = 1 + constants.mma_sync_stalls / self.blocks_per_sm
+        first_step = (dequantizing + constants.mma_sync_mma * self.m_step) * stalls
+        further_token = constants.mma_sync_further_mma * constants.mma_sync_crowded_mma ** (self.blocks_per_sm - 1)
 
         def work_tile(tokens: int) -> float:
-            chunk = dequantizing + constants.mma_sync_mma * round_up(tokens, self.m_step)
-            return constants.mma_sync_work_tile / self.blocks_per_sm + chunks * chunk * stalls
+            chunk = first_step + further_token * (round_up(tokens, self.m_step) - self.m_step)
+            return constants.mma_sync_work_tile / self.blocks_per_sm + chunks * chunk
 
         blocks = self.blocks_per_sm * work.waves(work.blocks_per_sm / self.blocks_per_sm, constants)
         issuing = blocks * self._mean_over_m_blocks(work, work_tile)
