@@ -55,6 +55,10 @@ class Format:
         return max(1, CHUNK_COLUMNS // self.group)
 
     @property
+    def chunks_per_record(self) -> int:
+        return max(1, self.group // CHUNK_COLUMNS)
+
+    @property
     def has_fp32_scales(self) -> bool:
         """Such scales cannot multiply 16-bit weights exactly, so the main loop promotes each group's accumulators."""
         return self.scale_type in (ScaleType.FLOAT, ScaleType.FLOAT_BLOCK)

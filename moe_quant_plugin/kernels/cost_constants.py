@@ -91,10 +91,10 @@ class CostConstants:
     quant_value: float = 0.253  # an SM quantizes one activation
     reduce_launch: float = 2280.0  # after split-K
     sort_launches: float = 10300.0  # the sort and the reduction of a sorted MoE call
+    sort_and_quant: float = 17700.0  # what FP8 activations with block scales add to those
     overlapped_launch: float = 7060.0  # what the second GEMM saves by beginning while the first still runs
     overlapped_wave: float = 0.77  # the share of a persistent first GEMM's idle last wave that it then fills
     overlapped_tail: float = 0.758  # the share of another first GEMM's that it leaves
-    sort_and_quant: float = 17700.0  # what FP8 activations with block scales add to those
 
     # Memory.
     card_bandwidth: float = 24.4  # bytes a cycle for each SM, when all of them read

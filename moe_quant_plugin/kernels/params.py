@@ -37,36 +37,6 @@ class InputParams:
     scale_block_stride: U32 = 0
 
 
-# --- Routers
-
-
-@dataclass(slots=True, kw_only=True)
-class RouteParams:
-    """RouteParams in csrc/kernels/top_k.cuh."""
-
-    logits: Pointer
-    is_padding: Pointer
-    weights: Pointer
-    ids: Pointer
-    logit_type: I32
-    tokens: U32
-    experts: U32
-    top_k: U32
-    renormalizes: U32
-
-
-@dataclass(slots=True, kw_only=True)
-class RouteScoresParams:
-    """RouteScores::Params in csrc/kernels/route_scores.cuh."""
-
-    route: RouteParams
-    bias: Pointer
-    scoring: I32
-    width: U32
-    kept_groups: U32
-    scaling_factor: F32
-
-
 # --- Schedulers
 
 
@@ -336,6 +306,33 @@ class PlainGemmParams:
     m: U32
     n: U32
     vectors: U32
+
+
+@dataclass(slots=True, kw_only=True)
+class RouteParams:
+    """RouteParams in csrc/kernels/top_k.cuh."""
+
+    logits: Pointer
+    is_padding: Pointer
+    weights: Pointer
+    ids: Pointer
+    logit_type: I32
+    tokens: U32
+    experts: U32
+    top_k: U32
+    renormalizes: U32
+
+
+@dataclass(slots=True, kw_only=True)
+class RouteScoresParams:
+    """RouteScores::Params in csrc/kernels/route_scores.cuh."""
+
+    route: RouteParams
+    bias: Pointer
+    scoring: I32
+    width: U32
+    kept_groups: U32
+    scaling_factor: F32
 
 
 @dataclass(slots=True, kw_only=True)

@@ -51,13 +51,4 @@ MQ_DEVICE void start_copy(void* to, const void* from, bool inside) {
 MQ_DEVICE void start_copy(void* to, const void* from, NoL2Policy) { start_copy(to, from, true); }
 #endif
 
-MQ_DEVICE void commit_copies() {
-  if constexpr (kHasCpAsync) cp_async_commit();
-}
-
-template <int kPending>
-MQ_DEVICE void wait_for_copies() {
-  if constexpr (kHasCpAsync) cp_async_wait<kPending>();
-}
-
 }  // namespace mq

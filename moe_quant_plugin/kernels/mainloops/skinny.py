@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from moe_quant_plugin.formats.layout import CHUNK_COLUMNS, TILE_ROWS, Format, ceil_div, round_up
+from moe_quant_plugin.formats.layout import TILE_ROWS, Format, ceil_div, round_up
 from moe_quant_plugin.formats.options import KernelPolicy
 from moe_quant_plugin.kernels import dequant
 from moe_quant_plugin.kernels.cards import REGISTERS_PER_SM, Card
@@ -81,7 +81,7 @@ class SkinnyTile(TensorCoreTile):
 
     def shared_bytes(self, form: Format, spec: GemmSpec) -> int:
         """SkinnyMainloop::kSmemBytes."""
-        records = 1 if form.group == _STAGE_CHUNKS * CHUNK_COLUMNS else _STAGE_CHUNKS
+        records = _STAGE_CHUNKS // form.chunks_per_record
         stage = 256 * self.block_m + self.tiles_n * (_STAGE_CHUNKS * form.tile_bytes + records * form.record_bytes)
         return self.warps * self.stages * round_up(stage, 128)
 

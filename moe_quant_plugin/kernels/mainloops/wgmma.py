@@ -111,7 +111,7 @@ class PersistentTile(TensorCoreTile):
         """sizeof(SharedStorage), in csrc/mainloop/sm90/shared_storage.cuh. An unused array there has 16 bytes."""
         tiles = self.block_n // TILE_ROWS
         activations = token_bytes(spec.activations) * self.block_m + 16 * (not spec.activations.has_block_scales)
-        records = max(16, tiles * form.record_bytes * (1 if form.group == STAGE_CHUNKS * CHUNK_COLUMNS else 2))
+        records = max(16, tiles * form.record_bytes * (STAGE_CHUNKS // form.chunks_per_record))
         stage = round_up(activations + STAGE_CHUNKS * tiles * form.tile_bytes + records, 1024)
         tile_info = 8 * self.block_n + 16 * self.block_m + 16
         k_reduction = max(16, 4 * (self.warpgroups_k - 1) * self.block_n * self.block_m)

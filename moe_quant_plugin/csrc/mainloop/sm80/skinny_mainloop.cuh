@@ -69,7 +69,7 @@ class SkinnyMainloop {
     int index = 0;
 #pragma unroll 1
     for (int chunk = first_chunk_; chunk < weights_.chunks; chunk += step_) {
-      wait_for_copies<Tile::kStages - 1>();
+      if constexpr (kHasCpAsync) cp_async_wait<Tile::kStages - 1>();
       sync_warp();  // all lanes' copies to this stage are complete
       multiply(stages_ + index * kStageBytes);
       sync_warp();  // and all lanes have read it
@@ -143,7 +143,7 @@ class SkinnyMainloop {
       u8* to = stages_ + index * kStageBytes + 256 * token + 16 * (lane() % 16 ^ token);
       if (rows_[pass] && chunk < weights_.chunks) start_copy(to, rows_[pass] + 64 * chunk, inside);
     }
-    commit_copies();
+    if constexpr (kHasCpAsync) cp_async_commit();
   }
 
   MQ_DEVICE void multiply(const u8* stage) {
